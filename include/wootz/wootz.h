@@ -1,0 +1,15 @@
+/// The whole C++ API. Every op is `void op(Context&, const OpArgs&)` and throws `wootz::Error`.
+///
+/// Argument structs start with their own size and grow only at the end, in multiples of 8 bytes, so a program built
+/// against an older header keeps working. Leave `size` at its default.
+#pragma once
+
+#include "wootz/activation.h"
+#include "wootz/attention.h"
+#include "wootz/build.h"
+#include "wootz/context.h"
+#include "wootz/linear.h"
+#include "wootz/norm.h"
+#include "wootz/quantize.h"
+#include "wootz/rope.h"
+#include "wootz/sample.h"

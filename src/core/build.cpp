@@ -1,0 +1,11 @@
+#include "wootz/build.h"
+
+namespace wootz {
+
+const char* version() { return WOOTZ_VERSION; }
+
+const char* cuda_version() { return WOOTZ_CUDA_VERSION; }
+
+const char* cuda_targets() { return WOOTZ_CUDA_TARGETS; }
+
+}  // namespace wootz

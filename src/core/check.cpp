@@ -1,0 +1,53 @@
+#include "core/check.h"
+
+#include <algorithm>
+#include <span>
+
+namespace wootz {
+namespace {
+
+using Extents = std::span<const int64_t>;
+
+std::ostream& operator<<(std::ostream& out, Extents shape) {
+  out << '[';
+  for (size_t d = 0; d < shape.size(); ++d) out << (d ? ", " : "") << (shape[d] == kAny ? "*" : concat(shape[d]));
+  return out << ']';
+}
+
+std::ostream& operator<<(std::ostream& out, Device device) {
+  return device.is_cuda() ? out << "cuda:" << device.index : out << "cpu";
+}
+
+std::ostream& operator<<(std::ostream& out, DTypes dtypes) {
+  for (uint32_t rest = dtypes.bits; rest; rest &= rest - 1) {
+    out << (rest == dtypes.bits ? "" : " or ") << name_of(static_cast<DType>(std::countr_zero(rest)));
+  }
+  return out;
+}
+
+}  // namespace
+
+void Check::tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape) const {
+  auto expect = [&](bool holds, const char* verb, const auto& got, const auto& expected) {
+    if (holds) return;
+    std::ostringstream message;
+    message << name << ' ' << verb << ' ' << got << ", expected " << expected;
+    that(false, message.str());
+  };
+  that(static_cast<bool>(tensor), name, " is missing");
+  const int64_t bytes = size_of(tensor.dtype);
+  expect(tensor.device == device_, "is on", tensor.device, device_);
+  expect(dtypes.contains(tensor.dtype), "has dtype", name_of(tensor.dtype), dtypes);
+
+  const Extents got(tensor.shape, clamp<int64_t>(tensor.dims, 0, Tensor::kMaxDims));
+  auto fits = [](int64_t extent, int64_t wanted) { return extent >= 0 && (wanted == kAny || extent == wanted); };
+  expect(std::ranges::equal(got, shape, fits), "has shape", got, Extents(shape.begin(), shape.size()));
+  if (tensor.elements() == 0) return;
+
+  const size_t last = got.size() - 1;
+  expect(got[last] == 1 || tensor.strides[last] == 1, "has last stride", tensor.strides[last], 1);
+  expect(tensor.data && reinterpret_cast<uintptr_t>(tensor.data) % bytes == 0, "has address", tensor.data,
+         "that of an element");
+}
+
+}  // namespace wootz

@@ -1,0 +1,83 @@
+// Argument checks. A message names the op, the argument, what came and what was expected.
+#pragma once
+
+#include <cstring>
+
+#include "core/common.h"
+#include "wootz/tensor.h"
+
+namespace wootz {
+
+/// This version of a struct that the caller may know an older version of: the fields it lacks take their defaults.
+template <class Struct>
+Struct upgrade(const Struct& given) {
+  static_assert(std::is_trivially_copyable_v<Struct>);
+  if (given.size < sizeof(given.size) || given.size > sizeof(Struct)) {
+    fail(Error::Kind::argument, "a struct's size field is ", given.size, ", expected at most ", sizeof(Struct),
+         ": is the library older than the headers?");
+  }
+  Struct current;
+  std::memcpy(static_cast<void*>(&current), &given, given.size);
+  current.size = sizeof(Struct);
+  return current;
+}
+
+/// A set of dtypes.
+struct DTypes {
+  uint32_t bits;
+
+  constexpr DTypes(DType dtype) : bits(1U << static_cast<int>(dtype)) {}
+  constexpr bool contains(DType dtype) const { return bits & DTypes(dtype).bits; }
+};
+
+constexpr DTypes operator|(DTypes a, DTypes b) {
+  a.bits |= b.bits;
+  return a;
+}
+
+inline constexpr DTypes k16BitFloats = DTypes(DType::float16) | DType::bfloat16;
+inline constexpr DTypes kFloats = k16BitFloats | DType::float32;
+inline constexpr DTypes kIndices = DTypes(DType::int32) | DType::int64;
+
+/// In an expected shape, any extent.
+inline constexpr int64_t kAny = -1;
+
+class Check {
+ public:
+  using Shape = std::initializer_list<int64_t>;
+
+  Check(const char* op, Device device) : op_(op), device_(device) {}
+
+  template <class... Parts>
+  void that(bool holds, const Parts&... message) const {
+    if (!holds) fail(Error::Kind::argument, op_, ": ", message...);
+  }
+
+  /// The tensor is there, on the context's device, with this dtype and shape and a dense last dimension.
+  void tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape) const;
+
+  void optional(const char* name, const Tensor& given, DTypes dtypes, Shape shape) const {
+    if (given) tensor(name, given, dtypes, shape);
+  }
+
+  /// For the buffers that only the library reads.
+  void aligned(const char* name, const Tensor& tensor) const {
+    that(reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0, name, " has address ", tensor.data,
+         ", expected a multiple of 16");
+  }
+
+  /// The output does not start where an input that it cannot replace does.
+  void apart(const char* out_name, const Tensor& out, const char* name, const Tensor& input) const {
+    that(out.data != input.data || !out.elements() || !input.elements(), out_name, " is ", name,
+         ", expected other memory");
+  }
+
+  /// What tensor cores multiply, and on the CPU float32 too.
+  DTypes matrix_dtypes() const { return device_.is_cuda() ? k16BitFloats : kFloats; }
+
+ private:
+  const char* op_;
+  Device device_;
+};
+
+}  // namespace wootz

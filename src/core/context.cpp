@@ -1,0 +1,53 @@
+#include "wootz/context.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/runtime.h"
+#include "core/table.h"
+
+namespace wootz {
+namespace {
+
+/// What the cards with the least have. Every portable kernel fits in it.
+constexpr int64_t kLeastSharedMemory = int64_t{99} * 1024;
+
+DeviceInfo limited(DeviceInfo info, const Settings& settings) {
+  if (settings.max_sms < 0) fail(Error::Kind::argument, "max_sms is ", settings.max_sms, ", expected 0 or more");
+  if (settings.max_shared_memory && settings.max_shared_memory < kLeastSharedMemory) {
+    fail(Error::Kind::argument, "max_shared_memory is ", settings.max_shared_memory, ", expected 0 or at least ",
+         kLeastSharedMemory);
+  }
+  info.features &= ~settings.disabled;
+  if (settings.max_sms) info.sms = std::min(info.sms, settings.max_sms);
+  if (settings.max_shared_memory) info.shared_memory = std::min(info.shared_memory, settings.max_shared_memory);
+  return info;
+}
+
+}  // namespace
+
+struct Context::State {
+  Device device;
+  void* stream;
+  Settings settings;
+  DeviceInfo info;
+};
+
+Context::Context(Device device, void* stream, const Settings& settings) {
+  State state{device, stream, upgrade(settings), device.is_cuda() ? query_gpu(device.index) : DeviceInfo{}};
+  state.info = limited(state.info, state.settings);
+  if (state.settings.kernel) state.settings.kernel = kernel_named(state.settings.kernel).name;
+  state_ = new State(state);
+}
+
+Context::~Context() { delete state_; }
+
+Device Context::device() const { return state_->device; }
+
+void* Context::stream() const { return state_->stream; }
+
+const Settings& Context::settings() const { return state_->settings; }
+
+const DeviceInfo& Context::info() const { return state_->info; }
+
+}  // namespace wootz

@@ -1,0 +1,78 @@
+#include "core/features.h"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+#include <tuple>
+
+#include "core/common.h"
+
+namespace wootz {
+namespace {
+
+constexpr std::pair<std::string_view, Features> kNames[] = {
+    {"cpu", feature::cpu},           {"cuda", feature::cuda},           {"pdl", feature::pdl},
+    {"clusters", feature::clusters}, {"bulk_copy", feature::bulk_copy}, {"wgmma", feature::wgmma}};
+
+/// One of nvcc's code names, such as sm_90a or compute_80.
+struct Target {
+  bool ptx;
+  int64_t arch = 0;
+  char suffix = 0;
+
+  explicit Target(std::string_view name) : ptx(name.starts_with("compute_")) {
+    const char* end = name.data() + name.size();
+    const char* rest = std::from_chars(name.data() + name.find('_') + 1, end, arch).ptr;
+    if (rest != end) suffix = *rest;
+  }
+
+  bool runs_on(int64_t card) const {
+    if (suffix == 'a') return card == arch;
+    if (ptx && !suffix) return card >= arch;
+    // Machine code serves the later cards of its generation, but the Jetson boards take only their own.
+    if (card == 87 || card == 101) return card == arch;
+    return card / 10 == arch / 10 && card >= arch;
+  }
+
+  /// The driver takes machine code before PTX, and of either the newest.
+  auto rank() const { return std::tuple(!ptx, arch, suffix != 0); }
+
+  Features features() const {
+    // Only what PTX promises for all later targets may be inferred from an order. The rest goes by name.
+    Features features = feature::cuda;
+    if (arch >= 90) features |= feature::pdl | feature::clusters | feature::bulk_copy;
+    if (arch == 90 && suffix == 'a') features |= feature::wgmma;
+    return features;
+  }
+};
+
+}  // namespace
+
+Features features_of(int64_t arch, std::string_view targets) {
+  std::optional<Target> best;
+  std::istringstream names{std::string(targets)};
+  for (std::string name; names >> name;) {
+    const Target target(name);
+    if (target.runs_on(arch) && (!best || target.rank() > best->rank())) best = target;
+  }
+  return best ? best->features() : 0;
+}
+
+std::vector<std::string> feature_names(Features features) {
+  std::vector<std::string> names;
+  for (const auto& [name, bit] : kNames) {
+    if (features & bit) names.emplace_back(name);
+  }
+  return names;
+}
+
+Features feature_named(std::string_view name) {
+  std::string known;
+  for (const auto& [candidate, bit] : kNames) {
+    if (candidate == name) return bit;
+    known += concat(' ', candidate);
+  }
+  fail(Error::Kind::argument, "unknown feature '", name, "', expected one of:", known);
+}
+
+}  // namespace wootz

@@ -1,0 +1,54 @@
+#include "core/table.h"
+
+#include <algorithm>
+
+#include "core/common.h"
+
+namespace wootz {
+namespace {
+
+using Registry = std::vector<std::pair<KernelInfo, Features>>;
+
+/// Written only while the library loads.
+Registry& registry() {
+  static Registry rows;
+  return rows;
+}
+
+}  // namespace
+
+void detail::enlist(const KernelInfo& kernel, Features needs) { registry().emplace_back(kernel, needs); }
+
+void detail::refuse_forced(const KernelInfo& kernel, Features missing) {
+  std::string reason = missing ? "this device lacks" : concat("it takes only ", kernel.takes);
+  for (const auto& name : feature_names(missing)) reason += ' ' + name;
+  fail(Error::Kind::unsupported, kernel.op, ": the kernel ", kernel.name, " was forced, but ", reason);
+}
+
+void detail::refuse_device(const char* op, const DeviceInfo& device) {
+  constexpr int64_t kOldestArch = 80;
+  if (device.arch == 0) fail(Error::Kind::unsupported, op, ": the settings leave no kernel for the CPU");
+  if (device.arch < kOldestArch) {
+    fail(Error::Kind::unsupported, op, ": this GPU is sm_", device.arch, ", and Wootz needs sm_80 or later");
+  }
+  fail(Error::Kind::unsupported, op, ": no kernel for sm_", device.arch, " in this build (", cuda_targets(),
+       "): reinstall with TORCH_CUDA_ARCH_LIST=", device.arch / 10, '.', device.arch % 10);
+}
+
+KernelInfo kernel_named(std::string_view name) {
+  for (const auto& [kernel, needs] : registry()) {
+    if (kernel.name == name) return kernel;
+  }
+  fail(Error::Kind::argument, "this build has no kernel named '", name, "'");
+}
+
+std::vector<KernelInfo> usable_kernels(const DeviceInfo& device) {
+  std::vector<KernelInfo> usable;
+  for (const auto& [kernel, needs] : registry()) {
+    if (!(needs & ~device.features)) usable.push_back(kernel);
+  }
+  std::ranges::stable_sort(usable, {}, [](const KernelInfo& kernel) { return std::string_view(kernel.op); });
+  return usable;
+}
+
+}  // namespace wootz

@@ -1,0 +1,60 @@
+// Barriers among some of a block's threads, and between threads and asynchronous copies.
+#pragma once
+
+#include "device/shared.cuh"
+
+namespace wootz {
+
+/// `__syncthreads` for `threads` of the block's threads, in whole warps.
+WOOTZ_DEVICE void sync_some(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+/// An mbarrier. A phase ends when the set number of arrivals and all expected bytes have come; the first has parity 0.
+struct Barrier {
+  static constexpr int kBytes = 8;
+  SharedAddress address;
+
+  WOOTZ_DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  WOOTZ_DEVICE void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+  }
+
+  /// Arrives once all of this thread's earlier `copy_async` calls have landed.
+  WOOTZ_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  /// Arrives, and holds the phase open for `bytes` of bulk copies or remote stores. Needs `feature::bulk_copy`.
+  WOOTZ_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  WOOTZ_DEVICE void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; again:\n"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+#endif
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+/// A position in a ring of stages, and the parity of the lap that it is on.
+struct RingCursor {
+  int slot = 0;
+  uint32_t parity = 0;
+
+  WOOTZ_DEVICE void advance(int stages) {
+    if (++slot < stages) return;
+    slot = 0;
+    parity ^= 1;
+  }
+};
+
+}  // namespace wootz

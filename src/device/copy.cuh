@@ -1,0 +1,34 @@
+// Copies from global to shared memory that every card can make.
+#pragma once
+
+#include "device/shared.cuh"
+
+namespace wootz {
+
+/// Starts to copy one aligned piece. Only its first `bytes` are read; the rest become zero.
+WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPieceBytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+/// The same for 16-bit values at any address. Unless they are `aligned`, it is slow, and done on return.
+WOOTZ_DEVICE void copy_piece(SharedAddress to, const void* from, int bytes, bool aligned) {
+  if (aligned) return copy_async(to, from, bytes);
+#pragma unroll 1
+  for (int i = 0; i < kPieceBytes; i += 2) {
+    shared<uint16_t>(to + i) = i < bytes ? static_cast<const uint16_t*>(from)[i / 2] : 0;
+  }
+}
+
+/// Closes a group of the copies that this thread has started.
+WOOTZ_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until only this thread's last kPending groups are under way.
+template <int kPending>
+WOOTZ_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Waits for all the copies that this thread has started.
+WOOTZ_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace wootz

@@ -1,0 +1,86 @@
+// `mma.sync` on 16-bit values, and the arithmetic on pairs of them that feeds it.
+//
+// Lane 4 * g + t holds, two values to a register:
+//   A, 16 x 16: rows g, g + 8, g, g + 8 at columns 2t, 2t, 2t + 8, 2t + 8 and the next
+//   B, 16 x 8:  column g at rows 2t, 2t + 8 and the next
+//   C, 16 x 8:  in four floats, row g and then row g + 8 at columns 2t and 2t + 1
+#pragma once
+
+#include <type_traits>
+
+#include "core/numbers.h"
+#include "device/shared.cuh"
+
+namespace wootz {
+
+template <class T>
+inline constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
+
+/// c += a b
+template <class T>
+WOOTZ_DEVICE void mma(float (&c)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+#define WOOTZ_MMA(type)                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (kIsFloat16<T>) {
+    WOOTZ_MMA("f16");
+  } else {
+    WOOTZ_MMA("bf16");
+  }
+#undef WOOTZ_MMA
+}
+
+/// Loads four 8 x 8 matrices. Lane 8 * m + r gives the address of row r of matrix m.
+WOOTZ_DEVICE uint4 load_matrices(SharedAddress row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+WOOTZ_DEVICE uint4 load_matrices_transposed(SharedAddress row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+template <class T>
+WOOTZ_DEVICE uint32_t make_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsFloat16<T>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+/// Both values of `pair` times value kWhich of `factors`, in one instruction. Subnormals are kept.
+template <class T, int kWhich>
+WOOTZ_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t factors) {
+  uint32_t factor;
+  if constexpr (kWhich == 0) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(factor) : "r"(factors));
+  } else {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(factor) : "r"(factors));
+  }
+  if constexpr (kIsFloat16<T>) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
+#else
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor), "r"(0x80008000));
+#endif
+  }
+  return pair;
+}
+
+}  // namespace wootz

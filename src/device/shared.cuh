@@ -1,0 +1,46 @@
+// Shared memory by 32-bit address, which keeps index arithmetic narrow and is what the asynchronous instructions take.
+#pragma once
+
+#include "core/common.h"
+
+namespace wootz {
+
+inline constexpr int kWarp = 32;
+
+/// The unit of asynchronous copies and of the widest loads.
+inline constexpr int kPieceBytes = 16;
+
+using SharedAddress = uint32_t;
+
+WOOTZ_DEVICE SharedAddress dynamic_shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(memory));
+}
+
+template <class T>
+WOOTZ_DEVICE T& shared(SharedAddress address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// The byte offset of a 16-byte piece of a row, in the copy engine's 128-byte swizzle. The same piece of 8 rows then
+/// falls on 8 different banks.
+WOOTZ_DEVICE int swizzled(int row, int piece, int row_bytes = 128) {
+  return row * row_bytes + (piece ^ (row & 7)) * kPieceBytes;
+}
+
+/// The warp's index, in a way that tells the compiler that all lanes agree on it.
+WOOTZ_DEVICE int warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarp, 0); }
+
+WOOTZ_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+
+/// Makes the compiler compute `value` by here, rather than where it is next used.
+template <class T>
+WOOTZ_DEVICE void pin(T& value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+}
+
+}  // namespace wootz
