@@ -1,0 +1,20 @@
+#pragma once
+
+#include "core/table.h"
+#include "wootz/linear.h"
+
+namespace wootz {
+
+extern const Table<LinearArgs> kLinearKernels;
+
+void sm90_linear(Context& context, const LinearArgs& args);
+void cuda_linear(Context& context, const LinearArgs& args);
+void cpu_linear(Context& context, const LinearArgs& args);
+
+void cuda_pack(Context& context, const PackArgs& args);
+void cpu_pack(Context& context, const PackArgs& args);
+
+void cuda_dequantize(Context& context, const DequantizeArgs& args);
+void cpu_dequantize(Context& context, const DequantizeArgs& args);
+
+}  // namespace wootz

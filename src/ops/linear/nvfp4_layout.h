@@ -1,0 +1,91 @@
+// The packed form of an NVFP4 weight, arranged so that 8 weights become `mma` operands in 12 instructions.
+//
+// Rows are taken in pairs (a gate row with its value row, or else neighbours), pairs in strips of 16, and columns in
+// chunks of 64. Both are padded with zeros. The buffer holds Chunk[strips][chunks], then a float scale for each row.
+#pragma once
+
+#include "core/numbers.h"
+#include "wootz/linear.h"
+
+namespace wootz {
+
+inline constexpr int kStripPairs = 16;
+inline constexpr int kChunkColumns = 64;
+
+/// The row of the weight that is on `side` (0 or 1) of a pair. It is n or more in padding.
+WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
+  if (!spec.gated) return 2 * pair + side;
+  return pair < spec.n / 2 ? pair + side * (spec.n / 2) : spec.n;
+}
+
+WOOTZ_INLINE int64_t strips_of(const WeightSpec& spec) { return ceil_div(spec.n, 2 * kStripPairs); }
+
+WOOTZ_INLINE int64_t chunks_of(const WeightSpec& spec) { return ceil_div(spec.k, kChunkColumns); }
+
+namespace nvfp4 {
+
+struct Chunk {
+  /// [pair][group][i] has four fields. Field 2 * half + side holds the group's columns 8 * half + 2i and the next.
+  uint32_t codes[kStripPairs][4][4];
+  /// [pair % 8][group] has four scales, one for each side of the pairs in tile 0 and tile 1 (pair / 8).
+  uint32_t scales[8][4];
+};
+static_assert(sizeof(Chunk) == 2 * kStripPairs * kChunkColumns * 9 / 16);
+
+WOOTZ_INLINE int64_t row_scales_offset(const WeightSpec& spec) {
+  return strips_of(spec) * chunks_of(spec) * static_cast<int64_t>(sizeof(Chunk));
+}
+
+/// Unpacked and scaled, a weight is its value divided by this; any less and the largest scales would overflow.
+inline constexpr float kUnpackedScale = 128;
+
+WOOTZ_INLINE constexpr uint32_t rotate_right(uint32_t word, int bits) { return word >> bits | word << (-bits & 31); }
+
+/// A field as two bfloat16: an E2M1 code with its sign at bit 15 and the rest at bits 8-6 is its value times 2^-126.
+///
+/// Three fields keep that pattern and need only rotating. The fourth has the bits left over (4, 3, 1 and 0), which one
+/// multiplication moves into place without a carry.
+WOOTZ_INLINE constexpr uint32_t unpack_field(uint32_t word, int field) {
+  constexpr uint32_t kPattern = 0x81C081C0;
+  return (field < 3 ? rotate_right(word, 3 * field) : (word & 0x001B001B) * 0x1084) & kPattern;
+}
+
+/// The bits of a word whose `field` has these two codes.
+WOOTZ_INLINE constexpr uint32_t pack_field(uint32_t even, uint32_t odd, int field) {
+  const uint32_t codes = even | odd << 16;
+  if (field == 3) return (codes & 0x80008) | (codes & 0x10001) << 4 | (codes & 0x60006) >> 1;
+  return rotate_right((codes & 0x80008) << 12 | (codes & 0x70007) << 6, -3 * field & 31);
+}
+
+/// A scale's magnitude is kept as bits 14-7 of the float16 that is 128 times as large. That makes subnormal scales
+/// normal, so all unpack by a rotation and a mask. Its sign, or its being zero, is moved into the codes.
+WOOTZ_INLINE uint32_t pack_scale(float magnitude, int tile, int side) {
+  const uint32_t byte = Float16(magnitude * kUnpackedScale).bits >> 7 & 0xFF;
+  return rotate_right(byte << (16 * side + 8 * tile), 28);
+}
+
+/// The scales of both sides in `tile`, as two T that also undo `unpack_field`'s factor, up to kUnpackedScale.
+template <class T>
+WOOTZ_INLINE constexpr uint32_t unpack_scales(uint32_t word, int tile) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return rotate_right(word, (8 * tile - 3) & 31) & 0x7F807F80;
+  } else {
+    return (rotate_right(word, 8 * tile) & 0x0FF00FF0) | 0x70007000;
+  }
+}
+
+/// Writes one row's 64 values of a chunk, without the row's scale.
+WOOTZ_INLINE void unpack_row(float* values, const Chunk& chunk, int pair, int side) {
+  for (int group = 0; group < 4; ++group) {
+    const uint32_t scales = unpack_scales<Float16>(chunk.scales[pair % 8][group], pair / 8);
+    const float scale = float(bit_cast<Float16>(static_cast<uint16_t>(scales >> 16 * side))) / kUnpackedScale;
+    for (int i = 0; i < kNvfp4Group; ++i) {
+      // Through integers, because CPUs multiply subnormals slowly.
+      const uint32_t bits = unpack_field(chunk.codes[pair][group][i % 8 / 2], i / 8 * 2 + side) >> i % 2 * 16;
+      *values++ = with_sign(SmallFloat<1, 1>::widen(bits >> 6 & 7), bits >> 15 & 1) * scale;
+    }
+  }
+}
+
+}  // namespace nvfp4
+}  // namespace wootz

@@ -1,0 +1,103 @@
+// NVFP4 into and out of its packed form, as jobs of independent items that the CPU and the GPU both run.
+#pragma once
+
+#include "core/view.h"
+#include "ops/linear/nvfp4_layout.h"
+
+namespace wootz {
+
+/// An item is one scale group of the two pairs that share a word of scales: a lane's share of a chunk.
+struct PackJob {
+  static constexpr int kChunkItems = 32;
+
+  nvfp4::Chunk* chunks;
+  float* packed_row_scales;
+  View<const uint8_t> codes;
+  View<const E4M3> scales;
+  const float* row_scales;
+  WeightSpec spec;
+
+  explicit PackJob(const PackArgs& args)
+      : chunks(data_of<nvfp4::Chunk>(args.out)),
+        packed_row_scales(reinterpret_cast<float*>(data_of<char>(args.out) + nvfp4::row_scales_offset(args.spec))),
+        codes(args.codes),
+        scales(args.scales),
+        row_scales(data_of<const float>(args.row_scales)),
+        spec(args.spec) {}
+
+  int64_t items() const { return strips_of(spec) * (chunks_of(spec) + 1) * kChunkItems; }
+
+  WOOTZ_INLINE void operator()(int64_t item) const {
+    const int64_t strip = item / kChunkItems / (chunks_of(spec) + 1),
+                  chunk = item / kChunkItems % (chunks_of(spec) + 1);
+    const int lane = static_cast<int>(item % kChunkItems);
+    if (chunk < chunks_of(spec))
+      return pack_group(chunks[strip * chunks_of(spec) + chunk], strip, 4 * chunk + lane % 4, lane / 4);
+    // After its chunks, a strip has an item for each row's scale.
+    const int64_t row = row_of(spec, strip * kStripPairs + lane / 2, lane % 2);
+    packed_row_scales[strip * kChunkItems + lane] = row < spec.n ? row_scales[row] : 0;
+  }
+
+ private:
+  WOOTZ_INLINE void pack_group(nvfp4::Chunk& chunk, int64_t strip, int64_t group, int first_pair) const {
+    uint32_t scale_word = 0;
+    for (int tile = 0; tile < 2; ++tile) {
+      uint32_t words[4] = {};
+      for (int side = 0; side < 2; ++side) {
+        const int64_t row = row_of(spec, strip * kStripPairs + 8 * tile + first_pair, side);
+        const int64_t columns = spec.k - group * kNvfp4Group;
+        const float scale = row < spec.n && columns > 0 ? float(scales.row(row)[group]) : 0;
+        if (scale == 0) continue;
+        scale_word |= nvfp4::pack_scale(fabsf(scale), tile, side);
+        for (int i = 0; i < kNvfp4Group / 2 && 2 * i < columns; ++i) {
+          const uint32_t both = codes.row(row)[group * kNvfp4Group / 2 + i] ^ (scale < 0 ? 0x88 : 0);
+          words[i % 4] |= nvfp4::pack_field(both & 15, both >> 4, i / 4 * 2 + side);
+        }
+      }
+      for (int i = 0; i < 4; ++i) chunk.codes[8 * tile + first_pair][group % 4][i] = words[i];
+    }
+    chunk.scales[first_pair][group % 4] = scale_word;
+  }
+};
+
+/// A packed weight, read a row at a time.
+struct PackedRows {
+  const nvfp4::Chunk* chunks;
+  const float* row_scales;
+  int64_t strip_chunks;
+
+  PackedRows(const Tensor& weight, const WeightSpec& spec)
+      : chunks(data_of<const nvfp4::Chunk>(weight)),
+        row_scales(reinterpret_cast<const float*>(chunks + strips_of(spec) * chunks_of(spec))),
+        strip_chunks(chunks_of(spec)) {}
+
+  WOOTZ_INLINE void unpack(float* values, int64_t pair, int side, int64_t chunk) const {
+    nvfp4::unpack_row(values, chunks[pair / kStripPairs * strip_chunks + chunk], static_cast<int>(pair % kStripPairs),
+                      side);
+  }
+
+  WOOTZ_INLINE float scale(int64_t pair, int side) const { return row_scales[2 * pair + side]; }
+};
+
+/// An item is one row of a chunk.
+struct DequantizeJob {
+  View<float> out;
+  PackedRows weight;
+  WeightSpec spec;
+
+  explicit DequantizeJob(const DequantizeArgs& args) : out(args.out), weight(args.weight, args.spec), spec(args.spec) {}
+
+  int64_t items() const { return spec.n * chunks_of(spec); }
+
+  WOOTZ_INLINE void operator()(int64_t item) const {
+    const int64_t chunk = item % chunks_of(spec), pair = item / chunks_of(spec) / 2, first = chunk * kChunkColumns;
+    const int side = static_cast<int>(item / chunks_of(spec) % 2);
+    float values[kChunkColumns];
+    weight.unpack(values, pair, side, chunk);
+    for (int i = 0; i < kChunkColumns && first + i < spec.k; ++i) {
+      out.row(row_of(spec, pair, side))[first + i] = values[i] * weight.scale(pair, side);
+    }
+  }
+};
+
+}  // namespace wootz

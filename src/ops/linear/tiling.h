@@ -1,0 +1,49 @@
+// How the streaming kernel divides a product among blocks and warps, and the cost model that decides it.
+#pragma once
+
+#include "ops/linear/nvfp4_layout.h"
+
+namespace wootz {
+
+/// The tokens of one `mma`.
+inline constexpr int kTileTokens = 8;
+/// Up to here the product is bound by memory, and a token's sums do not depend on how many tokens there are.
+inline constexpr int kFewTokens = 16;
+/// Beyond it, a block takes so many at a time.
+inline constexpr int kManyTokens = 64;
+
+/// The most warps of a block that multiply.
+inline constexpr int kMaxConsumers = 8;
+
+/// One row's share of a chunk of 16-bit values.
+inline constexpr int kRowBytes = 2 * kChunkColumns;
+
+constexpr int chunk_bytes(bool quantized) { return quantized ? sizeof(nvfp4::Chunk) : 2 * kStripPairs * kRowBytes; }
+
+/// The chunks that a warp takes from each stage. Two small ones repay the barriers better than one.
+constexpr int chunks_per_turn(bool quantized, int block_tokens) {
+  return quantized && block_tokens <= kTileTokens ? 2 : 1;
+}
+
+struct Tiling {
+  int block_tokens;  ///< Rows of x in a block.
+  int groups;        ///< The strips are dealt evenly to so many clusters.
+  int cluster;       ///< Blocks that split K between them.
+  int row_warps;     ///< The most strips that a block has.
+  int k_warps;       ///< Warps that share a strip, taking its chunks in turn.
+  int depth;         ///< The chunks of each strip in a stage.
+  int stages;     ///< Of the ring. A stage has the weights as [row_warps][depth] chunks, and then their columns of x.
+  int l2_stages;  ///< Further stages that are fetched into L2 while the previous kernel runs.
+
+  // Shared memory, in bytes.
+  int x_offset;  ///< In a stage.
+  int stage_bytes;
+  int sums_offset;
+  int barriers_offset;
+  int shared_memory;
+};
+
+/// `device` has only the features that the kernel will use.
+Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device);
+
+}  // namespace wootz

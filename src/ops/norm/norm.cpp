@@ -1,0 +1,26 @@
+#include "core/check.h"
+#include "core/table.h"
+#include "ops/norm/kernels.h"
+
+namespace wootz {
+namespace {
+
+const Table<RmsNormArgs> kKernels("rms_norm", {{"cuda_rms_norm", feature::cuda, WOOTZ_IF_CUDA(cuda_rms_norm)},
+                                               {"cpu_rms_norm", feature::cpu, cpu_rms_norm}});
+
+}  // namespace
+
+void rms_norm(Context& context, const RmsNormArgs& given) {
+  const auto args = upgrade(given);
+  const Check check("rms_norm", context.device());
+  check.tensor("x", args.x, kFloats, {kAny, kAny});
+  const int64_t tokens = args.x.shape[0], width = args.x.shape[1];
+  check.tensor("out", args.out, args.x.dtype, {tokens, width});
+  check.optional("weight", args.weight, args.x.dtype, {width});
+  check.optional("residual", args.residual, args.x.dtype, {tokens, width});
+  check.apart("out", args.out, "residual", args.residual);
+  check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
+  if (tokens && width) kKernels.run(context, args);
+}
+
+}  // namespace wootz
