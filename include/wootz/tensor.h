@@ -7,7 +7,8 @@
 
 namespace wootz {
 
-enum class DType : int32_t { none, float32, float16, bfloat16, float8_e4m3, uint8, int32, int64 };
+/// `other` stands for any dtype that no op takes.
+enum class DType : int32_t { none, other, float32, float16, bfloat16, float8_e4m3, uint8, int32, int64 };
 
 WOOTZ_API int64_t size_of(DType dtype);
 WOOTZ_API const char* name_of(DType dtype);

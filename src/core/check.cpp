@@ -37,7 +37,9 @@ void Check::tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape 
   that(static_cast<bool>(tensor), name, " is missing");
   const int64_t bytes = size_of(tensor.dtype);
   expect(tensor.device == device_, "is on", tensor.device, device_);
-  expect(dtypes.contains(tensor.dtype), "has dtype", name_of(tensor.dtype), dtypes);
+  const bool known = tensor.dtype != DType::other;
+  expect(dtypes.contains(tensor.dtype), known ? "has dtype" : "has",
+         known ? name_of(tensor.dtype) : "an unsupported dtype", dtypes);
 
   const Extents got(tensor.shape, clamp<int64_t>(tensor.dims, 0, Tensor::kMaxDims));
   auto fits = [](int64_t extent, int64_t wanted) { return extent >= 0 && (wanted == kAny || extent == wanted); };

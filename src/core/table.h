@@ -46,7 +46,7 @@ class Table {
     for (const auto& row : rows) {
       if (!row.launch) continue;
       rows_.push_back(row);
-      detail::enlist({op, row.name, row.takes}, row.needs);
+      detail::enlist(KernelInfo{op, row.name, row.takes}, row.needs);
     }
   }
 
@@ -57,7 +57,7 @@ class Table {
       const Features missing = row.needs & ~device.features;
       const bool fits = !missing && (!row.accepts || row.accepts(args));
       if (forced && std::string_view(forced) == row.name) {
-        if (!fits) detail::refuse_forced({op_, row.name, row.takes}, missing);
+        if (!fits) detail::refuse_forced(KernelInfo{op_, row.name, row.takes}, missing);
         return row;
       }
       if (fits && !best) best = &row;

@@ -13,8 +13,9 @@ struct DTypeInfo {
 };
 
 const DTypeInfo& info_of(DType dtype) {
-  static constexpr DTypeInfo kInfo[] = {{"none", 0},        {"float32", 4}, {"float16", 2}, {"bfloat16", 2},
-                                        {"float8_e4m3", 1}, {"uint8", 1},   {"int32", 4},   {"int64", 8}};
+  static constexpr DTypeInfo kInfo[] = {{"none", 0},    {"other", 1},    {"float32", 4},
+                                        {"float16", 2}, {"bfloat16", 2}, {"float8_e4m3", 1},
+                                        {"uint8", 1},   {"int32", 4},    {"int64", 8}};
   const auto index = static_cast<size_t>(dtype);
   if (index >= std::size(kInfo)) fail(Error::Kind::argument, "unknown dtype ", index);
   return kInfo[index];

@@ -4,6 +4,8 @@
 // chunks of 64. Both are padded with zeros. The buffer holds Chunk[strips][chunks], then a float scale for each row.
 #pragma once
 
+#include <array>
+
 #include "core/numbers.h"
 #include "wootz/linear.h"
 
@@ -74,15 +76,26 @@ WOOTZ_INLINE constexpr uint32_t unpack_scales(uint32_t word, int tile) {
   }
 }
 
-/// Writes one row's 64 values of a chunk, without the row's scale.
-WOOTZ_INLINE void unpack_row(float* values, const Chunk& chunk, int pair, int side) {
+/// Writes one row's 64 values of a chunk, without the row's scale. The loops are shaped for the CPU's vectors.
+template <int kSide>
+WOOTZ_INLINE void unpack_row(float* values, const Chunk& chunk, int pair) {
+  uint32_t fields[4][2][4];
   for (int group = 0; group < 4; ++group) {
-    const uint32_t scales = unpack_scales<Float16>(chunk.scales[pair % 8][group], pair / 8);
-    const float scale = float(bit_cast<Float16>(static_cast<uint16_t>(scales >> 16 * side))) / kUnpackedScale;
-    for (int i = 0; i < kNvfp4Group; ++i) {
+    for (int i = 0; i < 4; ++i) fields[group][0][i] = unpack_field(chunk.codes[pair][group][i], kSide);
+    for (int i = 0; i < 4; ++i) fields[group][1][i] = unpack_field(chunk.codes[pair][group][i], 2 + kSide);
+  }
+  const auto codes = bit_cast<std::array<uint16_t, kChunkColumns>>(fields);
+  for (int group = 0; group < 4; ++group) {
+    const uint32_t scales = unpack_scales<BFloat16>(chunk.scales[pair % 8][group], pair / 8);
+    const float scale = float(bit_cast<BFloat16>(static_cast<uint16_t>(scales >> 16 * kSide))) * 0x1p-119f;
+#ifndef __CUDACC__
+#pragma GCC unroll 1
+#endif
+    for (int i = group * kNvfp4Group; i < (group + 1) * kNvfp4Group; ++i) {
       // Through integers, because CPUs multiply subnormals slowly.
-      const uint32_t bits = unpack_field(chunk.codes[pair][group][i % 8 / 2], i / 8 * 2 + side) >> i % 2 * 16;
-      *values++ = with_sign(SmallFloat<1, 1>::widen(bits >> 6 & 7), bits >> 15 & 1) * scale;
+      constexpr int32_t kHalf = 126 << 23;
+      const int32_t bits = (codes[i] & 0x1C0) << 16, magnitude = bits < 1 << 23 ? (bits ? kHalf : 0) : bits + kHalf;
+      values[i] = with_sign(bit_cast<float>(magnitude), codes[i] >> 15) * scale;
     }
   }
 }

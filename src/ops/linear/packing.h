@@ -72,8 +72,9 @@ struct PackedRows {
         strip_chunks(chunks_of(spec)) {}
 
   WOOTZ_INLINE void unpack(float* values, int64_t pair, int side, int64_t chunk) const {
-    nvfp4::unpack_row(values, chunks[pair / kStripPairs * strip_chunks + chunk], static_cast<int>(pair % kStripPairs),
-                      side);
+    const nvfp4::Chunk& from = chunks[pair / kStripPairs * strip_chunks + chunk];
+    const int own = static_cast<int>(pair % kStripPairs);
+    side ? nvfp4::unpack_row<1>(values, from, own) : nvfp4::unpack_row<0>(values, from, own);
   }
 
   WOOTZ_INLINE float scale(int64_t pair, int side) const { return row_scales[2 * pair + side]; }

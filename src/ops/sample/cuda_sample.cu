@@ -89,7 +89,7 @@ class BlockTeam {
 };
 
 template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     sample_kernel(View<const T> logits, const __grid_constant__ SampleParams params) {
   __shared__ Scratch scratch;
   BlockTeam<T, kCount> team(logits.row(blockIdx.x), params.vocabulary, scratch);

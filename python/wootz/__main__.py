@@ -1,0 +1,5 @@
+import sys
+
+from wootz.cli import main
+
+sys.exit(main())

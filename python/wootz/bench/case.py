@@ -1,0 +1,74 @@
+"""A row of the benchmark, and how it is timed."""
+
+import itertools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from wootz.graphs import capture
+
+Call = Callable[[int], object]
+
+# What an H100 SXM sustains.
+H100_BYTES_PER_US, H100_FLOPS_PER_US, H100_LAUNCH_US = 3.12e6, 790e6, 0.7
+
+
+@dataclass(frozen=True)
+class Case:
+    """`call(i)` is the i-th of back-to-back calls. It takes data set i % sets, so that none is found in L2."""
+
+    call: Call
+    check: Callable[[], None]
+    nbytes: float
+    flops: float = 0
+    rivals: dict[str, Call] = field(default_factory=dict)
+
+    @property
+    def h100_limit_us(self) -> float:
+        return max(self.nbytes / H100_BYTES_PER_US, self.flops / H100_FLOPS_PER_US, H100_LAUNCH_US)
+
+
+class Row(NamedTuple):
+    op: str
+    shape: str
+    prepare: Callable[[], Case]
+
+
+def sets_for(nbytes: float) -> int:
+    """How many sets of this size to rotate: 256 MiB or 64 of them, and at least 8."""
+    return min(max(-(-(256 << 20) // int(nbytes)), 8), 64)
+
+
+def random(*shape: int, scale: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, scale)
+
+
+def expect_close(got: Tensor, expected: Tensor, tolerance: float = 2**-8) -> None:
+    """By the relative error of each row. The default is bfloat16's rounding."""
+    error = ((got.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    if not error <= tolerance:
+        raise RuntimeError(f"the result is wrong: its relative error is {error:.2g}, over {tolerance:.2g}")
+
+
+def _replay_us(call: Call, count: int, replays: int) -> float:
+    def calls() -> None:
+        for i in range(count):
+            call(i)
+
+    replay = capture(calls, torch.device("cuda"))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for event in events:  # The first replay only warms up.
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1000 / count)
+
+
+def time_us(call: Call) -> float:
+    """The median of 9 replays of a graph of 64 calls, or of 8 if they take over 100 us, divided by the calls."""
+    call(0)
+    torch.cuda.synchronize()
+    return _replay_us(call, 8 if _replay_us(call, 8, 1) > 100 else 64, 9)

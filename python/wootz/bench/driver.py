@@ -1,0 +1,72 @@
+"""Runs the rows that were asked for, prints them, and rewrites them in a results file."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import wootz
+from wootz.bench import linear, step
+from wootz.bench.case import Row, time_us
+from wootz.runtime import DeviceLike, resolve_device
+
+FAMILIES = (linear, step)
+
+
+def select(patterns: Sequence[str]) -> list[Row]:
+    """The rows whose "op shape" matches any of the patterns."""
+    rows = [row for family in FAMILIES for row in family.rows()]
+    try:
+        chosen = [row for row in rows if not patterns or any(re.search(p, f"{row.op} {row.shape}") for p in patterns)]
+    except re.error as error:
+        raise ValueError(f"{error.pattern!r} is not a regular expression: {error}") from error
+    if not chosen:
+        raise ValueError(f"no row matches; the ops are {', '.join(dict.fromkeys(row.op for row in rows))}")
+    return chosen
+
+
+def record(path: Path, result: dict[str, Any]) -> None:
+    """Replaces the row of the same op, shape and GPU, or adds one."""
+    rows = [json.loads(line) for line in path.read_text().splitlines() if line.strip()] if path.exists() else []
+    by_key = {(row.get("op"), row.get("shape"), row.get("gpu")): row for row in (*rows, result)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (partial := path.with_name(path.name + ".partial")).write_text(
+        "".join(json.dumps(r) + "\n" for r in by_key.values())
+    )
+    partial.replace(path)
+
+
+def card_name(gpu: str) -> str:
+    """From "NVIDIA H100 80GB HBM3", "h100"."""
+    model = re.match(r"(?:nvidia |geforce )*(.*?\d\w*|.*)", gpu.lower())
+    return re.sub(r"\W+", "-", model[1] if model else gpu)
+
+
+def _measure(row: Row, gpu: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    case = row.prepare()
+    try:
+        case.check()
+    except RuntimeError as error:
+        raise RuntimeError(f"{row.op} {row.shape}: {error}") from error
+    us = {"wootz": time_us(case.call)}
+    with wootz.settings(disable=["pdl"]):
+        us["wootz_no_pdl"] = time_us(case.call)
+    us |= {name: time_us(call) for name, call in case.rivals.items()}
+
+    limit = f"  {case.h100_limit_us / us['wootz']:4.0%} of the limit" if card_name(gpu) == "h100" else ""
+    others = "".join(f"  {name} {time:.2f}" for name, time in us.items() if name != "wootz")
+    print(f"{row.op:15} {row.shape:17} {us['wootz']:9.2f} us{limit}{others}", flush=True)
+    return {"op": row.op, "shape": row.shape, "gpu": gpu, "us": {name: round(time, 2) for name, time in us.items()}}
+
+
+def run(patterns: Sequence[str], out: Path | None, device: DeviceLike) -> None:
+    rows, device = select(patterns), resolve_device(device)
+    if device.type != "cuda":
+        raise ValueError("the benchmark needs a GPU that this build has kernels for: see `wootz info`")
+    gpu = torch.cuda.get_device_name(device)
+    with torch.cuda.device(device):
+        for row in rows:
+            record(out or Path("bench", "results", f"{card_name(gpu)}.jsonl"), _measure(row, gpu))

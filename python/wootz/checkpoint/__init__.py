@@ -1,0 +1,1 @@
+"""Reads Hugging Face checkpoints. Pickled weights and remote code are never loaded."""

@@ -1,0 +1,108 @@
+"""Finds a checkpoint's folder, and reads its JSON files and its tensors."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from safetensors import SafetensorError, safe_open
+
+from torch import Tensor
+
+INDEX = "model.safetensors.index.json"
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or is of a kind that Wootz cannot run."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def locate(name_or_folder: str | os.PathLike[str]) -> Path:
+    """The folder itself, or that of the hub's model of this name, which is downloaded if it is not cached."""
+    folder = Path(name_or_folder).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or folder.is_absolute() or str(name_or_folder).startswith("."):
+        raise CheckpointError(f"{name_or_folder} is not a folder")
+
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "model*.safetensors", "*.jinja", "*.model", "merges.txt"]
+    try:
+        return Path(snapshot_download(str(name_or_folder), allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
+        reason = first_line(error)
+        raise CheckpointError(f"{name_or_folder} is not a folder, and the hub did not serve it: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} holds a {type(content).__name__}, expected an object")
+    return content
+
+
+class TensorSource(Protocol):
+    """Named tensors, read one at a time."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        """The tensor, which must have this shape."""
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        """Raises as `read` would, without reading."""
+
+
+class SafetensorsFolder:
+    """The tensors of a checkpoint, sharded or not. Opening it checks that every shard is there and whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._shards: dict[str, Any] = {}
+        for path in self._shard_paths():
+            try:
+                shard = safe_open(path, framework="pt")
+            except FileNotFoundError:
+                raise CheckpointError(f"the shard {path} is missing") from None
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"the shard {path} is cut off or damaged: {first_line(error)}") from error
+            self._shards.update(dict.fromkeys(shard.keys(), shard))
+
+    def _shard_paths(self) -> list[Path]:
+        if (single := self._folder / "model.safetensors").exists():
+            return [single]
+        if not (index := self._folder / INDEX).exists():
+            raise CheckpointError(f"{self._folder} has neither model.safetensors nor {INDEX}; pickles are never loaded")
+        files = read_json(index).get("weight_map")
+        if not isinstance(files, dict):
+            raise CheckpointError(f"{index} has no weight_map")
+        for name in files.values():
+            if not isinstance(name, str) or Path(name).name != name or name in ("", ".."):
+                raise CheckpointError(f"{index} names the shard {name!r}, expected a file beside it")
+        return [self._folder / name for name in sorted(set(files.values()))]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        if name not in self._shards:
+            raise CheckpointError(f"{self._folder} has no tensor {name}")
+        found = self._shards[name].get_slice(name).get_shape()
+        if found != list(shape) and (math.prod(shape) != 1 or math.prod(found) != 1):  # A scalar may be [] or [1].
+            raise CheckpointError(f"the tensor {name} has shape {found}, expected {list(shape)}")
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        self.check(name, shape)
+        tensor: Tensor = self._shards[name].get_tensor(name)
+        return tensor.reshape(tuple(shape))

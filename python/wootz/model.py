@@ -1,0 +1,155 @@
+"""The runner: a checkpoint goes in, and text comes out."""
+
+import dataclasses
+import operator
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from wootz.checkpoint.config import ModelConfig, read_config
+from wootz.checkpoint.files import SafetensorsFolder, locate
+from wootz.checkpoint.schemes import check_scheme
+from wootz.checkpoint.weights import WeightReader
+from wootz.generation import Generation, Sampling
+from wootz.models.llama import Llama
+from wootz.runtime import DeviceLike, resolve_device
+from wootz.text import TextStream, Tokenizer
+
+QUANTIZE = ("nvfp4",)
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+MAX_REQUESTS = 256  # More prompts than this take turns.
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, network: Llama, folder: Path, max_context: int) -> None:
+        self.network, self.folder, self.max_context = network, folder, max_context
+        self.config, self.device, self.dtype = network.config, network.device, network.dtype
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    def _checked(self, prompt: Sequence[int], room: int) -> list[int]:
+        tokens = [operator.index(token) for token in prompt]
+        if not tokens:
+            raise ValueError("the prompt has no tokens")
+        if len(tokens) + room > self.max_context:
+            leaving = ", which must leave room for a new one" if room else ""
+            raise ValueError(f"the prompt has {len(tokens):,} tokens and the context is {self.max_context:,}{leaving}")
+        if outside := [token for token in tokens if not 0 <= token < self.config.vocabulary]:
+            raise ValueError(f"the prompt has token {outside[0]}, expected 0 to {self.config.vocabulary - 1}")
+        return tokens
+
+    def logits(self, token_ids: Sequence[int]) -> Tensor:
+        """float32 [tokens, vocabulary]."""
+        tokens = self._checked(token_ids, room=0)
+        spans = Generation(self.network, [len(tokens)], 0, Sampling()).prefill([tokens])
+        return self.network.logits(torch.cat([hidden for _, hidden in spans]))
+
+    def stream_tokens(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[tuple[int, int]]:
+        """Gives (a prompt's index, its next token), until its end token, `max_new_tokens` or the context's end.
+
+        The settings are those of `wootz.sample`. Prompt i uses `seed + i`, and the default seed is random.
+        """
+        prompts = [self._checked(prompt, room=1) for prompt in prompts]
+        if max_new_tokens < 0:
+            raise ValueError(f"max_new_tokens is {max_new_tokens}, expected 0 or more")
+        sampling = Sampling(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed % 2**62)
+        for first in range(0, len(prompts) if max_new_tokens else 0, MAX_REQUESTS):
+            group = prompts[first : first + MAX_REQUESTS]
+            left = [min(max_new_tokens, self.max_context - len(prompt)) for prompt in group]
+            own_seed = dataclasses.replace(sampling, seed=sampling.seed + first)
+            for tokens in Generation(self.network, [len(p) for p in group], max(left), own_seed).run(group):
+                for request, token in enumerate(tokens):
+                    if token in self.config.end_tokens:
+                        left[request] = 0
+                    if left[request]:
+                        left[request] -= 1
+                        yield first + request, token
+                if not any(left):
+                    break
+
+    def stream(
+        self, prompts: str | Sequence[str], *args: Any, chat: bool = False, **settings: Any
+    ) -> Iterator[tuple[int, str]]:
+        """As `generate`, but gives (a prompt's index, more of its text) as it comes."""
+        encoded = [self.tokenizer.encode(p, chat=chat) for p in ([prompts] if isinstance(prompts, str) else prompts)]
+        streams = [TextStream(self.tokenizer, tokens) for tokens in encoded]
+        for request, token in self.stream_tokens(encoded, *args, **settings):
+            yield request, streams[request].push(token)
+        yield from ((request, rest) for request, stream in enumerate(streams) if (rest := stream.finish()))
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat: bool = False,
+    ) -> list[str]:
+        """The continuation of each prompt. With `chat`, a prompt is a user's message in the model's chat template."""
+        texts = [""] * (1 if isinstance(prompts, str) else len(prompts))
+        pieces = self.stream(prompts, max_new_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, chat=chat)
+        for request, text in pieces:
+            texts[request] += text
+        return texts
+
+
+def _choose_dtype(dtype: torch.dtype | str | None, config: ModelConfig, device: torch.device) -> torch.dtype:
+    gpu = device.type == "cuda"
+    if dtype is None:
+        return torch.bfloat16 if gpu and config.dtype == torch.float32 else config.dtype
+    chosen = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+    if chosen is None or chosen not in DTYPES.values() or (gpu and chosen == torch.float32):
+        raise ValueError(f"dtype is {dtype}, expected bfloat16, float16 or, on the CPU, float32")
+    return chosen
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    device: DeviceLike = None,
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    max_context: int | None = None,
+    progress: bool = False,
+) -> Model:
+    """Loads a model from a folder or from the Hugging Face hub.
+
+    Args:
+        device: By default the GPU, if there is one.
+        dtype: Of activations, the cache and unquantised weights. By default the checkpoint's.
+        quantize: "nvfp4" quantises the layers' 16-bit weights as they are read.
+        max_context: A limit below the model's own on the tokens of a prompt and its continuation.
+        progress: Show a progress bar on stderr.
+    """
+    if quantize is not None and quantize not in QUANTIZE:
+        raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(QUANTIZE)}")
+    device, folder = resolve_device(device), locate(name_or_folder)
+    config = read_config(folder)
+    check_scheme(folder)
+    if max_context is not None and not 0 < max_context <= config.max_context:
+        raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
+    reader = WeightReader(SafetensorsFolder(folder), device, _choose_dtype(dtype, config, device), quantize)
+    return Model(Llama(config, reader, progress), folder, max_context or config.max_context)

@@ -1,0 +1,1 @@
+"""Model architectures: which ops a layer calls, on which weights."""

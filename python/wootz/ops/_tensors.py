@@ -1,0 +1,55 @@
+"""Between the tensors that callers have and those that kernels take: rows whose last dimension is dense."""
+
+import math
+from collections.abc import Sequence
+from typing import overload
+
+import torch
+from torch import Tensor
+
+
+@overload
+def dense(x: Tensor) -> Tensor: ...
+@overload
+def dense(x: Tensor | None) -> Tensor | None: ...
+def dense(x: Tensor | None) -> Tensor | None:
+    """`x`, or a copy if its last dimension has gaps."""
+    return x if x is None or x.dim() == 0 or x.stride(-1) == 1 else x.contiguous()
+
+
+def rows(x: Tensor) -> Tensor:
+    """`x` as [tokens, width]."""
+    return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _writable(x: Tensor) -> bool:
+    return x.stride(-1) == 1 if x.dim() == 2 else x.is_contiguous()
+
+
+def writable_rows(x: Tensor) -> Tensor:
+    """As `rows`, for a tensor that a kernel writes. Follow the kernel with `write_back`."""
+    return rows(x if _writable(x) else x.contiguous())
+
+
+def write_back(x: Tensor, written: Tensor) -> Tensor:
+    return x if _writable(x) else x.copy_(written.view(x.shape))
+
+
+def expect_shape(op: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.shape != tuple(shape):
+        raise ValueError(f"{op}: {name} has shape {list(x.shape)}, expected {list(shape)}")
+    return x
+
+
+def expect_rows(op: str, x: Tensor) -> None:
+    if x.dim() == 0:
+        raise ValueError(f"{op}: x has shape [], expected at least one dimension")
+
+
+def result(op: str, out: Tensor | None, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """The caller's `out`, or a new tensor."""
+    if out is None:
+        return like.new_empty(shape, dtype=dtype)
+    if dtype is not None and out.dtype != dtype:
+        raise ValueError(f"{op}: out has dtype {out.dtype}, expected {dtype}")
+    return expect_shape(op, "out", out, shape)

@@ -1,0 +1,106 @@
+"""Devices, and the settings that decide how ops run on them."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from wootz._library import native
+
+DeviceLike = torch.device | str | None
+
+_current: dict[str, Any] = {"disable": (), "max_sms": 0, "max_shared_memory": 0, "kernel": ""}
+
+
+def resolve_device(device: DeviceLike = None) -> torch.device:
+    """The CPU or a numbered GPU. By default the current GPU, if there is one and this build has kernels for it."""
+    if device is None:
+        usable = (
+            torch.cuda.is_available() and _describe(-1)["cuda"] and _describe(torch.cuda.current_device())["kernels"]
+        )
+        device = "cuda" if usable else "cpu"
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"the device is {device}, expected cpu or cuda")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"the device is {device}, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _index(device: torch.device) -> int:
+    return device.index if device.type == "cuda" else -1
+
+
+def _describe(index: int) -> dict[str, Any]:
+    return dict(json.loads(native._describe(index)))
+
+
+def info(device: DeviceLike = None) -> dict[str, Any]:
+    """Describes the build and a device.
+
+    `ops` lists each op's usable kernels in the order they are tried, and `takes` says which arguments each accepts.
+    """
+    device = resolve_device(device)
+    found = _describe(_index(device))
+    ops: dict[str, list[str]] = {}
+    for kernel in found["kernels"]:
+        ops.setdefault(kernel["op"], []).append(kernel["name"])
+    gpu = device.type == "cuda"
+    return {
+        "version": found["version"],
+        "torch": str(torch.__version__),
+        "cuda": found["cuda"] or None,
+        "targets": found["targets"].split(),
+        "device": str(device),
+        "name": torch.cuda.get_device_name(device) if gpu else "CPU",
+        "arch": f"sm_{found['arch']}" if gpu else None,
+        "sms": found["sms"],
+        "shared_memory": found["shared_memory"],
+        "features": found["features"],
+        "ops": ops,
+        "takes": {kernel["name"]: kernel["takes"] for kernel in found["kernels"]},
+    }
+
+
+def _apply(values: dict[str, Any]) -> None:
+    native._configure(" ".join(values["disable"]), values["max_sms"], values["max_shared_memory"], values["kernel"])
+    _current.update(values)
+
+
+@contextlib.contextmanager
+def settings(
+    *,
+    disable: Iterable[str] | None = None,
+    max_sms: int | None = None,
+    max_shared_memory: int | None = None,
+    kernel: str | None = None,
+) -> Iterator[None]:
+    """Changes how ops are launched, on every thread, until the block ends. What is not given stays as it is.
+
+    Args:
+        disable: Features to do without, as `info` names them. `["pdl"]` stops kernels from overlapping.
+        max_sms: Plan for at most so many SMs; 0 is all.
+        max_shared_memory: Give a block at most so many bytes; 0 is the card's limit.
+        kernel: The op that has a kernel of this name runs it, or raises if it cannot; "" is none.
+    """
+    if disable is not None:
+        disable = (disable,) if isinstance(disable, str) else tuple(disable)
+    given = {"disable": disable, "max_sms": max_sms, "max_shared_memory": max_shared_memory, "kernel": kernel}
+    before = dict(_current)
+    _apply(before | {name: value for name, value in given.items() if value is not None})
+    try:
+        yield
+    finally:
+        _apply(before)
+
+
+def fence(device: DeviceLike = None) -> None:
+    """Makes earlier work on the current stream finish before any later kernel starts.
+
+    Kernels read packed weights while their predecessor still runs. Call this after writing to a packed weight's tensors
+    by any means other than `pack`.
+    """
+    native._fence(_index(resolve_device(device)))

@@ -1,0 +1,71 @@
+#include "torch/binding.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+
+namespace wootz::binding {
+namespace {
+
+using torch::stable::detail::StableLibrary;
+
+/// By the raw code, because `scalar_type()` throws a message of its own on the dtypes that are newer than torch 2.10.
+DType dtype_of(const TorchTensor& tensor) {
+  static const std::pair<int32_t, DType> kCodes[] = {{aoti_torch_dtype_bfloat16(), DType::bfloat16},
+                                                     {aoti_torch_dtype_float16(), DType::float16},
+                                                     {aoti_torch_dtype_float32(), DType::float32},
+                                                     {aoti_torch_dtype_uint8(), DType::uint8},
+                                                     {aoti_torch_dtype_int32(), DType::int32},
+                                                     {aoti_torch_dtype_int64(), DType::int64},
+                                                     {aoti_torch_dtype_float8_e4m3fn(), DType::float8_e4m3}};
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const auto& [known, dtype] : kCodes) {
+    if (known == code) return dtype;
+  }
+  return DType::other;
+}
+
+Device device_of(const TorchTensor& tensor) {
+  if (tensor.is_cuda()) return Device::cuda(tensor.get_device_index());
+  if (!tensor.is_cpu()) throw Error(Error::Kind::argument, "a tensor is on neither the CPU nor a CUDA device");
+  return Device::cpu();
+}
+
+}  // namespace
+
+Tensor view(const TorchTensor& tensor) {
+  Tensor result{tensor.data_ptr(), dtype_of(tensor), device_of(tensor), tensor.dim()};
+  const int64_t dims = std::min<int64_t>(result.dims, Tensor::kMaxDims);  // The op refuses any more, by name.
+  std::copy_n(tensor.sizes().data(), dims, result.shape);
+  std::copy_n(tensor.strides().data(), dims, result.strides);
+  return result;
+}
+
+Context& context_of(const TorchTensor& tensor) { return context_on(device_of(tensor)); }
+
+MaybeTensor workspace(const TorchTensor& beside, int64_t bytes) {
+  if (bytes == 0) return std::nullopt;
+  return torch::stable::new_empty(beside, {bytes}, torch::headeronly::ScalarType::Byte);
+}
+
+Op::Op(const char* schema, Boxed function) {
+  auto open = [](StableLibrary::Kind kind, const char* key) {
+    return StableLibrary(kind, "wootz", key, __FILE__, __LINE__);
+  };
+  static StableLibrary definitions = open(StableLibrary::Kind::FRAGMENT, "");
+  static StableLibrary cpu = open(StableLibrary::Kind::IMPL, "CPU"), cuda = open(StableLibrary::Kind::IMPL, "CUDA");
+  static StableLibrary tensorless = open(StableLibrary::Kind::IMPL, "CompositeExplicitAutograd");
+
+  const std::string_view text = schema;
+  const std::string name(text.substr(0, text.find('(')));
+  definitions.def(schema);
+  if (text.find("Tensor") == std::string_view::npos) {
+    tensorless.impl(name.c_str(), function);
+  } else {
+    cpu.impl(name.c_str(), function);
+    cuda.impl(name.c_str(), function);
+  }
+}
+
+}  // namespace wootz::binding

@@ -1,0 +1,48 @@
+// What the files of the binding share. They see nothing of torch but its stable ABI.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "wootz/wootz.h"
+
+namespace wootz::binding {
+
+using TorchTensor = torch::stable::Tensor;
+using MaybeTensor = std::optional<TorchTensor>;
+
+Tensor view(const TorchTensor& tensor);
+
+inline Tensor view(const MaybeTensor& tensor) { return tensor ? view(*tensor) : Tensor{}; }
+
+/// This thread's context for the device, on torch's current stream and with the current settings.
+Context& context_on(Device device);
+
+Context& context_of(const TorchTensor& tensor);
+
+/// Memory from torch's allocator, which is safe to free as soon as the op has been launched. Absent if `bytes` is 0.
+MaybeTensor workspace(const TorchTensor& beside, int64_t bytes);
+
+using Boxed = void (*)(StableIValue* stack, uint64_t arguments, uint64_t results);
+
+/// Makes Python see an argument error as a ValueError.
+template <Boxed kFunction>
+void translating_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
+  try {
+    kFunction(stack, arguments, results);
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::argument) throw std::invalid_argument(error.what());
+    throw;
+  }
+}
+
+/// Defines an op of `torch.ops.wootz` as the library loads.
+struct Op {
+  Op(const char* schema, Boxed function);
+};
+
+#define WOOTZ_BOX(function) translating_errors<TORCH_BOX(&(function))>
+
+}  // namespace wootz::binding
