@@ -1,7 +1,9 @@
 """Loads the native library, which defines `torch.ops.wootz`."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,3 +20,14 @@ def _load() -> None:
 
 _load()
 native = torch.ops.wootz
+
+
+def call(op: Callable[..., Any], *args: Any) -> Any:
+    """Calls an op of `native`, and raises its argument errors as ValueError."""
+    try:
+        return op(*args)
+    except RuntimeError as error:
+        _, marked, message = str(error).partition("bad argument: ")
+        if not marked:
+            raise
+    raise ValueError(message)

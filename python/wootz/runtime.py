@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from wootz._library import native
+from wootz._library import call, native
 
 DeviceLike = torch.device | str | None
 
@@ -35,7 +35,7 @@ def _index(device: torch.device) -> int:
 
 
 def _describe(index: int) -> dict[str, Any]:
-    return dict(json.loads(native._describe(index)))
+    return dict(json.loads(call(native._describe, index)))
 
 
 def info(device: DeviceLike = None) -> dict[str, Any]:
@@ -66,7 +66,9 @@ def info(device: DeviceLike = None) -> dict[str, Any]:
 
 
 def _apply(values: dict[str, Any]) -> None:
-    native._configure(" ".join(values["disable"]), values["max_sms"], values["max_shared_memory"], values["kernel"])
+    call(
+        native._configure, " ".join(values["disable"]), values["max_sms"], values["max_shared_memory"], values["kernel"]
+    )
     _current.update(values)
 
 
@@ -103,4 +105,4 @@ def fence(device: DeviceLike = None) -> None:
     Kernels read packed weights while their predecessor still runs. Call this after writing to a packed weight's tensors
     by any means other than `pack`.
     """
-    native._fence(_index(resolve_device(device)))
+    call(native._fence, _index(resolve_device(device)))

@@ -27,13 +27,13 @@ MaybeTensor workspace(const TorchTensor& beside, int64_t bytes);
 
 using Boxed = void (*)(StableIValue* stack, uint64_t arguments, uint64_t results);
 
-/// Makes Python see an argument error as a ValueError.
+/// Marks argument errors in their text, because the type that Python sees depends on the version of torch.
 template <Boxed kFunction>
-void translating_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
+void marking_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
   try {
     kFunction(stack, arguments, results);
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::argument) throw std::invalid_argument(error.what());
+    if (error.kind() == Error::Kind::argument) throw std::runtime_error(std::string("bad argument: ") + error.what());
     throw;
   }
 }
@@ -43,6 +43,6 @@ struct Op {
   Op(const char* schema, Boxed function);
 };
 
-#define WOOTZ_BOX(function) translating_errors<TORCH_BOX(&(function))>
+#define WOOTZ_BOX(function) marking_errors<TORCH_BOX(&(function))>
 
 }  // namespace wootz::binding

@@ -2,7 +2,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from wootz._library import native
+from wootz._library import call, native
 from wootz.ops._tensors import dense, result
 
 
@@ -45,7 +45,8 @@ def attention(
     tokens, heads, dim = q.shape
     out = result("attention", out, q, q.shape)
     lse = q.new_empty((heads, tokens), dtype=torch.float32) if return_lse else None
-    native.attention(
+    call(
+        native.attention,
         written := dense(out), lse, dense(q), k_cache, v_cache, dense(page_table), dense(kv_lens), dense(q_starts),
         max(dim, 1) ** -0.5 if scale is None else scale, causal, window or 0, softcap or 0.0, max_q_len or 0,
         split_len or 0,

@@ -1,6 +1,6 @@
 import torch
 from torch import Tensor
-from wootz._library import native
+from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 from wootz.ops.packing import PLAIN, PackedWeight, WeightSpec
 
@@ -41,5 +41,5 @@ def linear(
     if residual is not None:
         residual = rows(expect_shape("linear", "residual", residual, shape))
     written = writable_rows(out)
-    native.linear(written, rows(x), weight, list(spec), dense(bias), residual, _ACTIVATIONS[activation])
+    call(native.linear, written, rows(x), weight, list(spec), dense(bias), residual, _ACTIVATIONS[activation])
     return write_back(out, written)

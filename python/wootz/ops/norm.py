@@ -1,5 +1,5 @@
 from torch import Tensor
-from wootz._library import native
+from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 
 
@@ -13,7 +13,7 @@ def rms_norm(
     expect_rows("rms_norm", x)
     out = result("rms_norm", out, x, x.shape)
     summed = None if residual is None else writable_rows(expect_shape("rms_norm", "residual", residual, x.shape))
-    native.rms_norm(written := writable_rows(out), rows(x), dense(weight), eps, summed)
+    call(native.rms_norm, written := writable_rows(out), rows(x), dense(weight), eps, summed)
     if residual is not None and summed is not None:
         write_back(residual, summed)
     return write_back(out, written)

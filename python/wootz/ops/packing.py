@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from wootz._library import native
+from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_shape, result
 from wootz.runtime import DeviceLike, fence, resolve_device
 
@@ -56,7 +56,7 @@ class PackedWeight:
         out = result("dequantize", out, self.tensors[0], self.shape, torch.float32)
         if self.spec.format == DENSE:
             return out.copy_(self.tensors[0])
-        native.dequantize(out, self.tensors[0], list(self.spec))
+        call(native.dequantize, out, self.tensors[0], list(self.spec))
         return out
 
 
@@ -118,12 +118,12 @@ def _pack_nvfp4(sources: Sequence[_Source], out: PackedWeight) -> None:
     for (values, given_scales, global_scale), own_codes, own_scales, own_row_scales in pieces:
         if given_scales is None or global_scale is None:
             values = dense(values.to(out.device))
-            native.quantize_nvfp4(own_codes, own_scales, values, global_scale := _global_scale(values))
+            call(native.quantize_nvfp4, own_codes, own_scales, values, global_scale := _global_scale(values))
         else:
             own_codes[:, : values.shape[1]].copy_(values)
             own_scales.copy_(given_scales)
         own_row_scales.copy_(global_scale)
-    native.pack(out.tensors[0], list(out.spec), codes, scales, row_scales)
+    call(native.pack, out.tensors[0], list(out.spec), codes, scales, row_scales)
 
 
 def _spec_of(sources: Sequence[_Source], format: str | None, gated: bool) -> WeightSpec:
@@ -169,7 +169,7 @@ def pack(
         raise ValueError(f"pack: out has spec {out.spec}, expected {spec}")
 
     if spec.format == NVFP4:
-        size = native._packed_size(list(spec))
+        size = call(native._packed_size, list(spec))
         out = out or PackedWeight((torch.empty(size, dtype=torch.uint8, device=device),), spec)
         _pack_nvfp4(sources, out)
     elif out is None and len(sources) == 1:

@@ -1,5 +1,5 @@
 from torch import Tensor
-from wootz._library import native
+from wootz._library import call, native
 from wootz.ops._tensors import dense
 
 
@@ -30,7 +30,8 @@ def rope(
         q_weight, k_weight, eps: An RMS norm of each head, before the rotation.
     """
     dense_q, dense_k = dense(q), dense(k)
-    native.rope(
+    call(
+        native.rope,
         dense(positions), dense_q, dense_k, dense(cos_sin), interleaved,
         dense(v), k_cache, v_cache, dense(slots), dense(q_weight), dense(k_weight), eps,
     )  # fmt: skip

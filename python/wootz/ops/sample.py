@@ -1,6 +1,6 @@
 import torch
 from torch import Tensor
-from wootz._library import native
+from wootz._library import call, native
 from wootz.ops._tensors import dense, result
 
 
@@ -30,7 +30,8 @@ def sample(
         offsets: Which of its seed's random numbers a row uses. Advance it with every token.
     """
     out = result("sample", out, logits, logits.shape[:1], torch.int64)
-    native.sample(
+    call(
+        native.sample,
         written := dense(out), dense(logits),
         *_per_row(temperature), *_per_row(top_k), *_per_row(top_p), *_per_row(seeds), *_per_row(offsets),
     )  # fmt: skip

@@ -1,0 +1,81 @@
+"""A call or two of every op, for the rules that all ops keep.
+
+An example gives a function and its tensors by name. The function leaves its results in those tensors.
+"""
+
+from functools import partial
+
+import oracles
+import wootz
+from support import int32, randn
+from wootz import _library
+
+import torch
+
+native = torch.ops.wootz
+
+
+def silu_and_mul():
+    return wootz.silu_and_mul, {"x": randn(3, 256), "out": randn(3, 128)}
+
+
+def rms_norm():
+    tensors = {"x": randn(3, 256), "weight": randn(256), "residual": randn(3, 256), "out": randn(3, 256)}
+    return partial(wootz.rms_norm, eps=1e-6), tensors
+
+
+def rope():
+    tensors = {"positions": int32([3, 1]), "slots": int32([5, 2]), "cos_sin": randn(4, 64), "q": randn(2, 4, 64)}
+    tensors |= {name: randn(2, 2, 64) for name in ("k", "v")}
+    tensors |= {name: randn(2, 4, 2, 64) for name in ("k_cache", "v_cache")}
+    return wootz.rope, tensors | {name: randn(64) for name in ("q_weight", "k_weight")}
+
+
+def linear(format, tokens):
+    tensors = {"x": randn(tokens, 1024), "bias": randn(96), "residual": randn(tokens, 96), "out": randn(tokens, 96)}
+    if format == "plain":
+        return wootz.linear, tensors | {"w": randn(96, 1024)}
+    return partial(wootz.linear, w=wootz.pack(randn(96, 1024), format)), tensors
+
+
+def attention(queries):
+    tensors = {name: randn(2 * queries, 4, 64) for name in ("q", "out")}
+    tensors |= {name: randn(24, 16, 2, 64) for name in ("k_cache", "v_cache")}
+    tensors |= {"page_table": torch.randperm(24).int().view(2, 12), "kv_lens": int32([190, 77])}
+    return wootz.attention, tensors | ({"q_starts": int32([0, queries, 2 * queries])} if queries > 1 else {})
+
+
+def sample():
+    tensors = {"logits": randn(2, 3000), "temperature": torch.tensor([0.9, 1.2]), "top_p": torch.tensor([0.9, 0.8])}
+    tensors |= {"top_k": int32([900, 0]), "seeds": int32([4, 5]), "offsets": int32([7, 8])}
+    return wootz.sample, tensors | {"out": torch.tensor([-1, -1])}
+
+
+def quantize_nvfp4():
+    layer = oracles.random_nvfp4(3, 64)
+    tensors = {"codes": layer["weight"], "scales": layer["weight_scale"].view(torch.uint8), "x": randn(3, 64)}
+
+    def call(codes, scales, x, scale):
+        _library.call(native.quantize_nvfp4, codes, scales.view(torch.float8_e4m3fn), x, scale)
+
+    return call, tensors | {"scale": torch.tensor([0.01])}
+
+
+def pack():
+    w, layer = wootz.pack(randn(6, 64), "nvfp4"), oracles.random_nvfp4(6, 64)
+    tensors = {"out": w.tensors[0], "codes": layer["weight"], "scales": layer["weight_scale"].view(torch.uint8)}
+
+    def call(out, codes, scales, row_scales):
+        _library.call(native.pack, out, list(w.spec), codes, scales.view(torch.float8_e4m3fn), row_scales)
+
+    return call, tensors | {"row_scales": torch.rand(6)}
+
+
+def dequantize():
+    return wootz.pack(randn(6, 64), "nvfp4").dequantize, {"out": torch.rand(6, 64)}
+
+
+# An example's name starts with that of its op.
+EXAMPLES = {make.__name__: make for make in (silu_and_mul, rms_norm, rope, sample, quantize_nvfp4, pack, dequantize)}
+EXAMPLES |= {f"linear-{f}-{tokens}": partial(linear, f, tokens) for f in ("plain", None, "nvfp4") for tokens in (2, 40)}
+EXAMPLES |= {f"attention-{queries}": partial(attention, queries) for queries in (1, 30)}

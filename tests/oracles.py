@@ -1,0 +1,73 @@
+"""The ops and formats in plain torch. Nothing here uses Wootz."""
+
+import torch
+
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def nvfp4_values(layer):
+    """A ModelOpt layer's weight, in float64."""
+    codes = torch.stack([layer["weight"] & 15, layer["weight"] >> 4], -1).flatten(1).long()
+    values = torch.tensor(E2M1, dtype=torch.float64, device=codes.device)[codes & 7] * (1 - codes // 8 * 2)
+    scales = layer["weight_scale"].double().repeat_interleave(16, 1)[:, : codes.shape[1]]
+    return values * scales * layer["weight_scale_2"].double()
+
+
+def random_nvfp4(n, k, scale=None):
+    """A ModelOpt layer of random codes. By default it keeps the size of its inputs."""
+    return {
+        "weight": torch.randint(0, 256, (n, k // 2), dtype=torch.uint8),
+        "weight_scale": (torch.rand(n, -(-k // 16)) * 448).to(torch.float8_e4m3fn),
+        "weight_scale_2": torch.tensor(scale or max(k, 1) ** -0.5 / 750),
+    }
+
+
+def e2m1_codes(x):
+    """The nearest code, and of two the even one."""
+    distances = (x.abs().clamp(max=6)[..., None] - torch.tensor(E2M1, device=x.device)).abs()
+    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7], device=x.device)
+    return (order[distances[..., order].argmin(-1)] + 8 * x.signbit()).to(torch.uint8)
+
+
+def quantize_nvfp4(weight, scale=None):
+    """ModelOpt's recipe, for a K that is a multiple of 16."""
+    groups = weight.float().unflatten(1, (-1, 16))
+    scale = (groups.abs().max().double() / 2688).float() if scale is None else scale
+    scales = (groups.abs().amax(-1) / (6 * scale)).nan_to_num().clamp(max=448).to(torch.float8_e4m3fn)
+    steps = (scales.float() * scale)[..., None]
+    codes = e2m1_codes(torch.where(steps > 0, groups / steps, 0)).flatten(1)
+    return {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": scales, "weight_scale_2": scale}
+
+
+def rms_norm(x, weight, eps):
+    x = x.double()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (1 if weight is None else weight.double())
+
+
+def rope(x, cos_sin, interleaved=False):
+    """`cos_sin` has a row for each token. Also gives the size of the terms of each sum."""
+    x, (cos, sin) = x.double(), cos_sin.double()[:, None].tensor_split(2, -1)
+    half = cos.shape[-1]
+    first, second = (
+        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    )
+    out, size = x.clone(), x.abs()
+    out[..., first], out[..., second] = (
+        x[..., first] * cos - x[..., second] * sin,
+        x[..., second] * cos + x[..., first] * sin,
+    )
+    size[..., first] = size[..., second] = x[..., first].abs() + x[..., second].abs()
+    return out, size
+
+
+def attention(q, k, v, scale=None, causal=True, window=None, softcap=None):
+    """One request, whose queries are its last positions. Gives the output, the same of |v|, and the log-sum-exp."""
+    group = q.shape[1] // k.shape[1]
+    q, k, v = q.double().transpose(0, 1), *(x.double().transpose(0, 1).repeat_interleave(group, 0) for x in (k, v))
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    age = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
+    scores = scores.masked_fill((age < 0) & causal | (age >= (window or 2**40)), -torch.inf)
+    weights = scores.softmax(-1).nan_to_num()
+    return (weights @ v).transpose(0, 1), (weights @ v.abs()).transpose(0, 1), scores.logsumexp(-1)

@@ -1,0 +1,56 @@
+import oracles
+import wootz
+from hypothesis import example, given
+from hypothesis import strategies as st
+from support import (
+    FLOAT32_STEP,
+    FLOATS,
+    assert_rounded,
+    assert_same_bits,
+    assert_surroundings_untouched,
+    layouts,
+    nans,
+    randn,
+)
+
+import torch
+
+
+def check(x, weight, residual=None, out=None):
+    summed = x.clone() if residual is None else residual + x
+    exact = oracles.rms_norm(summed, weight, 1e-5)
+    assert_rounded(wootz.rms_norm(x, weight, 1e-5, residual=residual, out=out), exact, 8 * FLOAT32_STEP * exact.abs())
+    if residual is not None:
+        assert_same_bits(residual, summed)
+
+
+@given(st.integers(0, 9), st.integers(1, 2100), st.sampled_from(FLOATS), layouts, st.booleans(), st.booleans())
+@example(3, 3584, torch.float16, "dense", True, True)
+@example(3, 3584, torch.float16, "odd", True, True)
+@example(2, 40_000, torch.bfloat16, "dense", True, True)
+@example(70_000, 8, torch.bfloat16, "padded", False, True)
+def test_matches_float64(device, tokens, width, dtype, layout, weighted, add):
+    x, residual = (randn(tokens, width, dtype=dtype, layout=layout) for _ in range(2))
+    out = nans(tokens, width, dtype=dtype, layout=layout)
+    check(x, randn(width, dtype=dtype, layout=layout) if weighted else None, residual if add else None, out)
+    assert_surroundings_untouched(out)
+
+
+def test_works_in_place(device):
+    for width in (64, 20_000):
+        x = randn(3, width)
+        check(x, randn(width), out=x)
+
+
+def test_takes_any_dimensions(device):
+    check(randn(2, 3, 16), randn(16), randn(2, 3, 16, layout="odd"))
+    check(randn(16, 5).T, randn(32)[::2], randn(16, 5).T)
+
+
+def test_nan_stays_in_its_row(device):
+    x = randn(3, 128)
+    clean = wootz.rms_norm(x, None, 1e-6)
+    x[1, 5] = torch.nan
+    out = wootz.rms_norm(x, None, 1e-6)
+    assert out[1].isnan().all()
+    assert_same_bits(out[::2], clean[::2])

@@ -1,0 +1,85 @@
+import oracles
+import pytest
+import wootz
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FLOATS, assert_same_bits, laid_out, layouts, matrix_dtypes, randn
+
+import torch
+
+
+def assert_holds(packed, *layers):
+    assert torch.equal(packed.dequantize(), torch.cat([oracles.nvfp4_values(layer) for layer in layers]).float())
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=3), st.integers(0, 100), st.booleans())
+def test_fused_parts_keep_their_values(device, halves, half_k, gated):
+    layers = [oracles.random_nvfp4(2 * n, 2 * half_k, scale=0.3 + i) for i, n in enumerate(halves)]
+    assert_holds(wootz.pack(layers, gated=gated), *layers)
+
+
+def test_every_code_under_every_scale(device):
+    scales = torch.arange(256).byte().view(torch.float8_e4m3fn)
+    layer = {
+        "weight": torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]).byte().repeat(254, 4),
+        "weight_scale": scales.view(torch.uint8)[~scales.float().isnan()][:, None].repeat(1, 4).view(scales.dtype),
+        "weight_scale_2": torch.tensor(1.0),
+    }
+    assert_holds(w := wootz.pack(layer), layer)
+    for dtype in matrix_dtypes(device):
+        assert torch.equal(wootz.linear(torch.eye(64, dtype=dtype), w, out_dtype=torch.float32).T, w.dequantize())
+
+
+@given(st.integers(1, 70), st.integers(1, 12), st.sampled_from(FLOATS), layouts)
+def test_quantises_as_modelopt_does(device, n, groups, dtype, layout):
+    weight = laid_out((torch.randn(n, 16 * groups) * torch.randn(n, 1).mul(3).exp() / 100).to(dtype), layout)
+    assert_holds(wootz.pack(weight, "nvfp4"), oracles.quantize_nvfp4(weight))
+
+
+def test_ties_go_to_the_even_code(device):
+    row = torch.tensor([[6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2]) * 448
+    assert (wootz.pack(row, "nvfp4").dequantize() / 448).tolist() == [[6, 0, 1, 1, 2, 2, 4, 4] * 2]
+
+
+def test_a_ragged_group_is_quantised_as_if_padded_with_zeros(device):
+    weight = randn(5, 21, layout="odd")
+    padded = wootz.pack(torch.nn.functional.pad(weight, (0, 11)), "nvfp4")
+    assert_same_bits(wootz.pack(weight, "nvfp4").dequantize(), padded.dequantize()[:, :21])
+
+
+def test_zeros_stay_zeros(device):
+    weight = randn(2, 64)
+    weight[0] = 0
+    assert wootz.pack(weight, "nvfp4").dequantize()[0].eq(0).all()
+    assert wootz.pack(weight * 0, "nvfp4").dequantize().eq(0).all()
+
+
+def test_padding_is_written(device):
+    layer = oracles.random_nvfp4(3, 80)
+    w, used = wootz.pack(layer), wootz.pack(layer)
+    used.tensors[0].fill_(0x7F)
+    assert wootz.pack(layer, out=used) is used
+    assert_same_bits(used.tensors[0], w.tensors[0])
+
+
+def test_one_16_bit_tensor_is_aliased_and_several_are_joined(device):
+    a, b = randn(3, 8), randn(5, 8)
+    assert wootz.pack(a).tensors[0].data_ptr() == a.data_ptr()
+    assert torch.equal(wootz.pack([a, {"weight": b}]).dequantize(), torch.cat([a, b]).float())
+
+
+def test_is_rebuilt_from_its_tensors_and_spec(device):
+    w = wootz.pack(layer := oracles.random_nvfp4(6, 32), gated=True)
+    assert all(tensor.dtype == torch.uint8 for tensor in w.tensors)
+    assert_holds(wootz.PackedWeight(list(w.tensors), tuple(w.spec)), layer)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_refuses_to_quantise_what_is_not_finite_and_leaves_out_alone(device, value):
+    weight = randn(4, 32)
+    w = wootz.pack(weight, "nvfp4")
+    before = w.dequantize()
+    weight[2, 3] = value
+    with pytest.raises(ValueError, match="cannot be quantised"):
+        wootz.pack(weight, "nvfp4", out=w)
+    assert_same_bits(w.dequantize(), before)

@@ -1,0 +1,53 @@
+import oracles
+import pytest
+import wootz
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, layouts, nans, randn
+
+import torch
+
+
+def table(positions, rotary_dim, dtype=torch.float32):
+    angles = torch.rand(positions, rotary_dim // 2) * 7
+    return torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
+
+
+@given(st.data(), st.integers(0, 9), st.integers(2, 300), st.sampled_from(FLOATS), layouts)
+def test_matches_float64(device, data, tokens, dim, dtype, layout):
+    interleaved, wide, normed = (data.draw(st.booleans()) for _ in range(3))
+    cos_sin = table(50, data.draw(st.integers(1, dim // 2)) * 2, torch.float32 if wide else dtype)
+    positions = torch.randint(0, 50, (tokens,), dtype=data.draw(st.sampled_from([torch.int32, torch.int64])))
+    q, k, v = randn(tokens, 7, dim, dtype=dtype, layout=layout).split([3, 2, 2], 1)
+    weights = [randn(dim, dtype=dtype) if normed else None for _ in range(2)]
+    k_cache, v_cache = (nans(4, 2, 3, dim, dtype=dtype, layout=layout).transpose(1, 2) for _ in range(2))
+    slots = torch.randperm(12)[:tokens]
+    inputs = [oracles.rms_norm(x, w, 1e-5) if normed else x for x, w in zip((q, k), weights, strict=True)]
+    expected = [oracles.rope(x, cos_sin[positions], interleaved) for x in inputs]
+
+    wootz.rope(
+        positions, q, k, cos_sin, interleaved=interleaved, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots,
+        q_weight=weights[0], k_weight=weights[1], eps=1e-5,
+    )  # fmt: skip
+    for got, (exact, size) in zip((q, k), expected, strict=True):
+        assert_rounded(got, exact, 8 * FLOAT32_STEP * size)
+    for cache, x in ((k_cache, k), (v_cache, v)):
+        assert_same_bits(cache[slots // 3, slots % 3], x)
+        assert int((~cache.isnan()).sum()) == x.numel()
+
+
+def test_rotates_q_alone_in_any_layout(device):
+    q, cos_sin = randn(4, 16, 2).mT, table(4, 16)
+    exact, size = oracles.rope(q, cos_sin)
+    wootz.rope(torch.arange(4), q, None, cos_sin)
+    assert_rounded(q, exact, 2 * FLOAT32_STEP * size)
+
+
+@pytest.mark.parametrize("wild", [-1, 8, 2**31 - 1, -(2**62)])
+def test_wild_indices_stay_inside_their_tensors(device, wild):
+    q, k, v = randn(1, 3, 16).split(1, 1)
+    caches, cos_sin, index = nans(2, 2, 4, 1, 16), table(8, 16), torch.tensor([wild])
+    exact, size = oracles.rope(q, cos_sin[index.clamp(0, 7)])
+    wootz.rope(index, q, k, cos_sin, v=v, k_cache=caches[0], v_cache=caches[1], slots=index)
+    assert caches.isnan().all()
+    assert_rounded(q, exact, 2 * FLOAT32_STEP * size)
