@@ -38,7 +38,7 @@ def test_quantises_as_modelopt_does(device, n, groups, dtype, layout):
 
 def test_ties_go_to_the_even_code(device):
     row = torch.tensor([[6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2]) * 448
-    assert (wootz.pack(row, "nvfp4").dequantize() / 448).tolist() == [[6, 0, 1, 1, 2, 2, 4, 4] * 2]
+    assert torch.equal(wootz.pack(row, "nvfp4").dequantize(), torch.tensor([[6.0, 0, 1, 1, 2, 2, 4, 4] * 2]) * 448)
 
 
 def test_a_ragged_group_is_quantised_as_if_padded_with_zeros(device):

@@ -59,6 +59,8 @@ def _replay_us(call: Call, count: int, replays: int) -> float:
             call(i)
 
     replay = capture(calls, torch.device("cuda"))
+    # Weights are read with a low priority in L2, so they would never displace those that were written there last.
+    torch.zeros(256 << 20, dtype=torch.uint8, device="cuda").max()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     for event in events:  # The first replay only warms up.
         replay()

@@ -1,0 +1,11 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(WARNING "Wootz: skipping the C++ tests, because GoogleTest was not found (Debian: libgtest-dev)")
+  return()
+endif()
+
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+add_executable(wootz_tests ${tests})
+target_link_libraries(wootz_tests PRIVATE wootz_objects GTest::gtest_main)
+add_test(NAME cpp COMMAND wootz_tests)
+add_test(NAME targets COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/targets_test.cmake)

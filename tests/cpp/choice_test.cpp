@@ -1,0 +1,98 @@
+// The choice of kernels and tiles, for cards that need not be present.
+
+#include "core/table.h"
+#include "ops/attention/plan.h"
+#include "ops/linear/tiling.h"
+#include "support.h"
+
+namespace wootz::test {
+namespace {
+
+constexpr Features kAmpere = feature::cuda, kLater = kAmpere | feature::pdl | feature::clusters | feature::bulk_copy;
+
+TEST(Features, AreThoseOfTheCodeThatTheDriverLoads) {
+  constexpr const char* kDefault = "compute_80 sm_80 sm_90a";
+  EXPECT_EQ(features_of(89, kDefault), kAmpere);
+  EXPECT_EQ(features_of(90, kDefault), kLater | feature::wgmma);
+  EXPECT_EQ(features_of(120, kDefault), kAmpere) << "sm_80's PTX has no dependency wait";
+  EXPECT_EQ(features_of(120, "compute_80 compute_90 sm_90a"), kLater);
+  EXPECT_EQ(features_of(121, "sm_120f"), kLater);
+}
+
+TEST(Features, AreNoneWithoutCode) {
+  EXPECT_EQ(features_of(75, "compute_80 sm_80"), 0);
+  EXPECT_EQ(features_of(87, "sm_80"), 0);
+  EXPECT_EQ(features_of(110, "sm_100f sm_120f"), 0);
+  EXPECT_EQ(features_of(121, "sm_120a"), 0);
+  EXPECT_TRUE(usable_kernels(card(121, 48, 99, "sm_120a")).empty());
+}
+
+void nothing(Context&, const int&) {}
+
+const Table<int> kTable("test",
+                        {{"unbuilt", feature::cuda, nullptr},
+                         {"tuned", feature::wgmma, nothing, [](const int& n) { return n % 2 == 0; }, "even numbers"},
+                         {"portable", feature::cuda, nothing}});
+
+TEST(Table, TakesTheFirstRowThatFits) {
+  const DeviceInfo hopper = card(90, 132, 227, "sm_90a"), later = card(120, 170, 99, "sm_120f");
+  EXPECT_STREQ(kTable.choose(2, hopper).name, "tuned");
+  EXPECT_STREQ(kTable.choose(3, hopper).name, "portable");
+  EXPECT_STREQ(kTable.choose(2, later).name, "portable");
+  EXPECT_STREQ(kTable.choose(2, hopper, "portable").name, "portable");
+  EXPECT_EQ(error_of([&] { kTable.choose(3, hopper, "tuned"); }),
+            "test: the kernel tuned was forced, but it takes only even numbers");
+  EXPECT_EQ(error_of([&] { kTable.choose(2, later, "tuned"); }),
+            "test: the kernel tuned was forced, but this device lacks wgmma");
+}
+
+TEST(Table, SaysWhyACardHasNoKernel) {
+  EXPECT_EQ(error_of([] { kTable.choose(2, card(75, 40, 64, "sm_80")); }),
+            "test: this GPU is sm_75, and Wootz needs sm_80 or later");
+  EXPECT_TRUE(error_of([] { kTable.choose(2, card(110, 20, 227, "sm_90a")); }).ends_with("TORCH_CUDA_ARCH_LIST=11.0"));
+}
+
+void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
+  SCOPED_TRACE(concat("sm_", device.arch, ", ", spec.n, " x ", spec.k));
+  const Tiling one = choose_tiling(spec, 1, device);
+  for (const int64_t tokens : {1, 8, 9, 16, 17, 64, 65, 4096}) {
+    const Tiling tiling = choose_tiling(spec, tokens, device);
+    EXPECT_LE(tiling.shared_memory, device.shared_memory);
+    EXPECT_GE(tiling.stages, 2);
+    EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
+    EXPECT_GE(tiling.groups * tiling.row_warps, strips_of(spec));
+    if (tokens > kFewTokens) continue;
+    EXPECT_EQ(std::pair(tiling.k_warps, tiling.cluster), std::pair(one.k_warps, one.cluster)) << "the order of sums";
+  }
+}
+
+TEST(Tiling, FitsEveryCard) {
+  for (const DeviceInfo& device : all_cards()) {
+    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4}) {
+      for (const int64_t n : {1, 256, 2112, 6144, 28672, 151936}) {
+        for (const int64_t k : {0, 80, 576, 4096, 28672}) check_tiling({format, n, k}, device);
+      }
+    }
+  }
+}
+
+TEST(AttentionPlan, AWorkspaceServesAllSmallerBatches) {
+  auto decode = [](int64_t requests) {
+    auto shaped = [](std::initializer_list<int64_t> shape) {
+      return Tensor::dense(nullptr, DType::float16, {}, shape);
+    };
+    return AttentionArgs{.q = shaped({requests, 32, 128}),
+                         .k_cache = shaped({9999, 16, 8, 128}),
+                         .page_table = shaped({requests, 512}),
+                         .kv_lens = shaped({requests})};
+  };
+  for (const DeviceInfo& device : all_cards()) {
+    for (int64_t requests = 1; requests <= 200; ++requests) {
+      const int splits = plan_attention(decode(requests), device).splits;
+      EXPECT_LE(splits > 1 ? splits * requests * 32 : 0, most_partial_rows(decode(200), device));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace wootz::test
