@@ -12,6 +12,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
 )
+hypothesis.settings.register_profile("brief", hypothesis.settings.get_profile("seeded"), max_examples=8)
 hypothesis.settings.load_profile("seeded")
 
 # The card as it is, and as the poorest cards with and without the copy engine would be.

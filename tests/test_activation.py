@@ -17,7 +17,6 @@ def check(x, out=None):
 @given(st.integers(0, 9), st.integers(0, 300), st.sampled_from(FLOATS), layouts, layouts)
 @example(0, 128, torch.bfloat16, "dense", "dense")
 @example(1, 8448, torch.bfloat16, "dense", "dense")
-@example(70_000, 8, torch.float16, "dense", "padded")
 def test_matches_float64(device, tokens, width, dtype, layout, out_layout):
     out = nans(tokens, width, dtype=dtype, layout=out_layout)
     check(randn(tokens, 2 * width, dtype=dtype, layout=layout, scale=3), out)

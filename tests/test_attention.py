@@ -135,11 +135,13 @@ def test_lse_is_in_base_e(device):
     assert batch.run(return_lse=True)[1].flatten().tolist() == pytest.approx([math.log(4), 0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_long_context_keeps_its_precision(device):
     cache, table = torch.ones(1, 16, 1, 64).bfloat16(), torch.zeros(1, 8192, dtype=torch.int32)
     assert wootz.attention(torch.zeros(1, 1, 64).bfloat16(), cache, cache, table, int32([131_072])).eq(1).all()
 
 
+@pytest.mark.slow
 def test_more_requests_than_a_grid_has_layers(device):
     count, cache = 65_536, randn(1, 16, 1, 8)
     table, lengths = torch.zeros(count, 1, dtype=torch.int32), torch.ones(count, dtype=torch.int32)

@@ -47,7 +47,6 @@ depths = st.integers(1, 24).map(lambda chunks: 64 * chunks) | st.integers(0, 300
 @pytest.mark.parametrize("format", FORMATS)
 @given(token_counts, st.integers(0, 700), depths, st.integers(0, 5), layouts, st.integers(0, 31))
 @example(1, 32, 80, 0, "dense", 0)
-@example(70_000, 2, 64, 0, "dense", 0)
 def test_matches_float64(device, format, tokens, n, k, which_dtype, layout, options):
     dtype = matrix_dtypes(device)[which_dtype % len(matrix_dtypes(device))]
     biased, added, gated, activated, wide = (options >> bit & 1 for bit in range(5))

@@ -28,7 +28,6 @@ def check(x, weight, residual=None, out=None):
 @example(3, 3584, torch.float16, "dense", True, True)
 @example(3, 3584, torch.float16, "odd", True, True)
 @example(2, 40_000, torch.bfloat16, "dense", True, True)
-@example(70_000, 8, torch.bfloat16, "padded", False, True)
 def test_matches_float64(device, tokens, width, dtype, layout, weighted, add):
     x, residual = (randn(tokens, width, dtype=dtype, layout=layout) for _ in range(2))
     out = nans(tokens, width, dtype=dtype, layout=layout)

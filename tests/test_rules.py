@@ -160,6 +160,22 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(device, name):
 
 
 @pytest.mark.slow
+def test_more_rows_than_a_grid_has_layers(device):
+    x, w = randn(1, 64), randn(2, 64)
+    for op in (
+        wootz.silu_and_mul,
+        lambda x: wootz.rms_norm(x, None, 1e-6),
+        lambda x: wootz.linear(x, w),
+        lambda x: wootz.linear(x, wootz.pack(w, "nvfp4")),
+        lambda x: wootz.sample(x, temperature=0),
+        lambda x: wootz.rope(torch.ones(len(x), dtype=torch.int32), x[:, None], None, w) or x,
+    ):
+        out = op(x.repeat(70_000, 1))
+        assert out.eq(out[0]).all()
+        torch.testing.assert_close(out[:1], op(x.clone()))
+
+
+@pytest.mark.slow
 def test_offsets_past_2_to_the_31(device):
     def far_apart(x):
         """Only the pages that are touched take memory on the CPU."""

@@ -35,6 +35,7 @@ def test_greedy_takes_the_first_of_the_largest(device, rows, vocabulary, dtype, 
         {"temperature": 1.3, "top_k": 12, "top_p": 0.8},
     ],
 )
+@pytest.mark.slow
 def test_draws_follow_the_distribution(device, dtype, shift, settings):
     draws, tokens = 2000, torch.randperm(2500)[:30].sort().values
     logits = torch.full((2500,), -torch.inf, dtype=dtype)
@@ -56,6 +57,7 @@ def test_a_row_depends_on_its_own_settings_alone(device):
     assert torch.equal(together, torch.cat(alone))
 
 
+@pytest.mark.slow
 def test_offsets_give_new_draws(device):
     logits, same = torch.zeros(200, 100_000 if device.type == "cuda" else 9000), torch.zeros(200, dtype=torch.int64)
     assert len(wootz.sample(logits, seeds=same).unique()) == 1
@@ -71,6 +73,7 @@ def test_rows_that_are_not_finite_give_valid_tokens(device, settings):
     assert wootz.sample(logits, **settings).tolist() == [0, 7, 0, 9, 100]
 
 
+@pytest.mark.slow
 def test_streams_do_not_disturb_each_other(gpu):
     logits, streams = randn(2, 4, 131_072), [torch.cuda.Stream(), torch.cuda.Stream()]
     serial = [wootz.sample(logits[i % 2], top_k=50, seeds=i) for i in range(200)]

@@ -14,7 +14,8 @@ def _load() -> None:
     # An editable install has two folders: the sources, and what was built.
     for folder in sys.modules["wootz"].__path__:
         if (library := Path(folder, "libwootz_torch.so")).exists():
-            return torch.ops.load_library(str(library))
+            torch.ops.load_library(str(library))
+            return
     raise ImportError("Wootz's native library has not been built: run `pip install .` in the repository")
 
 
