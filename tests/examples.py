@@ -15,13 +15,46 @@ import torch
 native = torch.ops.wootz
 
 
-def silu_and_mul():
+def activation():
     return wootz.silu_and_mul, {"x": randn(3, 256), "out": randn(3, 128)}
+
+
+def permute_cols():
+    return wootz.permute_cols, {"x": randn(3, 256), "perm": torch.randperm(256), "out": randn(3, 256)}
 
 
 def rms_norm():
     tensors = {"x": randn(3, 256), "weight": randn(256), "residual": randn(3, 256), "out": randn(3, 256)}
     return partial(wootz.rms_norm, eps=1e-6), tensors
+
+
+def quantizing(op, format):
+    """Gives the op every tensor that its quantiser reads or writes."""
+    tensors = {"x": randn(3, 256), "scale": torch.tensor([[0.01]])}
+    example = op(tensors["x"], format, scale=None)
+
+    def call(x, scale, data, scales):
+        quantizer = wootz.Quantizer(format, scale) if format == "nvfp4" else wootz.Quantizer(format, limit=scale)
+        op(x, quantizer, out=wootz.Quantized(data, scales))
+
+    return call, tensors | {"data": example.data, "scales": example.scales.contiguous()}
+
+
+def norm_then_quantize(x, format, **options):
+    return wootz.rms_norm(x, None, 1e-6, quantize=format, **options)
+
+
+def tensor_scale():
+    return lambda out, x: _library.call(native.tensor_scale, out, x, 448), {"out": torch.ones(1, 1), "x": randn(3, 64)}
+
+
+def widen_nvfp4():
+    codes, scales = wootz.quantize(randn(3, 64), "nvfp4")
+
+    def call(out, codes, scales):
+        _library.call(native.widen_nvfp4, out, codes, scales, False)
+
+    return call, {"out": randn(3, 64), "codes": codes, "scales": scales}
 
 
 def rope():
@@ -35,7 +68,15 @@ def linear(format, tokens):
     tensors = {"x": randn(tokens, 1024), "bias": randn(96), "residual": randn(tokens, 96), "out": randn(tokens, 96)}
     if format == "plain":
         return wootz.linear, tensors | {"w": randn(96, 1024)}
-    return partial(wootz.linear, w=wootz.pack(randn(96, 1024), format)), tensors
+    w = wootz.pack(randn(96, 1024), format, activations="fp8" if "fp8" in str(format) else "16bit")
+    if w.quantizer is None:
+        return partial(wootz.linear, w=w), tensors
+
+    def call(x, scales, **others):
+        wootz.linear(wootz.Quantized(x, scales), w, **others)
+
+    x, scales = wootz.quantize(tensors["x"], w.quantizer)
+    return call, tensors | {"x": x, "scales": scales.contiguous()}
 
 
 def attention(queries):
@@ -51,22 +92,12 @@ def sample():
     return wootz.sample, tensors | {"out": torch.tensor([-1, -1])}
 
 
-def quantize_nvfp4():
-    layer = oracles.random_nvfp4(3, 64)
-    tensors = {"codes": layer["weight"], "scales": layer["weight_scale"].view(torch.uint8), "x": randn(3, 64)}
-
-    def call(codes, scales, x, scale):
-        _library.call(native.quantize_nvfp4, codes, scales.view(torch.float8_e4m3fn), x, scale)
-
-    return call, tensors | {"scale": torch.tensor([0.01])}
-
-
 def pack():
     w, layer = wootz.pack(randn(6, 64), "nvfp4"), oracles.random_nvfp4(6, 64)
-    tensors = {"out": w.tensors[0], "codes": layer["weight"], "scales": layer["weight_scale"].view(torch.uint8)}
+    tensors = {"out": w.tensors[0], "codes": layer["weight"], "scales": layer["weight_scale"]}
 
     def call(out, codes, scales, row_scales):
-        _library.call(native.pack, out, list(w.spec), codes, scales.view(torch.float8_e4m3fn), row_scales)
+        _library.call(native.pack, out, list(w.spec), codes, scales, row_scales)
 
     return call, tensors | {"row_scales": torch.rand(6)}
 
@@ -76,6 +107,10 @@ def dequantize():
 
 
 # An example's name starts with that of its op.
-EXAMPLES = {make.__name__: make for make in (silu_and_mul, rms_norm, rope, sample, quantize_nvfp4, pack, dequantize)}
-EXAMPLES |= {f"linear-{f}-{tokens}": partial(linear, f, tokens) for f in ("plain", None, "nvfp4") for tokens in (2, 40)}
+PLAIN = (activation, permute_cols, rms_norm, rope, sample, tensor_scale, widen_nvfp4, pack, dequantize)
+EXAMPLES = {make.__name__: make for make in PLAIN}
+for name, op in (("quantize", wootz.quantize), ("rms_norm", norm_then_quantize)):
+    EXAMPLES |= {f"{name}-{format}": partial(quantizing, op, format) for format in ("fp8", "nvfp4")}
+for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
+    EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (2, 70)}
 EXAMPLES |= {f"attention-{queries}": partial(attention, queries) for queries in (1, 30)}

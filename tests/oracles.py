@@ -39,6 +39,52 @@ def quantize_nvfp4(weight, scale=None):
     return {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": scales, "weight_scale_2": scale}
 
 
+def fp8_values(data, scales, rows=None, columns=None):
+    """Codes times scales, each of which covers so many rows and columns, or else an equal share."""
+    n, k = data.shape
+    scales = scales.double().reshape(-1, 1) if scales.dim() < 2 else scales.double()
+    for axis, (extent, share) in enumerate(((n, rows), (k, columns))):
+        scales = scales.repeat_interleave(share or extent // max(scales.shape[axis], 1), axis)
+    return data.double() * scales[:n, :k]
+
+
+def random_fp8(n, k, blocks):
+    """A layer with a scale for each block or for each row, and its values."""
+    data = (torch.randn(n, k) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = (0.2 + torch.rand((-(-n // 128), -(-k // 128)) if blocks else (n, 1))) * max(k, 1) ** -0.5 / 100
+    values = fp8_values(data, scales, *((128, 128) if blocks else ()))
+    return {"weight": data, "weight_scale_inv" if blocks else "weight_scale": scales}, values
+
+
+def to_fp8(x):
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def quantize_fp8(x, group=None, power_of_two=False, limit=torch.inf):
+    """vLLM's recipe for each token, or for each group of its values. Gives the codes and the scales."""
+    tokens, width = x.shape
+    size = group or max(width, 1)
+    groups = -(-width // group) if group else 1
+    padded = torch.nn.functional.pad(x.float(), (0, groups * size - width)).view(tokens, groups, size)
+    largest = padded.abs().amax(-1).clamp(max=limit).clamp(min=1e-10 if group else 2**-9)
+    scales = (largest.double() / 448).float()
+    if power_of_two:
+        scales = scales.double().log2().ceil().exp2().float()
+    return to_fp8(padded / scales[..., None]).flatten(1)[:, :width], scales
+
+
+def swizzled(scales):
+    """NVFP4's scales as Blackwell takes them."""
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
+    rows, columns = padded.shape
+    return (
+        padded.view(rows // 128, 4, 32, columns // 4, 4)
+        .permute(0, 3, 2, 1, 4)
+        .reshape(rows, columns)
+        .view(scales.dtype)
+    )
+
+
 def rms_norm(x, weight, eps):
     x = x.double()
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (1 if weight is None else weight.double())

@@ -5,36 +5,62 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support import (
     FLOAT32_STEP,
+    HALVES,
     assert_rounded,
     assert_same_bits,
     assert_surroundings_untouched,
+    laid_out,
     layouts,
     matrix_dtypes,
     nans,
     randn,
 )
+from torch.nn import functional as F
 
 import torch
 
-FORMATS = ["plain", "dense", "nvfp4"]
+# Each is a format of weights, with the precision of its activations if they are quantised.
+FORMATS = ["plain", "dense", "nvfp4", "nvfp4 nvfp4", "rows", "rows fp8", "blocks", "blocks fp8"]
+GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
 
-def make_weight(format, n, k, dtype, layout="dense", gated=False):
+def make_weight(format, n, k, dtype=torch.bfloat16, layout="dense", gated=False):
     """The weight as `linear` takes it, and its values."""
+    format, _, activations = format.partition(" ")
+    if format in ("plain", "dense"):
+        weight = randn(n, k, dtype=dtype, layout=layout, scale=max(k, 1) ** -0.5)
+        return weight if format == "plain" else wootz.pack(weight, gated=gated), weight.double()
     if format == "nvfp4":
         layer = oracles.random_nvfp4(n, k)
-        return wootz.pack(layer, gated=gated), oracles.nvfp4_values(layer)
-    weight = randn(n, k, dtype=dtype, layout=layout, scale=max(k, 1) ** -0.5)
-    return weight if format == "plain" else wootz.pack(weight, gated=gated), weight.double()
+        values = oracles.nvfp4_values(layer)
+    else:
+        layer, values = oracles.random_fp8(n, k, format == "blocks")
+        layer["weight"] = laid_out(layer["weight"].view(torch.uint8), layout).view(torch.float8_e4m3fn)
+    return wootz.pack(layer, gated=gated, activations=activations or "16bit"), values
+
+
+def multiplied(x, w):
+    """The values of `x` in the weight's precision."""
+    quantizer = getattr(w, "quantizer", None)
+    if quantizer is None or x.numel() == 0:
+        return x.double()
+    if quantizer.format == "nvfp4":
+        padded = F.pad(x, (0, -x.shape[1] % 16))
+        return oracles.nvfp4_values(oracles.quantize_nvfp4(padded))[:, : x.shape[1]]
+    group = 128 if quantizer.format == "fp8-block" else None
+    return oracles.fp8_values(*oracles.quantize_fp8(x, group), columns=group)
 
 
 def check(x, w, values, *, bias=None, residual=None, activation=None, **others):
-    exact = x.double() @ values.T + (0 if bias is None else bias.double())
-    size = x.double().abs() @ values.abs().T + (0 if bias is None else bias.double().abs())
+    inputs = multiplied(x, w)
+    exact = inputs @ values.T + (0 if bias is None else bias.double())
+    size = inputs.abs() @ values.abs().T + (0 if bias is None else bias.double().abs())
     slack = (x.shape[-1] ** 0.5 + 4) * FLOAT32_STEP * size
+    if x.is_cuda and "fp8" in getattr(getattr(w, "quantizer", None), "format", ""):
+        slack += 2**-11 * size  # FP8 tensor cores cut each product at about 13 bits below the largest of its sum.
     if activation:
         (gate, up), (gate_slack, up_slack) = exact.tensor_split(2, -1), slack.tensor_split(2, -1)
-        exact, slack = gate * gate.sigmoid() * up, 1.1 * gate_slack * up.abs() + up_slack * gate.abs()
+        exact, slack = GATES[activation](gate) * up, 1.2 * gate_slack * up.abs() + up_slack * gate.abs()
     if residual is not None:
         exact, slack = exact + residual.double(), slack + FLOAT32_STEP * residual.double().abs()
     assert_rounded(wootz.linear(x, w, bias=bias, residual=residual, activation=activation, **others), exact, slack)
@@ -50,7 +76,7 @@ depths = st.integers(1, 24).map(lambda chunks: 64 * chunks) | st.integers(0, 300
 def test_matches_float64(device, format, tokens, n, k, which_dtype, layout, options):
     dtype = matrix_dtypes(device)[which_dtype % len(matrix_dtypes(device))]
     biased, added, gated, activated, wide = (options >> bit & 1 for bit in range(5))
-    n, k = n + n % 2 * gated, k + k % 2 * (format == "nvfp4")
+    n, k = n + n % 2 * gated, k + k % 2 * ("nvfp4" in format)
     width = n // 2 if gated and activated else n
     out = nans(tokens, width, dtype=torch.float32 if wide else dtype, layout=layout)
     check(
@@ -58,23 +84,123 @@ def test_matches_float64(device, format, tokens, n, k, which_dtype, layout, opti
         *make_weight(format, n, k, dtype, layout, gated),
         bias=randn(n, dtype=dtype, layout=layout) if biased else None,
         residual=randn(tokens, width, dtype=dtype, layout=layout) if added else None,
-        activation="silu" if gated and activated else None,
+        activation=list(GATES)[tokens % 3] if gated and activated else None,
         out=out,
     )
     assert_surroundings_untouched(out)
 
 
-@pytest.mark.parametrize("format", ["dense", "nvfp4"])
+@pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8", "blocks"])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (28672, 1024), (40_002, 576), (256, 7168)])
 @pytest.mark.slow
 def test_models_shapes(gpu, format, n, k):
     weight = make_weight(format, n, k, torch.bfloat16, gated=True)
-    for tokens in (1, 7, 16, 40, 200):
+    for tokens in (1, 7, 16, 40, 200, 1100):
         check(randn(tokens, k), *weight, residual=randn(tokens, n))
         check(randn(tokens, k), *weight, activation="silu")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def variants_run(call):
+    """How many of the wgmma kernel's variants suit the call."""
+    ran = 0
+    for variant in range(1, 100):
+        with wootz.settings(kernel="sm90a_linear", variant=variant, max_sms=8):
+            try:
+                call()
+                ran += 1
+            except RuntimeError as error:
+                assert "was forced" in str(error)
+    return ran
+
+
+@pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8"])
+@pytest.mark.parametrize("case", ["few", "residual", "gate", "float32"])
+def test_every_tile_shape(gpu, format, case):
+    if "sm90a_linear" not in wootz.info()["ops"]["linear"]:
+        pytest.skip("needs wgmma")
+    dtype = torch.float16 if case == "residual" else torch.bfloat16
+    tokens, n, k = (19, 72, 1040) if case == "few" else (530, 544, 1040) if case == "residual" else (270, 416, 336)
+    x, weight = randn(tokens, k, dtype=dtype), make_weight(format, n, k, dtype, gated=case in ("gate", "float32"))
+    options = {
+        "few": {},
+        "residual": {"bias": randn(n, dtype=dtype), "residual": randn(tokens, n, dtype=dtype, layout="padded")},
+        "gate": {"bias": randn(n), "activation": "silu"},
+        "float32": {"residual": randn(tokens, n)},
+    }[case]
+
+    def call():
+        out = nans(
+            tokens,
+            n // 2 if case == "gate" else n,
+            dtype=torch.float32 if case == "float32" else dtype,
+            layout="padded",
+        )
+        check(x, *weight, out=out, **options)
+        assert_surroundings_untouched(out)
+
+    assert variants_run(call) >= 16
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_cublas(gpu, dtype):
+    if "cublas_linear" not in wootz.info()["ops"]["linear"]:
+        pytest.skip("needs cuBLASLt")
+    x, weight = randn(130, 264, dtype=dtype, layout="padded"), make_weight("dense", 72, 264, dtype, "padded")
+    with wootz.settings(kernel="cublas_linear"):
+        check(x, *weight)
+        hidden = randn(130, 72, dtype=dtype, layout="padded")
+        check(x, *weight, bias=randn(72, dtype=dtype), residual=hidden, out=hidden)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("rows", [(128, 128), (96, 160), (5, 130, 9)])
+def test_fused_parts_keep_their_block_scales(device, tokens, rows):
+    layers, values = zip(*(oracles.random_fp8(n, 256, blocks=True) for n in rows), strict=True)
+    for activations in ("16bit", "fp8"):
+        w = wootz.pack(layers, activations=activations, gated=True)
+        assert torch.equal(w.dequantize(), torch.cat(values).float())
+        check(randn(tokens, 256), w, torch.cat(values), activation="silu")
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_block_scales_need_not_be_powers_of_two(device, tokens):
+    layer = {"weight": torch.ones(2, 128).to(torch.float8_e4m3fn), "weight_scale_inv": torch.tensor([[0.3]])}
+    assert wootz.linear(torch.ones(tokens, 128).bfloat16(), wootz.pack(layer, activations="fp8")).eq(38.5).all()
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("blocks", [False, True])
+def test_static_input_scales(device, tokens, blocks):
+    (layer, values), x = oracles.random_fp8(64, 256, blocks), randn(tokens, 256)
+    w = wootz.pack([layer | {"input_scale": torch.tensor(scale)} for scale in (2**-9, 2**-8)], activations="fp8")
+    exact = oracles.to_fp8(x.float() * 2**8).double() * 2**-8 @ values.repeat(2, 1).T
+    assert_rounded(wootz.linear(x, w), exact, 2**-11 * x.double().abs() @ values.abs().repeat(2, 1).T)
+
+
+@pytest.mark.parametrize("format", ["rows fp8", "blocks fp8", "nvfp4 nvfp4"])
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_takes_quantised_activations(device, format, tokens):
+    w, x = make_weight(format, 64, 384)[0], randn(2, tokens // 2, 384, dtype=torch.float16)
+    quantized, expected = wootz.quantize(x, w.quantizer), wootz.linear(x, w)
+    assert_same_bits(wootz.linear(quantized, w), expected)
+    if "fp8" in format:
+        other = wootz.Quantized(quantized.data, quantized.scales.contiguous(), dtype=x.dtype)
+    else:
+        other = wootz.quantize(x, wootz.Quantizer("nvfp4", swizzled=True))
+    assert_same_bits(wootz.linear(other, w), expected)
+    with pytest.raises(ValueError, match="packed for 16-bit activations"):
+        wootz.linear(quantized, make_weight(format.split()[0], 64, 384)[0])
+
+
+def test_every_fp8_code(device):
+    codes = torch.arange(256).byte().view(torch.float8_e4m3fn).float().nan_to_num().to(torch.float8_e4m3fn)
+    layer = {"weight": codes.view(2, 128), "weight_scale": torch.tensor(1.0)}
+    for dtype in matrix_dtypes(device):
+        out = wootz.linear(torch.eye(128, dtype=dtype), wootz.pack(layer, activations="16bit"), out_dtype=torch.float32)
+        assert torch.equal(out.T.flatten(), codes.float())
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "nvfp4 nvfp4"])
 def test_a_tokens_bits_do_not_depend_on_the_others(device, format):
     w, x = make_weight(format, 1000, 2048, torch.bfloat16)[0], randn(16, 2048)
     together = wootz.linear(x, w, out_dtype=torch.float32)
@@ -104,7 +230,7 @@ def test_fused_parts_keep_their_global_scales(device):
     assert wootz.linear(torch.ones(1, 64).bfloat16(), w).tolist() == [[64, 128]]
 
 
-@pytest.mark.parametrize("format", [None, "nvfp4"])
+@pytest.mark.parametrize("format", [None, "nvfp4", "fp8", "fp8-block"])
 @pytest.mark.graphs
 def test_repacked_weights_are_used_at_once_and_by_graphs(gpu, format):
     x, out, w = randn(2, 1024), nans(2, 2048), wootz.pack(randn(2048, 1024), format)

@@ -54,7 +54,7 @@ DAMAGE = {
         "whole",
         tensors(lambda t: t.update({f"{UP}.weight": torch.ones(3, 4)})),
     ),
-    f"{UP}.weight has dtype torch.int8": (
+    f"{UP}.weight has dtype I8": (
         "whole",
         tensors(lambda t: t.update({f"{UP}.weight": torch.ones(192, 128).char()})),
     ),
@@ -66,7 +66,10 @@ DAMAGE = {
         lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../b"}),
     ),
     "quant_algo is 'INT4_AWQ'": ("nvfp4", scheme(quant_algo="INT4_AWQ")),
-    f"no tensor {UP}.weight_scale_2": ("nvfp4", tensors(lambda t: t.pop(f"{UP}.weight_scale_2"))),
+    "expected one of weight_scale_2 or weight_global_scale": (
+        "nvfp4",
+        tensors(lambda t: t.pop(f"{UP}.weight_scale_2")),
+    ),
     "has a pre_quant_scale": ("nvfp4", tensors(lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(128)}))),
 }
 

@@ -3,7 +3,7 @@ import pytest
 import wootz
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FLOATS, assert_same_bits, laid_out, layouts, matrix_dtypes, randn
+from support import FLOATS, assert_rounded, assert_same_bits, laid_out, layouts, matrix_dtypes, randn
 
 import torch
 
@@ -34,6 +34,37 @@ def test_every_code_under_every_scale(device):
 def test_quantises_as_modelopt_does(device, n, groups, dtype, layout):
     weight = laid_out((torch.randn(n, 16 * groups) * torch.randn(n, 1).mul(3).exp() / 100).to(dtype), layout)
     assert_holds(wootz.pack(weight, "nvfp4"), oracles.quantize_nvfp4(weight))
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+def test_fp8_weights_are_within_half_a_step(device, format):
+    weight = (torch.randn(200, 300) * torch.randn(200, 1).exp()).bfloat16()
+    largest = {
+        "fp8": weight.abs().amax(1, keepdim=True),
+        "fp8-tensor": weight.abs().amax(),
+        "fp8-block": torch.max_pool2d(weight.abs().float()[None], 128, ceil_mode=True)[0].kron(torch.ones(128, 128))[
+            :200, :300
+        ],
+    }[format].double()
+    w = wootz.pack(weight, format)
+    assert all(tensor.dtype == torch.uint8 for tensor in w.tensors)
+    half_step = torch.maximum(weight.double().abs() * 2**-4, largest / 448 * 2**-10)
+    assert_rounded(wootz.PackedWeight(w.tensors, w.spec).dequantize(), weight.double(), half_step, roundings=4)
+
+
+def test_compressed_tensors_stores_the_reciprocal_of_the_global_scale(device):
+    layer = oracles.random_nvfp4(4, 32, scale=0.25)
+    renamed = {"weight_packed": layer["weight"], "weight_scale": layer["weight_scale"]}
+    assert_holds(wootz.pack(renamed | {"weight_global_scale": torch.tensor([4.0])}), layer)
+
+
+@pytest.mark.parametrize("scales", [(0.1, None), (0.0, 0.0), (torch.nan, 1.0)])
+def test_absent_or_zero_input_scales_are_named(scales):
+    layer = oracles.random_fp8(4, 32, blocks=False)[0]
+    layers = [layer if scale is None else layer | {"input_scale": torch.tensor(scale)} for scale in scales]
+    with pytest.raises(ValueError, match="input_scale is"):
+        wootz.pack(layers, activations="fp8")
+    assert wootz.pack(layers, activations="16bit").quantizer is None
 
 
 def test_ties_go_to_the_even_code(device):

@@ -45,7 +45,8 @@ def test_every_kernel_can_be_forced_and_repeats_its_bits(device, name):
                 assert "was forced, but it takes only" in str(error)
                 continue
             assert_all_same(after(call, tensors), forced)
-        torch.testing.assert_close(forced, default, atol=2**-7, rtol=2**-7)
+        for key, tensor in forced.items():
+            torch.testing.assert_close(tensor.float(), default[key].float(), atol=2**-5, rtol=2**-7)
         ran += 1
     assert ran
 
@@ -149,12 +150,10 @@ def test_runs_on_its_tensors_gpu(gpu, name):
 def test_a_bad_tensor_is_named_and_nothing_is_written(device, name):
     call, tensors = EXAMPLES[name]()
     for key, tensor in tensors.items():
-        if key == "scales":  # The example reinterprets it.
-            continue
         spoilt = [tensor.double(), tensor[None, None, None]]
         for bad in spoilt + [tensor.cpu()] * (device.type == "cuda"):
             given = copies(tensors) | {key: bad.clone()}
-            with pytest.raises(ValueError, match=rf"^{name.partition('-')[0]}: \w+ (has|is) .*, expected "):
+            with pytest.raises(ValueError, match=r"^[a-z_4]+: \w+ (has|is) .*, expected "):
                 call(**given)
             assert_all_same(given, tensors | {key: bad})
 

@@ -20,6 +20,9 @@ inline constexpr Features pdl = 1 << 2;        ///< Programmatic dependent launc
 inline constexpr Features clusters = 1 << 3;   ///< Thread block clusters and their shared memory.
 inline constexpr Features bulk_copy = 1 << 4;  ///< The copy engine (TMA).
 inline constexpr Features wgmma = 1 << 5;
+inline constexpr Features fp8_mma = 1 << 6;      ///< FP8 tensor cores.
+inline constexpr Features wide_access = 1 << 7;  ///< Loads and stores of 256 bits.
+inline constexpr Features cublas = 1 << 8;       ///< cuBLASLt was found on the machine.
 }  // namespace feature
 
 WOOTZ_API std::vector<std::string> feature_names(Features features);
@@ -47,6 +50,7 @@ struct Settings {
   int64_t max_shared_memory = 0;       ///< Give a block at most so many bytes; 0 is the card's limit.
   const char* kernel = nullptr;        ///< The op that has a kernel of this name runs it or throws. Not kept.
   ParallelFor parallel_for = nullptr;  ///< The thread pool for CPU kernels. By default they start their own threads.
+  int64_t variant = 0;  ///< If set, a kernel that has several tile shapes takes this one, from 1, or throws.
 };
 
 /// Where and how ops run: one device, one stream, and the settings. Use it from one thread at a time.

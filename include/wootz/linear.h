@@ -6,9 +6,18 @@
 namespace wootz {
 
 enum class WeightFormat : int64_t {
-  plain,  ///< A row-major [n, k] tensor that the previous kernel may still be writing.
-  dense,  ///< The same, but at rest (see `fence`), so that it is loaded while the previous kernel runs.
-  nvfp4,  ///< The uint8 [packed_size] tensor that `pack` wrote. At rest too.
+  plain,      ///< A row-major [n, k] tensor that the previous kernel may still be writing.
+  dense,      ///< The same, but at rest (see `fence`), so that it is loaded while the previous kernel runs.
+  nvfp4,      ///< The uint8 [packed_size] tensor that `pack` wrote. At rest, as all below are.
+  fp8,        ///< Row-major float8_e4m3 or its bytes, with `weight_scales` [n].
+  fp8_block,  ///< The same, with `weight_scales` [ceil(n / block_rows), ceil(k / 128)].
+};
+
+/// What a weight's activations are multiplied in. It is settled with the weight, so no token count changes it.
+enum class Precision : int64_t {
+  unquantized,
+  fp8,    ///< For FP8 weights. `x` comes from `quantize`.
+  nvfp4,  ///< For NVFP4 weights. `x` comes from `quantize` and then `widen_nvfp4`.
 };
 
 /// Describes an [n, k] weight. It does not depend on the values.
@@ -17,6 +26,9 @@ struct WeightSpec {
   int64_t n = 0;
   int64_t k = 0;
   int64_t gated = 0;  ///< Whether the first n / 2 rows are a gate for the others.
+  Precision activations = Precision::unquantized;
+  int64_t block_rows = 128;  ///< A power of two. It is less than 128 where fused parts end within a block.
+  int64_t power_of_two = 0;  ///< Whether callers should quantise activations with such scales.
 };
 
 /// The bytes of a packed quantised weight. Its layout is private to a build: never store it.
@@ -26,7 +38,7 @@ struct PackArgs {
   size_t size = sizeof(PackArgs);
   Tensor out;  ///< [packed_size] uint8, aligned to 16 bytes.
   WeightSpec spec;
-  Tensor codes;       ///< [n, 8 * groups] uint8, as in `QuantizeNvfp4Args`.
+  Tensor codes;       ///< [n, 8 * groups] uint8, as `quantize` writes them.
   Tensor scales;      ///< [n, groups] float8_e4m3.
   Tensor row_scales;  ///< [n] float32: each row's global scale, so that fused layers keep their own.
 };
@@ -37,8 +49,9 @@ WOOTZ_API void pack(Context& context, const PackArgs& args);
 struct DequantizeArgs {
   size_t size = sizeof(DequantizeArgs);
   Tensor out;     ///< [n, k] float32.
-  Tensor weight;  ///< From `pack`.
+  Tensor weight;  ///< Of a quantised format.
   WeightSpec spec;
+  Tensor weight_scales;
 };
 
 /// The values that `linear` multiplies by.
@@ -46,13 +59,17 @@ WOOTZ_API void dequantize(Context& context, const DequantizeArgs& args);
 
 struct LinearArgs {
   size_t size = sizeof(LinearArgs);
-  Tensor out;     ///< [tokens, n], or [tokens, n / 2] with an activation. float32, or the dtype of `x`.
-  Tensor x;       ///< [tokens, k]: float16 or bfloat16; on the CPU, float32 too.
+  Tensor out;  ///< [tokens, n], or [tokens, n / 2] with an activation. float32, or the layer's dtype.
+  /// [tokens, k] in the layer's dtype: float16 or bfloat16; on the CPU, float32 too. For `Precision::fp8`, float8_e4m3.
+  Tensor x;
   Tensor weight;  ///< See `WeightFormat`. Unquantised weights have the dtype of `x`.
   WeightSpec spec;
-  Tensor bias;                               ///< Optional [n].
-  Tensor residual;                           ///< Optional, shaped as `out`, with the dtype of `x`. May be `out`.
-  Activation activation = Activation::none;  ///< Needs a gated weight: activation(gate) * values.
+  Tensor bias;                               ///< Optional [n], in the layer's dtype.
+  Tensor residual;                           ///< Optional, shaped as `out`, in the layer's dtype. May be `out`.
+  Activation activation = Activation::none;  ///< silu, gelu or gelu_tanh, of a gated weight: f(gate) * values.
+  Tensor weight_scales;                      ///< float32, for FP8 weights.
+  /// float32 [tokens or 1, 1] with any strides, for quantised activations. With `fp8_block`, also [.., ceil(k / 128)].
+  Tensor x_scales;
 };
 
 /// out = activation(x weight^T + bias) + residual, computed in float32 and rounded once.

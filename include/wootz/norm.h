@@ -1,16 +1,17 @@
 #pragma once
 
-#include "wootz/context.h"
+#include "wootz/quantize.h"
 
 namespace wootz {
 
 struct RmsNormArgs {
   size_t size = sizeof(RmsNormArgs);
-  Tensor out;       ///< [tokens, width]. May be `x`.
+  Tensor out;       ///< [tokens, width], which may be `x`; or as `quantizer` says.
   Tensor x;         ///< [tokens, width]: float32, float16 or bfloat16.
   Tensor weight;    ///< Optional [width].
   Tensor residual;  ///< Optional [tokens, width]. `x` is added to it in place, and the rounded sum is normalised.
   double eps = 1e-6;
+  Quantizer quantizer;
 };
 
 /// out = x / sqrt(mean(x^2) + eps) * weight, rounded once.

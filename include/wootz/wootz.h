@@ -10,6 +10,7 @@
 #include "wootz/context.h"
 #include "wootz/linear.h"
 #include "wootz/norm.h"
+#include "wootz/permute.h"
 #include "wootz/quantize.h"
 #include "wootz/rope.h"
 #include "wootz/sample.h"

@@ -3,13 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from wootz.memory import free_memory
-from wootz.ops.activation import silu_and_mul
+from wootz.ops.activation import (
+    fatrelu_and_mul,
+    gelu_and_mul,
+    gelu_fast,
+    gelu_new,
+    gelu_quick,
+    gelu_tanh_and_mul,
+    mul_and_silu,
+    silu_and_mul,
+    swigluoai_and_mul,
+)
 from wootz.ops.attention import attention
 from wootz.ops.linear import linear
 from wootz.ops.norm import rms_norm
-from wootz.ops.packing import PackedWeight, WeightSpec, pack
+from wootz.ops.packing import pack
+from wootz.ops.permute import permute_cols
+from wootz.ops.quantize import Quantized, Quantizer, quantize
 from wootz.ops.rope import rope
 from wootz.ops.sample import sample
+from wootz.ops.weights import PackedWeight, WeightSpec
 from wootz.runtime import fence, info, settings
 
 if TYPE_CHECKING:
@@ -20,18 +33,30 @@ __version__: str = info("cpu")["version"]
 
 __all__ = [
     "PackedWeight",
+    "Quantized",
+    "Quantizer",
     "WeightSpec",
     "attention",
+    "fatrelu_and_mul",
     "fence",
     "free_memory",
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_quick",
+    "gelu_tanh_and_mul",
     "info",
     "linear",
+    "mul_and_silu",
     "pack",
+    "permute_cols",
+    "quantize",
     "rms_norm",
     "rope",
     "sample",
     "settings",
     "silu_and_mul",
+    "swigluoai_and_mul",
 ]
 
 

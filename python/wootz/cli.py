@@ -13,7 +13,12 @@ import wootz
 
 def _generate(args: argparse.Namespace) -> None:
     model = wootz.load(
-        args.model, device=args.device, dtype=args.dtype, quantize=args.quantize, progress=sys.stderr.isatty()
+        args.model,
+        device=args.device,
+        dtype=args.dtype,
+        quantize=args.quantize,
+        activations=args.activations,
+        progress=sys.stderr.isatty(),
     )
     from wootz.text import TextStream
 
@@ -66,7 +71,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt")
     generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     generate.add_argument("--dtype", help="bfloat16, float16 or, on the CPU, float32 (default: the checkpoint's)")
-    generate.add_argument("--quantize", metavar="FORMAT", help="quantise 16-bit weights while loading: nvfp4")
+    generate.add_argument(
+        "--quantize",
+        metavar="FORMAT",
+        help="quantise 16-bit weights while loading: fp8, fp8-tensor, fp8-block or nvfp4",
+    )
+    generate.add_argument("--activations", default="auto", help="of quantised layers: auto, 16bit or quantized")
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="(default: 256)")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
     generate.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 from wootz.checkpoint.config import ModelConfig, read_config
 from wootz.checkpoint.files import SafetensorsFolder, locate
-from wootz.checkpoint.schemes import check_scheme
+from wootz.checkpoint.schemes import read_scheme
 from wootz.checkpoint.weights import WeightReader
 from wootz.generation import Generation, Sampling
 from wootz.models.llama import Llama
+from wootz.ops.parts import FORMATS
 from wootz.runtime import DeviceLike, resolve_device
 from wootz.text import TextStream, Tokenizer
 
-QUANTIZE = ("nvfp4",)
+ACTIVATIONS = ("auto", "16bit", "quantized")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -132,6 +133,7 @@ def load(
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
+    activations: str = "auto",
     max_context: int | None = None,
     progress: bool = False,
 ) -> Model:
@@ -140,16 +142,21 @@ def load(
     Args:
         device: By default the GPU, if there is one.
         dtype: Of activations, the cache and unquantised weights. By default the checkpoint's.
-        quantize: "nvfp4" quantises the layers' 16-bit weights as they are read.
+        quantize: A format of `wootz.pack`, for the layers' 16-bit weights as they are read.
+        activations: "auto" quantises them where the checkpoint does and the device has tensor cores for it, "quantized"
+            wherever the checkpoint does, and "16bit" nowhere.
         max_context: A limit below the model's own on the tokens of a prompt and its continuation.
         progress: Show a progress bar on stderr.
     """
-    if quantize is not None and quantize not in QUANTIZE:
-        raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(QUANTIZE)}")
+    if quantize is not None and quantize not in FORMATS:
+        raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(FORMATS)}")
+    if activations not in ACTIVATIONS:
+        raise ValueError(f"activations is {activations!r}, expected one of {', '.join(ACTIVATIONS)}")
     device, folder = resolve_device(device), locate(name_or_folder)
-    config = read_config(folder)
-    check_scheme(folder)
+    config, scheme = read_config(folder), read_scheme(folder)
     if max_context is not None and not 0 < max_context <= config.max_context:
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
-    reader = WeightReader(SafetensorsFolder(folder), device, _choose_dtype(dtype, config, device), quantize)
+    reader = WeightReader(
+        SafetensorsFolder(folder), device, _choose_dtype(dtype, config, device), quantize, scheme, activations
+    )
     return Model(Llama(config, reader, progress), folder, max_context or config.max_context)

@@ -10,7 +10,7 @@ from wootz._library import call, native
 
 DeviceLike = torch.device | str | None
 
-_current: dict[str, Any] = {"disable": (), "max_sms": 0, "max_shared_memory": 0, "kernel": ""}
+_current: dict[str, Any] = {"disable": (), "max_sms": 0, "max_shared_memory": 0, "kernel": "", "variant": 0}
 
 
 def resolve_device(device: DeviceLike = None) -> torch.device:
@@ -65,10 +65,13 @@ def info(device: DeviceLike = None) -> dict[str, Any]:
     }
 
 
+def has_feature(device: torch.device, name: str) -> bool:
+    return name in _describe(_index(device))["features"]
+
+
 def _apply(values: dict[str, Any]) -> None:
-    call(
-        native._configure, " ".join(values["disable"]), values["max_sms"], values["max_shared_memory"], values["kernel"]
-    )
+    disabled, *others = values.values()
+    call(native._configure, " ".join(disabled), *others)
     _current.update(values)
 
 
@@ -79,6 +82,7 @@ def settings(
     max_sms: int | None = None,
     max_shared_memory: int | None = None,
     kernel: str | None = None,
+    variant: int | None = None,
 ) -> Iterator[None]:
     """Changes how ops are launched, on every thread, until the block ends. What is not given stays as it is.
 
@@ -87,10 +91,17 @@ def settings(
         max_sms: Plan for at most so many SMs; 0 is all.
         max_shared_memory: Give a block at most so many bytes; 0 is the card's limit.
         kernel: The op that has a kernel of this name runs it, or raises if it cannot; "" is none.
+        variant: A kernel that has several tile shapes takes this one, from 1, or raises; 0 leaves it the choice.
     """
     if disable is not None:
         disable = (disable,) if isinstance(disable, str) else tuple(disable)
-    given = {"disable": disable, "max_sms": max_sms, "max_shared_memory": max_shared_memory, "kernel": kernel}
+    given = {
+        "disable": disable,
+        "max_sms": max_sms,
+        "max_shared_memory": max_shared_memory,
+        "kernel": kernel,
+        "variant": variant,
+    }
     before = dict(_current)
     _apply(before | {name: value for name, value in given.items() if value is not None})
     try:

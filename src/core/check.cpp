@@ -27,7 +27,7 @@ std::ostream& operator<<(std::ostream& out, DTypes dtypes) {
 
 }  // namespace
 
-void Check::tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape) const {
+void Check::tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape, bool any_strides) const {
   auto expect = [&](bool holds, const char* verb, const auto& got, const auto& expected) {
     if (holds) return;
     std::ostringstream message;
@@ -47,7 +47,7 @@ void Check::tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape 
   if (tensor.elements() == 0) return;
 
   const size_t last = got.size() - 1;
-  expect(got[last] == 1 || tensor.strides[last] == 1, "has last stride", tensor.strides[last], 1);
+  expect(any_strides || got[last] == 1 || tensor.strides[last] == 1, "has last stride", tensor.strides[last], 1);
   expect(tensor.data && reinterpret_cast<uintptr_t>(tensor.data) % bytes == 0, "has address", tensor.data,
          "that of an element");
 }

@@ -42,6 +42,8 @@ inline constexpr DTypes kIndices = DTypes(DType::int32) | DType::int64;
 /// In an expected shape, any extent.
 inline constexpr int64_t kAny = -1;
 
+inline constexpr bool kAnyStrides = true;
+
 class Check {
  public:
   using Shape = std::initializer_list<int64_t>;
@@ -54,7 +56,7 @@ class Check {
   }
 
   /// The tensor is there, on the context's device, with this dtype and shape and a dense last dimension.
-  void tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape) const;
+  void tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape, bool any_strides = false) const;
 
   void optional(const char* name, const Tensor& given, DTypes dtypes, Shape shape) const {
     if (given) tensor(name, given, dtypes, shape);

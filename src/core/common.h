@@ -16,6 +16,12 @@
 
 namespace wootz {
 
+#ifdef __CUDA_ARCH__
+inline constexpr bool kOnDevice = true;
+#else
+inline constexpr bool kOnDevice = false;
+#endif
+
 template <class A, class B>
 WOOTZ_INLINE constexpr auto ceil_div(A a, B b) {
   return (a + b - 1) / b;

@@ -1,7 +1,9 @@
+#include "core/cublas.h"
 #include "core/features.h"
 #include "core/launch.cuh"
 #include "core/runtime.h"
 #include "device/pdl.cuh"
+#include "device/vector.cuh"
 #include "wootz/build.h"
 
 namespace wootz {
@@ -42,7 +44,10 @@ DeviceInfo query_gpu(int index) {
     return value;
   };
   const int arch = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
-  return {.features = features_of(arch, cuda_targets()),
+  Features features = features_of(arch, cuda_targets());
+  if (!WOOTZ_WIDE_ACCESS_COMPILES) features &= ~feature::wide_access;
+  if (features && cublas::available()) features |= feature::cublas;
+  return {.features = features,
           .arch = arch,
           .sms = attribute(cudaDevAttrMultiProcessorCount),
           .shared_memory = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};

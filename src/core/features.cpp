@@ -10,9 +10,15 @@
 namespace wootz {
 namespace {
 
-constexpr std::pair<std::string_view, Features> kNames[] = {
-    {"cpu", feature::cpu},           {"cuda", feature::cuda},           {"pdl", feature::pdl},
-    {"clusters", feature::clusters}, {"bulk_copy", feature::bulk_copy}, {"wgmma", feature::wgmma}};
+constexpr std::pair<std::string_view, Features> kNames[] = {{"cpu", feature::cpu},
+                                                            {"cuda", feature::cuda},
+                                                            {"pdl", feature::pdl},
+                                                            {"clusters", feature::clusters},
+                                                            {"bulk_copy", feature::bulk_copy},
+                                                            {"wgmma", feature::wgmma},
+                                                            {"fp8_mma", feature::fp8_mma},
+                                                            {"wide_access", feature::wide_access},
+                                                            {"cublas", feature::cublas}};
 
 /// One of nvcc's code names, such as sm_90a or compute_80.
 struct Target {
@@ -40,6 +46,8 @@ struct Target {
   Features features() const {
     // Only what PTX promises for all later targets may be inferred from an order. The rest goes by name.
     Features features = feature::cuda;
+    if (arch >= 89) features |= feature::fp8_mma;
+    if (arch >= 100) features |= feature::wide_access;
     if (arch >= 90) features |= feature::pdl | feature::clusters | feature::bulk_copy;
     if (arch == 90 && suffix == 'a') features |= feature::wgmma;
     return features;

@@ -6,7 +6,7 @@
 
 #include "wootz/build.h"
 
-// A launcher from a cuda_*.cu or an sm90_*.cu file, or null if the build left such files out.
+// A launcher from a file with this prefix, or null if the build left such files out.
 #if WOOTZ_WITH_CUDA
 #define WOOTZ_IF_CUDA(launcher) launcher
 #else
@@ -16,6 +16,11 @@
 #define WOOTZ_IF_SM90(launcher) launcher
 #else
 #define WOOTZ_IF_SM90(launcher) nullptr
+#endif
+#if WOOTZ_WITH_SM90A
+#define WOOTZ_IF_SM90A(launcher) launcher
+#else
+#define WOOTZ_IF_SM90A(launcher) nullptr
 #endif
 
 namespace wootz {

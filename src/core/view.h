@@ -47,6 +47,15 @@ T* data_of(const Tensor& tensor) {
   return static_cast<T*>(tensor.data);
 }
 
+/// The bytes from one row of a matrix to the next.
+inline int64_t row_pitch(const Tensor& matrix) { return matrix.strides[0] * size_of(matrix.dtype); }
+
+/// The same matrix, for a `View` whose stride counts bytes.
+inline Tensor bytes_of(Tensor matrix) {
+  matrix.strides[0] = row_pitch(matrix);
+  return matrix;
+}
+
 /// Whether every row of every tensor starts on a multiple of `bytes`. Absent tensors do.
 template <class... Tensors>
 bool rows_aligned(int64_t bytes, const Tensors&... tensors) {

@@ -45,16 +45,4 @@ struct Barrier {
   }
 };
 
-/// A position in a ring of stages, and the parity of the lap that it is on.
-struct RingCursor {
-  int slot = 0;
-  uint32_t parity = 0;
-
-  WOOTZ_DEVICE void advance(int stages) {
-    if (++slot < stages) return;
-    slot = 0;
-    parity ^= 1;
-  }
-};
-
 }  // namespace wootz

@@ -38,31 +38,70 @@ WOOTZ_DEVICE void prefetch_to_l2(const void* from, int bytes, Eviction eviction)
                : "memory");
 }
 
-/// Copies boxes of a 16-bit tensor whose innermost dimension is 128 bytes, with zeros for what lies outside it.
+/// Lets the copy engine and `wgmma` see what this thread has stored to shared memory.
+WOOTZ_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Waits until this thread's `TensorMap::store`s have read their source.
+WOOTZ_DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// Copies boxes of a four-dimensional tensor of bytes, with zeros for what lies outside it. It must be a kernel
+/// parameter.
 ///
-/// A box lands as rows of 128 bytes at a multiple of 1,024, in the order of `swizzled`. It must be a kernel parameter.
+/// A box is 128 bytes wide. In shared memory it lies at a multiple of 1,024, by default in the order of `swizzled`.
 class TensorMap {
  public:
   struct Dimension {
-    int64_t extent;
-    int64_t stride;  ///< In elements.
-    int64_t box;
+    int64_t extent = 1;
+    int64_t stride = 0;  ///< In bytes.
+    int64_t box = 1;
   };
 
-  /// The three outer dimensions, innermost first.
-  TensorMap(const void* data, const Dimension (&dimensions)[3]);
+  TensorMap() = default;
+
+  /// `outer` is the other three dimensions, innermost first.
+  TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle = true);
 
   WOOTZ_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory"); }
 
-  WOOTZ_DEVICE void copy(SharedAddress to, int3 corner, Barrier barrier, Eviction eviction) const {
+#define WOOTZ_BOX_OPERANDS "l"(&map_), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w)
+
+  WOOTZ_DEVICE void copy(SharedAddress to, int4 corner, Barrier barrier, Eviction eviction) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+        " [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
         :
-        : "r"(to), "l"(&map_), "r"(0), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address),
-          "l"(static_cast<uint64_t>(eviction))
+        : WOOTZ_BOX_OPERANDS, "r"(to), "r"(barrier.address), "l"(static_cast<uint64_t>(eviction))
         : "memory");
   }
+
+  /// To the same place, and on the same barrier, in both blocks of a cluster. Needs `feature::wgmma`'s target.
+  WOOTZ_DEVICE void copy_to_both(SharedAddress to, int4 corner, Barrier barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
+        :
+        : WOOTZ_BOX_OPERANDS, "r"(to), "r"(barrier.address), "h"(uint16_t{3})
+        : "memory");
+  }
+
+  WOOTZ_DEVICE void prefetch_to_l2(int4 corner, Eviction eviction) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
+                 :
+                 : WOOTZ_BOX_OPERANDS, "l"(static_cast<uint64_t>(eviction))
+                 : "memory");
+  }
+
+  /// What lies outside the tensor is dropped.
+  WOOTZ_DEVICE void store(SharedAddress from, int4 corner) const {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+                 :
+                 : WOOTZ_BOX_OPERANDS, "r"(from)
+                 : "memory");
+  }
+
+#undef WOOTZ_BOX_OPERANDS
 
  private:
   CUtensorMap map_;

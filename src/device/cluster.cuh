@@ -5,15 +5,20 @@
 
 namespace wootz::cluster {
 
-/// With `await_start`, makes sure that all blocks of the cluster have started and published their barriers.
-WOOTZ_DEVICE void announce_start() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+/// With `wait`, a barrier among the cluster's threads that have not exited. It orders no memory but published barriers.
+WOOTZ_DEVICE void arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 
-WOOTZ_DEVICE void await_start() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+WOOTZ_DEVICE void wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 /// The same place in the shared memory of block `rank`.
 WOOTZ_DEVICE SharedAddress remote(SharedAddress address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+/// Arrives at a `remote` barrier.
+WOOTZ_DEVICE void signal(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 /// Stores to a `remote` address, and counts the bytes on a `remote` barrier of the same block. Unlike a cluster

@@ -10,13 +10,15 @@ WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPi
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// The same for 16-bit values at any address. Unless they are `aligned`, it is slow, and done on return.
+/// The same at any address. Unless they are `aligned`, it is slow, and done on return.
 WOOTZ_DEVICE void copy_piece(SharedAddress to, const void* from, int bytes, bool aligned) {
   if (aligned) return copy_async(to, from, bytes);
 #pragma unroll 1
-  for (int i = 0; i < kPieceBytes; i += 2) {
-    shared<uint16_t>(to + i) = i < bytes ? static_cast<const uint16_t*>(from)[i / 2] : 0;
-  }
+  for (int i = 0; i < kPieceBytes; ++i) shared<char>(to + i) = i < bytes ? static_cast<const char*>(from)[i] : 0;
+}
+
+WOOTZ_DEVICE void copy_float(SharedAddress to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 /// Closes a group of the copies that this thread has started.

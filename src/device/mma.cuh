@@ -62,6 +62,16 @@ WOOTZ_DEVICE uint32_t make_pair(float low, float high) {
   return pair;
 }
 
+WOOTZ_DEVICE uint16_t make_e4m3_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return E4M3(low).bits | E4M3(high).bits << 8;
+#endif
+}
+
 /// Both values of `pair` times value kWhich of `factors`, in one instruction. Subnormals are kept.
 template <class T, int kWhich>
 WOOTZ_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t factors) {

@@ -15,21 +15,21 @@ auto* find_encoder() {
 
 }  // namespace
 
-TensorMap::TensorMap(const void* data, const Dimension (&dimensions)[3]) {
+TensorMap::TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle) {
   static auto* const encode = find_encoder();
-  constexpr uint32_t kRow = 64;
-  uint64_t extents[4] = {kRow}, strides[3];
+  constexpr uint32_t kRow = 128;
+  uint64_t extents[4] = {static_cast<uint64_t>(width)}, strides[3];
   uint32_t box[4] = {kRow};
   const uint32_t steps[4] = {1, 1, 1, 1};
   for (int d = 0; d < 3; ++d) {
-    extents[d + 1] = dimensions[d].extent;
-    strides[d] = 2 * (dimensions[d].extent > 1 ? dimensions[d].stride : kRow);  // A lone row's stride may be anything.
-    box[d + 1] = dimensions[d].box;
+    extents[d + 1] = outer[d].extent;
+    strides[d] = outer[d].extent > 1 ? outer[d].stride : kRow;  // A lone row's stride may be anything.
+    box[d + 1] = outer[d].box;
   }
   auto attempt = [&] {
-    return encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), extents, strides, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {

@@ -3,11 +3,20 @@
 namespace wootz::binding {
 namespace {
 
-void silu_and_mul(const TorchTensor& out, const TorchTensor& x) {
-  wootz::silu_and_mul(context_of(x), {.out = view(out), .x = view(x)});
+void activation(const TorchTensor& out, const TorchTensor& x, int64_t function, double alpha, double limit,
+                const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale) {
+  activate(context_of(x), {.out = view(out),
+                           .x = view(x),
+                           .activation = static_cast<Activation>(function),
+                           .alpha = alpha,
+                           .limit = limit,
+                           .quantizer = quantizer_of(recipe, scales, scale)});
 }
 
-const Op kOp("silu_and_mul(Tensor(a!) out, Tensor x) -> ()", WOOTZ_BOX(silu_and_mul));
+const Op kOp(
+    "activation(Tensor(a!) out, Tensor x, int function, float alpha, float limit, int[] recipe, Tensor(b!)? scales, "
+    "Tensor? scale) -> ()",
+    WOOTZ_BOX(activation));
 
 }  // namespace
 }  // namespace wootz::binding

@@ -42,6 +42,11 @@ Tensor view(const TorchTensor& tensor) {
   return result;
 }
 
+Quantizer quantizer_of(const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale) {
+  auto field = [&](size_t i) { return i < recipe.size() ? recipe[i] : 0; };
+  return {static_cast<Quantization>(field(0)), view(scales), view(scale), field(1), field(2), field(3), field(4)};
+}
+
 Context& context_of(const TorchTensor& tensor) { return context_on(device_of(tensor)); }
 
 MaybeTensor workspace(const TorchTensor& beside, int64_t bytes) {

@@ -13,9 +13,14 @@ namespace wootz::binding {
 using TorchTensor = torch::stable::Tensor;
 using MaybeTensor = std::optional<TorchTensor>;
 
+using Integers = std::vector<int64_t>;
+
 Tensor view(const TorchTensor& tensor);
 
 inline Tensor view(const MaybeTensor& tensor) { return tensor ? view(*tensor) : Tensor{}; }
+
+/// `recipe` is empty, or the integers of a `Quantizer` in their order.
+Quantizer quantizer_of(const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale);
 
 /// This thread's context for the device, on torch's current stream and with the current settings.
 Context& context_on(Device device);

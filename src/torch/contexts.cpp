@@ -36,11 +36,13 @@ Settings settings{.parallel_for = on_torch_threads};
 std::atomic<uint64_t> settings_version;
 
 /// `disabled` is the names of features, between spaces.
-void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_memory, const std::string& kernel) {
+void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_memory, const std::string& kernel,
+               int64_t variant) {
   Settings wanted{.max_sms = max_sms,
                   .max_shared_memory = max_shared_memory,
                   .kernel = kernel.empty() ? nullptr : kernel.c_str(),
-                  .parallel_for = on_torch_threads};
+                  .parallel_for = on_torch_threads,
+                  .variant = variant};
   std::istringstream names(disabled);
   for (std::string name; names >> name;) wanted.disabled |= feature_named(name);
   const Context checked(Device::cpu(), nullptr, wanted);
@@ -60,10 +62,10 @@ void late_copy(const std::vector<TorchTensor>& to, const std::vector<TorchTensor
   wootz::late_copy(context_of(to.at(0)), views(to), views(from));
 }
 
-const Op kOps[] = {
-    {"_configure(str disabled, int max_sms, int max_shared_memory, str kernel) -> ()", WOOTZ_BOX(configure)},
-    {"_fence(int device) -> ()", WOOTZ_BOX(fence)},
-    {"_late_copy(Tensor(a!)[] to, Tensor[] sources) -> ()", WOOTZ_BOX(late_copy)}};
+const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory, str kernel, int variant) -> ()",
+                    WOOTZ_BOX(configure)},
+                   {"_fence(int device) -> ()", WOOTZ_BOX(fence)},
+                   {"_late_copy(Tensor(a!)[] to, Tensor[] sources) -> ()", WOOTZ_BOX(late_copy)}};
 
 }  // namespace
 

@@ -3,14 +3,13 @@
 namespace wootz::binding {
 namespace {
 
-using Integers = std::vector<int64_t>;
-
 WeightSpec spec_of(const Integers& fields) {
   if (fields.size() != sizeof(WeightSpec) / sizeof(int64_t)) {
     throw Error(Error::Kind::argument,
                 "a weight's spec has " + std::to_string(fields.size()) + " fields, expected those of wootz.WeightSpec");
   }
-  return {static_cast<WeightFormat>(fields[0]), fields[1], fields[2], fields[3]};
+  return {static_cast<WeightFormat>(fields[0]), fields[1], fields[2], fields[3],
+          static_cast<Precision>(fields[4]),    fields[5], fields[6]};
 }
 
 int64_t packed_size(const Integers& spec) { return wootz::packed_size(spec_of(spec)); }
@@ -24,26 +23,33 @@ void pack(const TorchTensor& out, const Integers& spec, const TorchTensor& codes
                                 .row_scales = view(row_scales)});
 }
 
-void dequantize(const TorchTensor& out, const TorchTensor& weight, const Integers& spec) {
-  wootz::dequantize(context_of(weight), {.out = view(out), .weight = view(weight), .spec = spec_of(spec)});
+void dequantize(const TorchTensor& out, const TorchTensor& weight, const Integers& spec,
+                const MaybeTensor& weight_scales) {
+  wootz::dequantize(
+      context_of(weight),
+      {.out = view(out), .weight = view(weight), .spec = spec_of(spec), .weight_scales = view(weight_scales)});
 }
 
 void linear(const TorchTensor& out, const TorchTensor& x, const TorchTensor& weight, const Integers& spec,
-            const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation) {
+            const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation, const MaybeTensor& weight_scales,
+            const MaybeTensor& x_scales) {
   wootz::linear(context_of(x), {.out = view(out),
                                 .x = view(x),
                                 .weight = view(weight),
                                 .spec = spec_of(spec),
                                 .bias = view(bias),
                                 .residual = view(residual),
-                                .activation = static_cast<Activation>(activation)});
+                                .activation = static_cast<Activation>(activation),
+                                .weight_scales = view(weight_scales),
+                                .x_scales = view(x_scales)});
 }
 
 const Op kOps[] = {
     {"_packed_size(int[] spec) -> int", WOOTZ_BOX(packed_size)},
     {"pack(Tensor(a!) out, int[] spec, Tensor codes, Tensor scales, Tensor row_scales) -> ()", WOOTZ_BOX(pack)},
-    {"dequantize(Tensor(a!) out, Tensor weight, int[] spec) -> ()", WOOTZ_BOX(dequantize)},
-    {"linear(Tensor(a!) out, Tensor x, Tensor weight, int[] spec, Tensor? bias, Tensor? residual, int activation) -> "
+    {"dequantize(Tensor(a!) out, Tensor weight, int[] spec, Tensor? weight_scales) -> ()", WOOTZ_BOX(dequantize)},
+    {"linear(Tensor(a!) out, Tensor x, Tensor weight, int[] spec, Tensor? bias, Tensor? residual, int activation, "
+     "Tensor? weight_scales, Tensor? x_scales) -> "
      "()",
      WOOTZ_BOX(linear)}};
 

@@ -2,7 +2,7 @@
 
 #include "core/table.h"
 #include "ops/attention/plan.h"
-#include "ops/linear/tiling.h"
+#include "ops/linear/streaming/tiling.h"
 #include "support.h"
 
 namespace wootz::test {

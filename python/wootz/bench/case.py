@@ -14,6 +14,7 @@ Call = Callable[[int], object]
 
 # What an H100 SXM sustains.
 H100_BYTES_PER_US, H100_FLOPS_PER_US, H100_LAUNCH_US = 3.12e6, 790e6, 0.7
+H100_FP8_GAIN = 1475 / 790
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Case:
     call: Call
     check: Callable[[], None]
     nbytes: float
-    flops: float = 0
+    flops: float = 0  # In 16 bits, or what takes as long.
     rivals: dict[str, Call] = field(default_factory=dict)
 
     @property

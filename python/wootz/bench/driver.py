@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import wootz
-from wootz.bench import linear, step
+from wootz.bench import linear, pointwise, step
 from wootz.bench.case import Row, time_us
 from wootz.runtime import DeviceLike, resolve_device
 
-FAMILIES = (linear, step)
+FAMILIES = (linear, pointwise, step)
 
 
 def select(patterns: Sequence[str]) -> list[Row]:

@@ -1,45 +1,66 @@
-"""Linear layers. A shape is tokens x N x K."""
+"""Linear layers. A shape is tokens x N x K. FP8 activations are quantised beforehand."""
 
+import functools
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 import wootz
-from wootz.bench.case import Case, Row, expect_close, random, sets_for
+from wootz.bench.case import H100_FP8_GAIN, Case, Row, expect_close, random, sets_for
 
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-DEEPSEEK_QKV_A, DEEPSEEK_ROUTER = (2112, 7168), (256, 7168)
+DEEPSEEK = ((2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048))
+DEEPSEEK_ROUTER = (256, 7168)
+
+
+@functools.lru_cache(maxsize=1)
+def weight_sets(format: str | None, n: int, k: int) -> list[wootz.PackedWeight]:
+    def weight() -> wootz.PackedWeight:
+        return wootz.pack(random(n, k, scale=k**-0.5), format, activations="fp8" if "fp8" in str(format) else "auto")
+
+    first = weight()
+    return [first, *(weight() for _ in range(sets_for(first.nbytes) - 1))]
 
 
 def product(format: str | None, tokens: int, n: int, k: int) -> Case:
-    def weight() -> wootz.PackedWeight:
-        return wootz.pack(random(n, k, scale=k**-0.5), format)
-
-    weights = [weight()]
-    weights += [weight() for _ in range(sets_for(weights[0].nbytes) - 1)]
-    x, out = random(tokens, k), random(tokens, n)
+    weights, floats, out = weight_sets(format, n, k), random(tokens, k), random(tokens, n)
+    x = wootz.quantize(floats, format) if format and weights[0].quantizer else floats
 
     def call(i: int) -> torch.Tensor:
         return wootz.linear(x, weights[i % len(weights)], out=out)
 
-    def cublas(i: int) -> None:
-        torch.mm(x, weights[i % len(weights)].tensors[0].T, out=out)
+    def check() -> None:
+        values = x.data.float()
+        if isinstance(x, wootz.Quantized):
+            values *= x.scales.repeat_interleave(k // x.scales.shape[1], 1)
+        expect_close(call(0), values @ weights[0].dequantize().T)
 
+    def cublas(i: int) -> None:
+        w = weights[i % len(weights)]
+        if isinstance(x, wootz.Quantized) and w.scales is not None:
+            torch._scaled_mm(
+                x.data, w.tensors[0].view(x.data.dtype).T, x.scales, w.scales[:1], out_dtype=out.dtype, out=out
+            )
+        else:
+            torch.mm(floats, w.tensors[0].T, out=out)
+
+    has_rival = format is None or (format == "fp8-tensor" and "fp8_mma" in wootz.info()["features"])
     return Case(
         call,
-        check=lambda: expect_close(call(0), x.float() @ weights[0].dequantize().T),
-        nbytes=weights[0].nbytes + x.nbytes + out.nbytes,
-        flops=2 * tokens * n * k,
-        rivals={} if format else {"cublas": cublas},
+        check,
+        nbytes=weights[0].nbytes + x.data.nbytes + out.nbytes,
+        flops=2 * tokens * n * k / (H100_FP8_GAIN if isinstance(x, wootz.Quantized) else 1),
+        rivals={"cublas": cublas} if has_rival else {},
     )
 
 
 def rows() -> Iterator[Row]:
     for op, format, shapes, token_counts in (
         ("nvfp4_gemm", "nvfp4", LLAMA_8B, (1, 16, 64, 256, 4096)),
-        ("bf16_gemm", None, (DEEPSEEK_QKV_A, *LLAMA_8B), (1, 8, 16, 64, 4096)),
+        ("bf16_gemm", None, (DEEPSEEK[0], *LLAMA_8B), (1, 8, 16, 64, 4096)),
         ("bf16_gemm", None, (DEEPSEEK_ROUTER,), (1, 8, 16, 64)),
+        ("fp8_gemm", "fp8-tensor", LLAMA_8B, (1, 16, 64, 4096)),
+        ("fp8_block_gemm", "fp8-block", DEEPSEEK, (1, 16, 64, 128, 4096)),
     ):
         for n, k in shapes:
             for tokens in token_counts:
-                yield Row(op, f"{tokens}x{n}x{k}", partial(product, format, tokens, n, k))
+                yield Row(op, f"{tokens}x{n}x{k}", functools.partial(product, format, tokens, n, k))

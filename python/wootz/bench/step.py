@@ -1,7 +1,7 @@
 """One decode step of the runner's own model, from embedding to sampled token. A shape is the number of requests."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch.nn import functional
 
@@ -22,15 +22,24 @@ LLAMA_8B = ModelConfig(
 
 
 class RandomTensors:
-    """A 16-bit checkpoint that is made up as it is read."""
+    """A 16-bit checkpoint of a Llama, which is made up as it is read."""
+
+    def __init__(self, c: ModelConfig) -> None:
+        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        inputs = {"embed_tokens": c.vocabulary, "lm_head": c.vocabulary, "q_proj": q, "k_proj": kv, "v_proj": kv}
+        inputs |= {"gate_proj": c.intermediate, "up_proj": c.intermediate}
+        self._norm = (c.hidden,)
+        self._shapes = {name: (n, c.hidden) for name, n in inputs.items()}
+        self._shapes |= {"o_proj": (c.hidden, q), "down_proj": (c.hidden, c.intermediate)}
 
     def __contains__(self, name: str) -> bool:
-        return False
+        return name.endswith(".weight")
 
-    def check(self, name: str, shape: Sequence[int]) -> None:
-        pass
+    def peek(self, name: str) -> Tensor:
+        return torch.empty(self._shapes.get(name.split(".")[-2], self._norm), dtype=torch.bfloat16, device="meta")
 
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+    def read(self, name: str) -> Tensor:
+        shape = self.peek(name).shape
         if len(shape) == 1:
             return 1 + random(*shape, scale=0.1)
         return random(*shape, scale=1 if "embed" in name else shape[1] ** -0.5)
@@ -38,7 +47,7 @@ class RandomTensors:
 
 @functools.lru_cache(maxsize=1)
 def random_model(format: str | None) -> Llama:
-    return Llama(LLAMA_8B, WeightReader(RandomTensors(), resolve_device("cuda"), torch.bfloat16, format))
+    return Llama(LLAMA_8B, WeightReader(RandomTensors(LLAMA_8B), resolve_device("cuda"), torch.bfloat16, format))
 
 
 def oracle_logits(state: Generation) -> Tensor:
@@ -59,14 +68,14 @@ def oracle_logits(state: Generation) -> Tensor:
 
     hidden = model.embedding[state.tokens].float()
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
-        qkv = norm(hidden, layer.attention_norm) @ layer.qkv.weight.dequantize().T
+        qkv = norm(hidden, layer.attention_norm) @ layer.qkv.weights[0].dequantize().T
         q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
         q = rotate(q).view(requests, c.kv_heads, -1, c.head_dim)
         x = (q @ history(k_cache, rotate(k)).mT * c.head_dim**-0.5).softmax(-1) @ history(v_cache, v)
-        hidden = hidden + x.flatten(1) @ layer.out.weight.dequantize().T
-        gate, values = (norm(hidden, layer.mlp_norm) @ layer.gate_up.weight.dequantize().T).chunk(2, -1)
-        hidden = hidden + (functional.silu(gate) * values) @ layer.down.weight.dequantize().T
-    return norm(hidden, model.norm) @ model.head.dequantize().T
+        hidden = hidden + x.flatten(1) @ layer.out.weights[0].dequantize().T
+        gate, values = (norm(hidden, layer.mlp_norm) @ layer.gate_up.weights[0].dequantize().T).chunk(2, -1)
+        hidden = hidden + (functional.silu(gate) * values) @ layer.down.weights[0].dequantize().T
+    return norm(hidden, model.norm) @ model.head.weights[0].dequantize().T
 
 
 def decode_step(format: str | None, requests: int) -> Case:

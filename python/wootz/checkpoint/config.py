@@ -48,7 +48,7 @@ def read_config(folder: Path) -> ModelConfig:
     if model_type not in MODEL_TYPES:
         raise CheckpointError(f"{path}: the model type is {model_type!r}, expected one of {', '.join(MODEL_TYPES)}")
     try:
-        config = AutoConfig.for_model(model_type, **stored)
+        config = AutoConfig.for_model(model_type, **{k: v for k, v in stored.items() if k != "quantization_config"})
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(f"{path}: {' '.join(str(error).split())}") from error
 

@@ -1,17 +1,19 @@
 """Finds a checkpoint's folder, and reads its JSON files and its tensors."""
 
 import json
-import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from safetensors import SafetensorError, safe_open
 
+import torch
 from torch import Tensor
 
 INDEX = "model.safetensors.index.json"
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
 
 class CheckpointError(ValueError):
@@ -57,11 +59,10 @@ class TensorSource(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
-        """The tensor, which must have this shape."""
+    def peek(self, name: str) -> Tensor:
+        """Its shape and dtype, as a meta tensor."""
 
-    def check(self, name: str, shape: Sequence[int]) -> None:
-        """Raises as `read` would, without reading."""
+    def read(self, name: str) -> Tensor: ...
 
 
 class SafetensorsFolder:
@@ -95,14 +96,16 @@ class SafetensorsFolder:
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
-    def check(self, name: str, shape: Sequence[int]) -> None:
+    def peek(self, name: str) -> Tensor:
         if name not in self._shards:
             raise CheckpointError(f"{self._folder} has no tensor {name}")
-        found = self._shards[name].get_slice(name).get_shape()
-        if found != list(shape) and (math.prod(shape) != 1 or math.prod(found) != 1):  # A scalar may be [] or [1].
-            raise CheckpointError(f"the tensor {name} has shape {found}, expected {list(shape)}")
+        header = self._shards[name].get_slice(name)
+        if header.get_dtype() not in _DTYPES:
+            raise CheckpointError(
+                f"the tensor {name} has dtype {header.get_dtype()}, expected one of {', '.join(_DTYPES)}"
+            )
+        return torch.empty(header.get_shape(), dtype=_DTYPES[header.get_dtype()], device="meta")
 
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
-        self.check(name, shape)
+    def read(self, name: str) -> Tensor:
         tensor: Tensor = self._shards[name].get_tensor(name)
-        return tensor.reshape(tuple(shape))
+        return tensor

@@ -1,33 +1,131 @@
-"""How a checkpoint says that it is quantised."""
+"""How a checkpoint says that it is quantised.
 
+A layer's tensors show whether and how its weight is quantised, so no ignore list can be misread. The config is needed
+for what they do not show: what happens to activations, and schemes that only look like ours.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from wootz.checkpoint.files import CheckpointError, read_json
 
-_MODELOPT_METHODS = ("modelopt", "modelopt_fp4")
-_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
+
+@dataclass(frozen=True)
+class Activations:
+    quantized: bool = True
+    static: bool = False  # Whether the layer has an input scale.
+    power_of_two: bool = False
 
 
-def _declared(folder: Path) -> tuple[Path, Any]:
+WEIGHT_ONLY, DYNAMIC, STATIC = Activations(quantized=False), Activations(), Activations(static=True)
+
+Scheme = Callable[[str], Activations]  # Of a quantised layer, by its name.
+
+_MODELOPT = {
+    "FP8": STATIC,
+    "FP8_PER_CHANNEL_PER_TOKEN": DYNAMIC,
+    "FP8_PB_WO": WEIGHT_ONLY,
+    "NVFP4": STATIC,
+    "W4A16_NVFP4": WEIGHT_ONLY,
+}
+
+
+def weight_only(layer: str) -> Activations:
+    return WEIGHT_ONLY
+
+
+def _expect(name: str, value: Any, *allowed: Any) -> Any:
+    """Gives the allowed spelling of `value`."""
+    for known in allowed:
+        if str(known).lower() == str(value).lower():
+            return known
+    raise ValueError(f"{name} is {value!r}, expected {' or '.join(map(repr, allowed))}")
+
+
+def _modelopt(config: dict[str, Any]) -> Scheme:
+    def of(entry: dict[str, Any], *others: str | None) -> Activations:
+        algorithm = _expect("quant_algo", entry.get("quant_algo"), *_MODELOPT, *others)
+        if "NVFP4" in str(algorithm):
+            _expect("group_size", entry.get("group_size") or 16, 16)
+        return _MODELOPT.get(algorithm, WEIGHT_ONLY)
+
+    default = of(config, "MIXED_PRECISION", None)
+    layers = {name: of(entry) for name, entry in (config.get("quantized_layers") or {}).items()}
+    return lambda layer: layers.get(layer, default)
+
+
+def _compressed_group(group: dict[str, Any]) -> Activations:
+    weights, inputs = group["weights"], group.get("input_activations")
+    for role, args in (("weights", weights), ("input_activations", inputs)):
+        if args:
+            _expect(f"the type of {role}", args.get("type", "int"), "float")
+            _expect(
+                f"num_bits of {role}",
+                args.get("num_bits", 8),
+                *((8, 4) if role == "weights" else (weights.get("num_bits", 8),)),
+            )
+            _expect(f"symmetric of {role}", args.get("symmetric", True), True)
+    _expect("output_activations", group.get("output_activations"), None)
+    if weights.get("num_bits") == 4:
+        _expect("the strategy of 4-bit weights", weights.get("strategy"), "tensor_group")
+        _expect("group_size", weights.get("group_size"), 16)
+    elif (
+        _expect("the strategy of 8-bit weights", weights.get("strategy") or "tensor", "tensor", "channel", "block")
+        == "block"
+    ):
+        _expect("block_structure", weights.get("block_structure"), [128, 128], "128x128")
+    return WEIGHT_ONLY if not inputs else DYNAMIC if inputs.get("dynamic") is True else STATIC
+
+
+def _compressed_tensors(config: dict[str, Any]) -> Scheme:
+    _expect("transform_config", config.get("transform_config") or None, None)
+    _expect("the format of sparsity_config", (config.get("sparsity_config") or {}).get("format", "dense"), "dense")
+    groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
+    targets = {target: _compressed_group(group) for group in groups for target in group["targets"]}
+    patterns = {re.compile(target[3:]): found for target, found in sorted(targets.items()) if target.startswith("re:")}
+
+    def of(layer: str) -> Activations:
+        """A name comes before a pattern, and a pattern before the class."""
+        matching = (found for pattern, found in patterns.items() if pattern.match(layer))
+        return targets.get(layer) or next(matching, None) or targets.get("Linear", WEIGHT_ONLY)
+
+    return of
+
+
+def _deepseek(config: dict[str, Any]) -> Scheme:
+    _expect("fmt", config.get("fmt", "e4m3"), "e4m3")
+    _expect("weight_block_size", config.get("weight_block_size"), [128, 128], None)
+    static = _expect("activation_scheme", config.get("activation_scheme", "dynamic"), "dynamic", "static") == "static"
+    rounds = _expect("scale_fmt", config.get("scale_fmt"), None, "float", "ue8m0") == "ue8m0"
+    return lambda layer: Activations(static=static, power_of_two=rounds)
+
+
+_METHODS = {
+    "modelopt": _modelopt,
+    "modelopt_fp4": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _deepseek,
+}
+
+
+def read_scheme(folder: Path) -> Scheme:
+    """Refuses a scheme that Wootz lacks, by name."""
     if (path := folder / "hf_quant_config.json").exists():
-        stored = read_json(path)
-        return path, stored.get("quantization", stored)
-    return (path := folder / "config.json"), read_json(path).get("quantization_config")
-
-
-def check_scheme(folder: Path) -> None:
-    """Refuses a scheme that Wootz lacks, by name.
-
-    Which layers are quantised is read from their tensors, so no ignore list can be misread.
-    """
-    path, scheme = _declared(folder)
-    if scheme is None:
-        return
-    if not isinstance(scheme, dict):
-        raise CheckpointError(f"{path}: the quantisation config is {scheme!r}, expected an object")
-    if (method := str(scheme.get("quant_method", "modelopt")).lower()) not in _MODELOPT_METHODS:
-        raise CheckpointError(f"{path}: the quantisation method is {method!r}, expected 'modelopt'")
-    algorithm = scheme.get("quant_algo")
-    if algorithm is not None and str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
-        raise CheckpointError(f"{path}: quant_algo is {algorithm!r}, expected one of {', '.join(_MODELOPT_ALGORITHMS)}")
+        config: Any = read_json(path)
+    else:
+        stored = read_json(path := folder / "config.json")
+        config = stored.get("quantization_config") or stored.get("compression_config")
+    if config is None:
+        return weight_only
+    try:
+        method = _expect(
+            "the quantisation method", str(config.get("quant_method", "modelopt")).replace("ed_t", "ed-t"), *_METHODS
+        )
+        return _METHODS[method](config.get("quantization", config))
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from error
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise CheckpointError(f"{path}: the quantisation config is malformed: {error!r}") from error

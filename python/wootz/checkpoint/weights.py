@@ -3,22 +3,23 @@
 A model names its weights first, which checks their shapes and counts their bytes. Only then are they read, one by one.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from wootz.checkpoint.files import CheckpointError, TensorSource
-from wootz.ops.packing import FLOATS, NVFP4_GROUP, PackedWeight, Part, pack
+from wootz.checkpoint.projection import Projection
+from wootz.checkpoint.schemes import DYNAMIC, Activations, Scheme, weight_only
+from wootz.ops.packing import pack
+from wootz.ops.parts import ALL_NAMES, FLOATS, FORMATS, NAMES, read_part
+from wootz.ops.weights import DENSE, NVFP4, PackedWeight
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Projection:
-    weight: PackedWeight
-    bias: Tensor | None = None
+_FOREIGN = {"pre_quant_scale": "AWQ", "qweight": "GPTQ and AWQ", "weight_g_idx": "act-order"}
 
 
 @dataclass(frozen=True)
@@ -29,56 +30,109 @@ class Pending(Generic[T]):
     read: Callable[[], T]
 
 
-class WeightReader:
-    def __init__(self, source: TensorSource, device: torch.device, dtype: torch.dtype, quantize: str | None) -> None:
-        self.source, self.device, self.dtype, self.quantize = source, device, dtype, quantize
+class _Layer(NamedTuple):
+    name: str
+    tensors: list[str]
+    n: int
+    stored: int  # The format in the file.
+    activations: Activations
 
-    def _floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self.source.read(name, shape)
-        if tensor.dtype not in FLOATS:
-            raise CheckpointError(f"the tensor {name} has dtype {tensor.dtype}, expected bfloat16, float16 or float32")
-        return tensor
+
+@contextlib.contextmanager
+def _blaming(*layers: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"{', '.join(layers)}: {str(error).removeprefix('pack: ')}") from error
+
+
+@dataclass(frozen=True)
+class WeightReader:
+    source: TensorSource
+    device: torch.device
+    dtype: torch.dtype
+    quantize: str | None = None  # For the layers that are stored as floats.
+    scheme: Scheme = weight_only
+    activations: str = "auto"  # Or "16bit", or "quantized" for the scheme's precision on any device.
+
+    def _check_floats(self, name: str, *shape: int) -> None:
+        found = self.source.peek(name)
+        if found.shape != shape:
+            raise CheckpointError(f"the tensor {name} has shape {list(found.shape)}, expected {list(shape)}")
+        if found.dtype not in FLOATS:
+            raise CheckpointError(f"the tensor {name} has dtype {found.dtype}, expected bfloat16, float16 or float32")
 
     def tensor(self, name: str, *shape: int) -> Pending[Tensor]:
-        self.source.check(name, shape)
+        self._check_floats(name, *shape)
         nbytes = torch.Size(shape).numel() * self.dtype.itemsize
         # Always a copy, so that nothing depends on the file once the model is loaded.
-        return Pending(nbytes, lambda: self._floats(name, shape).to(self.device, self.dtype, copy=True))
+        return Pending(nbytes, lambda: self.source.read(name).to(self.device, self.dtype, copy=True))
 
-    def _stored_shapes(self, layer: str, n: int, k: int) -> dict[str, tuple[int, ...]]:
-        if f"{layer}.pre_quant_scale" in self.source:
-            raise CheckpointError(f"{layer} has a pre_quant_scale, and AWQ checkpoints are not supported")
-        if f"{layer}.weight_scale" not in self.source:
-            return {"weight": (n, k)}
-        return {"weight": (n, k // 2), "weight_scale": (n, -(-k // NVFP4_GROUP)), "weight_scale_2": ()}
+    def _check_layer(self, layer: str, n: int, k: int) -> _Layer:
+        for tensor, method in _FOREIGN.items():
+            if f"{layer}.{tensor}" in self.source:
+                raise CheckpointError(f"{layer} has a {tensor}, and {method} checkpoints are not supported")
+        names = [name for name in ALL_NAMES if name not in NAMES["input_scale"] and f"{layer}.{name}" in self.source]
+        if set(names) <= {"weight"}:
+            self._check_floats(f"{layer}.weight", n, k)
+            return _Layer(layer, ["weight"], n, DENSE, DYNAMIC)
 
-    def _part(self, layer: str, shapes: Mapping[str, tuple[int, ...]], format: str | None) -> Part:
-        if len(shapes) > 1:
-            return {name: self.source.read(f"{layer}.{name}", shape) for name, shape in shapes.items()}
-        weight = self._floats(f"{layer}.weight", shapes["weight"])
-        return weight if format else weight.to(self.dtype, copy=self.device.type == "cpu")
+        with _blaming(layer):
+            part = read_part({name: self.source.peek(f"{layer}.{name}") for name in names})
+        if (part.n, part.k) != (n, k):
+            raise CheckpointError(f"the tensor {layer}.{names[0]} holds {[part.n, part.k]} values, expected {[n, k]}")
+        activations = self.scheme(layer)
+        if activations.static and self.activations != "16bit":
+            inputs = [name for name in NAMES["input_scale"] if f"{layer}.{name}" in self.source]
+            if not inputs and part.format != NVFP4:
+                raise CheckpointError(
+                    f"the tensor {layer}.input_scale is missing, and the scheme's activations need it"
+                )
+            names += inputs
+        return _Layer(layer, names, n, part.format, activations)
+
+    def _pack(self, layers: Sequence[_Layer], format: str | None, gated: bool) -> PackedWeight:
+        stored, activations = layers[0].stored, layers[0].activations
+        format = format if stored == DENSE else None
+
+        def read(name: str) -> Tensor:
+            tensor = self.source.read(name)
+            dtype = self.dtype if stored == DENSE and not format else tensor.dtype
+            return tensor.to(dtype, copy=self.device.type == "cpu")
+
+        final = FORMATS[format] if format else stored
+        precision = self.activations if activations.quantized and final != DENSE else "16bit"
+        if precision == "quantized":
+            precision = "nvfp4" if final == NVFP4 else "fp8"
+        parts = [{name: read(f"{layer.name}.{name}") for name in layer.tensors} for layer in layers]
+        with _blaming(*(layer.name for layer in layers)):
+            return pack(
+                parts,
+                format,
+                activations=precision,
+                gated=gated,
+                power_of_two=activations.power_of_two,
+                device=self.device,
+            )
 
     def projection(
-        self, layers: Mapping[str, int], k: int, *, bias: bool = False, gated: bool = False, quantize: bool = True
+        self, rows: Mapping[str, int], k: int, *, bias: bool = False, gated: bool = False, quantize: bool = True
     ) -> Pending[Projection]:
-        """Fuses `layers`, which maps each name to its rows."""
-        stored = {layer: self._stored_shapes(layer, n, k) for layer, n in layers.items()}
-        for layer, shapes in stored.items():
-            for name, shape in shapes.items():
-                self.source.check(f"{layer}.{name}", shape)
-        format = self.quantize if quantize else None
-        quantized = {len(shapes) > 1 or format is not None for shapes in stored.values()}
-        if len(quantized) > 1:
-            raise CheckpointError(f"only some of {', '.join(layers)} are quantised, so they cannot be fused")
-        biases = [self.tensor(f"{layer}.bias", n) for layer, n in layers.items() if bias]
+        """The layers that `rows` names, fused if they are quantised alike."""
+        layers, format = (
+            [self._check_layer(name, n, k) for name, n in rows.items()],
+            self.quantize if quantize else None,
+        )
+        biases = [self.tensor(f"{name}.bias", n) for name, n in rows.items() if bias]
+        alike = len({(layer.stored, layer.activations) for layer in layers}) == 1
 
         def read() -> Projection:
-            parts = [self._part(layer, shapes, format) for layer, shapes in stored.items()]
-            try:
-                weight = pack(parts, format, gated=gated, device=self.device)
-            except ValueError as error:
-                raise CheckpointError(f"{', '.join(layers)}: {error}") from error
-            return Projection(weight, torch.cat([part.read() for part in biases]) if bias else None)
+            groups = [layers] if alike else [[layer] for layer in layers]
+            weights = tuple(self._pack(group, format, gated and alike) for group in groups)
+            return Projection(weights, torch.cat([part.read() for part in biases]) if bias else None)
 
-        bits = 4.5 if quantized.pop() else 8 * self.dtype.itemsize
-        return Pending(int(sum(layers.values()) * k * bits / 8) + sum(part.nbytes for part in biases), read)
+        def nbytes(layer: _Layer) -> int:
+            final = FORMATS[format] if format and layer.stored == DENSE else layer.stored
+            return int(layer.n * k * {DENSE: self.dtype.itemsize, NVFP4: 9 / 16}.get(final, 1))
+
+        return Pending(sum(map(nbytes, layers)) + sum(part.nbytes for part in biases), read)

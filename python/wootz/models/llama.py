@@ -8,12 +8,12 @@ from tqdm.auto import tqdm
 import torch
 from torch import Tensor
 from wootz.checkpoint.config import ModelConfig
-from wootz.checkpoint.weights import Pending, Projection, WeightReader
+from wootz.checkpoint.projection import Projection
+from wootz.checkpoint.weights import Pending, WeightReader
 from wootz.memory import require_memory
 from wootz.models.batch import Batch, PagedCache
 from wootz.models.rope_table import RopeTable
 from wootz.ops.attention import attention
-from wootz.ops.linear import linear
 from wootz.ops.norm import rms_norm
 from wootz.ops.packing import pack
 from wootz.ops.rope import rope
@@ -75,14 +75,14 @@ class Llama:
             weights = read(ends)
         self.embedding: Tensor = weights["embedding"]
         self.norm: Tensor = weights["norm"]
-        self.head = pack(self.embedding) if config.tied else weights["head"].weight
+        self.head: Projection = Projection((pack(self.embedding),)) if config.tied else weights["head"]
 
     def hidden_states(self, tokens: Tensor, batch: Batch, cache: PagedCache, cos_sin: Tensor) -> Tensor:
         """Runs the layers, and writes the tokens' keys and values to the cache."""
         c = self.config
         hidden = self.embedding.index_select(0, tokens)
         for index, (layer, (k_cache, v_cache)) in enumerate(zip(self.layers, cache.layers, strict=True)):
-            qkv = linear(rms_norm(hidden, layer.attention_norm, c.eps), layer.qkv.weight, bias=layer.qkv.bias)
+            qkv = layer.qkv(rms_norm(hidden, layer.attention_norm, c.eps, quantize=layer.qkv.quantizer))
             q, k, v = qkv.unflatten(1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
             rope(
                 batch.positions, q, k, cos_sin, v=v, k_cache=k_cache, v_cache=v_cache, slots=batch.slots,
@@ -92,12 +92,10 @@ class Llama:
                 q, k_cache, v_cache, batch.page_table, batch.kv_lens,
                 q_starts=batch.q_starts, max_q_len=batch.max_q_len, window=c.windows.get(index),
             )  # fmt: skip
-            linear(x.flatten(1), layer.out.weight, bias=layer.out.bias, residual=hidden, out=hidden)
-
-            x = rms_norm(hidden, layer.mlp_norm, c.eps)
-            x = linear(x, layer.gate_up.weight, bias=layer.gate_up.bias, activation="silu")
-            linear(x, layer.down.weight, bias=layer.down.bias, residual=hidden, out=hidden)
+            layer.out.add_to(hidden, x.flatten(1))
+            x = rms_norm(hidden, layer.mlp_norm, c.eps, quantize=layer.gate_up.quantizer)
+            layer.down.add_to(hidden, layer.gate_up.gated(x))
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(rms_norm(hidden, self.norm, self.config.eps), self.head, out_dtype=torch.float32)
+        return self.head(rms_norm(hidden, self.norm, self.config.eps, quantize=self.head.quantizer), torch.float32)

@@ -1,11 +1,88 @@
+"""Activations, under vLLM's names.
+
+The gated ones take [..., 2 * width] and round after the function and after the product, as torch does. All take
+`quantize=` and `scale=`, as in `wootz.quantize`, and then give a `Quantized` of their rounded result.
+"""
+
+from typing import Any, TypedDict
+
+from typing_extensions import Unpack
+
 from torch import Tensor
 from wootz._library import call, native
-from wootz.ops._tensors import expect_rows, result, rows, writable_rows, write_back
+from wootz.ops._tensors import expect_rows, rows
+from wootz.ops.quantize import Quantized, Quantizer, emit
+
+# wootz::Activation
+FUNCTIONS = {
+    "silu_and_mul": 1, "gelu_and_mul": 2, "gelu_tanh_and_mul": 3, "fatrelu_and_mul": 4, "mul_and_silu": 5,
+    "swigluoai_and_mul": 6, "gelu_new": 7, "gelu_fast": 8, "gelu_quick": 9,
+}  # fmt: skip
 
 
-def silu_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """silu(gate) * values, where `x` is [..., 2 * width] with the gate first."""
-    expect_rows("silu_and_mul", x)
-    out = result("silu_and_mul", out, x, (*x.shape[:-1], x.shape[-1] // 2))
-    call(native.silu_and_mul, written := writable_rows(out), rows(x))
-    return write_back(out, written)
+class Output(TypedDict, total=False):
+    quantize: str | Quantizer | None
+    scale: Tensor | None
+    out: Tensor | Quantized | None
+
+
+def _activate(
+    name: str,
+    x: Tensor,
+    alpha: float,
+    limit: float,
+    *,
+    quantize: str | Quantizer | None = None,
+    scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Any:
+    def kernel(written: Tensor, *quantizer: Any) -> None:
+        call(native.activation, written, rows(x), FUNCTIONS[name], alpha, limit, *quantizer)
+
+    expect_rows(name, x)
+    return emit(name, kernel, x, (*x.shape[:-1], x.shape[-1] // (2 if "_and_" in name else 1)), quantize, scale, out)
+
+
+def silu_and_mul(x: Tensor, **output: Unpack[Output]) -> Any:
+    """silu(first half) * second half."""
+    return _activate("silu_and_mul", x, 0, 0, **output)
+
+
+def mul_and_silu(x: Tensor, **output: Unpack[Output]) -> Any:
+    """first half * silu(second half)."""
+    return _activate("mul_and_silu", x, 0, 0, **output)
+
+
+def gelu_and_mul(x: Tensor, **output: Unpack[Output]) -> Any:
+    """gelu(first half) * second half."""
+    return _activate("gelu_and_mul", x, 0, 0, **output)
+
+
+def gelu_tanh_and_mul(x: Tensor, **output: Unpack[Output]) -> Any:
+    """As `gelu_and_mul`, with gelu's tanh form."""
+    return _activate("gelu_tanh_and_mul", x, 0, 0, **output)
+
+
+def fatrelu_and_mul(x: Tensor, threshold: float = 0.0, **output: Unpack[Output]) -> Any:
+    """The first half, or 0 where that is at most `threshold`, times the second half."""
+    return _activate("fatrelu_and_mul", x, 0, threshold, **output)
+
+
+def swigluoai_and_mul(x: Tensor, alpha: float = 1.702, limit: float = 7.0, **output: Unpack[Output]) -> Any:
+    """(u + 1) * g * sigmoid(alpha * g), rounded once, for g = min(even columns, limit), u = odd ones within +-limit."""
+    return _activate("swigluoai_and_mul", x, alpha, limit, **output)
+
+
+def gelu_new(x: Tensor, **output: Unpack[Output]) -> Any:
+    """gelu's tanh form, rounded once."""
+    return _activate("gelu_new", x, 0, 0, **output)
+
+
+def gelu_fast(x: Tensor, **output: Unpack[Output]) -> Any:
+    """Another spelling of `gelu_new`'s formula."""
+    return _activate("gelu_fast", x, 0, 0, **output)
+
+
+def gelu_quick(x: Tensor, **output: Unpack[Output]) -> Any:
+    """x * sigmoid(1.702 * x), rounded once."""
+    return _activate("gelu_quick", x, 0, 0, **output)

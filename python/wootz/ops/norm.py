@@ -1,19 +1,32 @@
+from typing import Any
+
 from torch import Tensor
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz.ops._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
+from wootz.ops.quantize import Quantized, Quantizer, emit
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None, eps: float, *, residual: Tensor | None = None, out: Tensor | None = None
-) -> Tensor:
-    """x / sqrt(mean(x^2) + eps) * weight over the last dimension, rounded once.
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    residual: Tensor | None = None,
+    quantize: str | Quantizer | None = None,
+    scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Any:
+    """x / sqrt(mean(x^2) + eps) * weight over the last dimension, rounded once. `out` may be `x`.
 
-    With `residual`, `x` is added to it in place and the sum is normalised. `out` may be `x`.
+    With `residual`, `x` is added to it in place and the sum is normalised. With `quantize` and `scale`, as in
+    `wootz.quantize`, the result is a `Quantized`.
     """
+
+    def kernel(written: Tensor, *quantizer: Any) -> None:
+        summed = None if residual is None else writable_rows(expect_shape("rms_norm", "residual", residual, x.shape))
+        call(native.rms_norm, written, rows(x), dense(weight), eps, summed, *quantizer)
+        if residual is not None and summed is not None:
+            write_back(residual, summed)
+
     expect_rows("rms_norm", x)
-    out = result("rms_norm", out, x, x.shape)
-    summed = None if residual is None else writable_rows(expect_shape("rms_norm", "residual", residual, x.shape))
-    call(native.rms_norm, written := writable_rows(out), rows(x), dense(weight), eps, summed)
-    if residual is not None and summed is not None:
-        write_back(residual, summed)
-    return write_back(out, written)
+    return emit("rms_norm", kernel, x, x.shape, quantize, scale, out)

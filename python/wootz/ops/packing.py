@@ -1,151 +1,112 @@
-"""Weights in the form that `linear` reads."""
+"""`pack`, which checks and fuses a weight's parts and settles its precision."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_shape, result
-from wootz.runtime import DeviceLike, fence, resolve_device
+from wootz.ops._tensors import dense
+from wootz.ops.parts import FORMATS, Part, quantize_part, read_part
+from wootz.ops.quantize import FP8, FP8_BLOCK, NVFP4_GROUP
+from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4, PRECISIONS, PackedWeight, WeightSpec
+from wootz.runtime import DeviceLike, fence, has_feature, resolve_device
 
-PLAIN, DENSE, NVFP4 = range(3)  # wootz::WeightFormat
+Layer = Tensor | Mapping[str, Tensor]
 
-NVFP4_GROUP = 16
-NVFP4_RANGE = 6 * 448  # The largest code times the largest group scale.
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-Part = Tensor | Mapping[str, Tensor]
-
-
-class WeightSpec(NamedTuple):
-    """Describes an [n, k] weight. It does not depend on the values."""
-
-    format: int
-    n: int
-    k: int
-    gated: int
+_NATIVE_PRECISION = {DENSE: "16bit", NVFP4: "nvfp4", FP8_ROWS: "fp8", FP8_BLOCKS: "fp8"}
 
 
-@dataclass(frozen=True, eq=False)
-class PackedWeight:
-    """`PackedWeight(w.tensors, w.spec)` rebuilds `w` without a copy. The layout is private: never store it."""
-
-    tensors: tuple[Tensor, ...]
-    spec: WeightSpec
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "tensors", tuple(self.tensors))
-        object.__setattr__(self, "spec", WeightSpec(*self.spec))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.spec.n, self.spec.k
-
-    @property
-    def device(self) -> torch.device:
-        return self.tensors[0].device
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
-
-    def dequantize(self, *, out: Tensor | None = None) -> Tensor:
-        """The values that `linear` multiplies by, as float32 [N, K]."""
-        out = result("dequantize", out, self.tensors[0], self.shape, torch.float32)
-        if self.spec.format == DENSE:
-            return out.copy_(self.tensors[0])
-        call(native.dequantize, out, self.tensors[0], list(self.spec))
-        return out
+def _precision(activations: str, format: int, device: torch.device) -> int:
+    own = _NATIVE_PRECISION[format]
+    if activations == "auto":
+        activations = own if own == "fp8" and has_feature(device, "fp8_mma") else "16bit"
+    if activations not in ("16bit", own):
+        expected = " or ".join(map(repr, dict.fromkeys(("auto", "16bit", own))))
+        raise ValueError(f"pack: activations is {activations!r}, expected {expected} for this weight")
+    return PRECISIONS.index(activations)
 
 
-class _Source(NamedTuple):
-    """A part of a weight, checked. It has scales if it is already quantised."""
-
-    values: Tensor
-    scales: Tensor | None = None
-    global_scale: Tensor | None = None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.values.shape[1] * (1 if self.scales is None else 2)
-
-
-def _expect_dtype(name: str, tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"pack: {name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
-    return tensor
-
-
-def _read(part: Part) -> _Source:
-    named = {"weight": part} if isinstance(part, Tensor) else part
-    if unknown := set(named) - {"weight", "weight_scale", "weight_scale_2", "input_scale"}:
-        raise ValueError(f"pack: the tensors {sorted(unknown)} belong to no supported format")
-    needed = ["weight"] if set(named) <= {"weight"} else ["weight", "weight_scale", "weight_scale_2"]
-    if missing := [name for name in needed if name not in named]:
-        raise ValueError(f"pack: {missing[0]} is missing")
-    weight = named["weight"].detach()
-    if weight.dim() != 2:
-        raise ValueError(f"pack: weight has shape {list(weight.shape)}, expected [N, K]")
-    if "weight_scale" not in named:
-        return _Source(_expect_dtype("weight", weight, *FLOATS))
-
-    codes = _expect_dtype("weight", weight, torch.uint8, torch.float4_e2m1fn_x2).view(torch.uint8)
-    scales = _expect_dtype("weight_scale", named["weight_scale"], torch.float8_e4m3fn)
-    expect_shape("pack", "weight_scale", scales, (codes.shape[0], -(-2 * codes.shape[1] // NVFP4_GROUP)))
-    global_scale = _expect_dtype("weight_scale_2", named["weight_scale_2"], *FLOATS)
-    return _Source(codes, scales, expect_shape("pack", "weight_scale_2", global_scale.reshape(-1), (1,)))
-
-
-def _global_scale(values: Tensor) -> Tensor:
-    if values.numel() == 0:
-        return values.new_zeros(1, dtype=torch.float32)
-    low, high = torch.aminmax(values)
-    largest = torch.maximum(-low, high).item()
-    if not largest < float("inf"):
-        raise ValueError(f"pack: weight holds {largest}, which cannot be quantised")
-    return torch.tensor([largest / NVFP4_RANGE], dtype=torch.float32, device=values.device)
-
-
-def _pack_nvfp4(sources: Sequence[_Source], out: PackedWeight) -> None:
-    n, groups = out.spec.n, -(-out.spec.k // NVFP4_GROUP)
-    codes = torch.empty((n, groups * NVFP4_GROUP // 2), dtype=torch.uint8, device=out.device)
-    scales = torch.empty((n, groups), dtype=torch.float8_e4m3fn, device=out.device)
-    row_scales = torch.empty(n, dtype=torch.float32, device=out.device)
-    sizes = [source.shape[0] for source in sources]
-    pieces = zip(sources, codes.split(sizes), scales.split(sizes), row_scales.split(sizes), strict=True)
-    for (values, given_scales, global_scale), own_codes, own_scales, own_row_scales in pieces:
-        if given_scales is None or global_scale is None:
-            values = dense(values.to(out.device))
-            call(native.quantize_nvfp4, own_codes, own_scales, values, global_scale := _global_scale(values))
-        else:
-            own_codes[:, : values.shape[1]].copy_(values)
-            own_scales.copy_(given_scales)
-        own_row_scales.copy_(global_scale)
-    call(native.pack, out.tensors[0], list(out.spec), codes, scales, row_scales)
-
-
-def _spec_of(sources: Sequence[_Source], format: str | None, gated: bool) -> WeightSpec:
-    if format not in (None, "nvfp4"):
-        raise ValueError(f"pack: format is {format!r}, expected None or 'nvfp4'")
-    if len({source.shape[1] for source in sources}) != 1:
-        raise ValueError(f"pack: the parts have shapes {[list(s.shape) for s in sources]}, expected one K")
-    if format is None and len({source.values.dtype for source in sources}) != 1:
-        raise ValueError(f"pack: the parts have dtypes {[s.values.dtype for s in sources]}, expected one")
-    n = sum(source.shape[0] for source in sources)
+def _spec_of(
+    parts: Sequence[Part], gated: bool, activations: str, power_of_two: bool, device: torch.device
+) -> WeightSpec:
+    if len({part.k for part in parts}) != 1:
+        raise ValueError(f"pack: the parts have shapes {[[part.n, part.k] for part in parts]}, expected one K")
+    if len({(part.format, part.values.dtype) for part in parts}) != 1:
+        raise ValueError("pack: the parts have different formats or dtypes, expected one")
+    *starts, n = accumulate((part.n for part in parts), initial=0)
     if gated and n % 2:
         raise ValueError(f"pack: the gated weight has {n} rows, expected an even number")
-    quantized = format is not None or sources[0].scales is not None
-    return WeightSpec(NVFP4 if quantized else DENSE, n, sources[0].shape[1], int(gated))
+    format = parts[0].format
+    precision = _precision(activations, format, device)
+    block_rows = math.gcd(FP8_BLOCK, *starts) if format == FP8_BLOCKS else FP8_BLOCK
+    rounds = power_of_two and PRECISIONS[precision] == "fp8" and parts[0].input_scale is None
+    return WeightSpec(format, n, parts[0].k, int(gated), precision, block_rows, int(rounds))
+
+
+def _input_scale(parts: Sequence[Part], device: torch.device) -> Tensor | None:
+    """Parts that share their input take the widest range."""
+    scales = [part.input_scale.item() for part in parts if part.input_scale is not None]
+    if not scales:
+        return None
+    if len(scales) != len(parts) or not all(0 < scale < math.inf for scale in scales):
+        raise ValueError(
+            f"pack: input_scale is {scales} for {len(parts)} parts, expected a positive one for each or for none"
+        )
+    return torch.tensor([[max(scales)]], dtype=torch.float32, device=device)
+
+
+def _joined(pieces: Sequence[Tensor], device: torch.device, into: Tensor | None = None) -> Tensor:
+    if into is None and len(pieces) == 1:
+        return dense(pieces[0].to(device))
+    sizes = [len(piece) for piece in pieces]
+    into = pieces[0].new_empty((sum(sizes), *pieces[0].shape[1:]), device=device) if into is None else into
+    for piece, rows in zip(pieces, into.split(sizes), strict=True):
+        rows.copy_(piece)
+    return into
+
+
+def _fp8_scales(parts: Sequence[Part], spec: WeightSpec, device: torch.device) -> Tensor:
+    pieces = [part.scales for part in parts if part.scales is not None]
+    if spec.format == FP8_BLOCKS:
+        repeats = FP8_BLOCK // spec.block_rows
+        pieces = [
+            s.repeat_interleave(repeats, 0)[: -(-part.n // spec.block_rows)]
+            for s, part in zip(pieces, parts, strict=True)
+        ]
+    return torch.cat([piece.to(device) for piece in pieces])
+
+
+def _pack_nvfp4(parts: Sequence[Part], spec: WeightSpec, device: torch.device, into: Tensor | None) -> Tensor:
+    width = -(-spec.k // NVFP4_GROUP) * NVFP4_GROUP // 2
+    codes = _joined(
+        [
+            torch.nn.functional.pad(p.values, (0, width - p.values.shape[1])) if p.values.shape[1] < width else p.values
+            for p in parts
+        ],
+        device,
+    )
+    scales = _joined([p.scales.view(torch.uint8) for p in parts if p.scales is not None], device).view(FP8)
+    row_scales = _joined([p.global_scale.reshape(1).expand(p.n) for p in parts if p.global_scale is not None], device)
+    into = (
+        torch.empty(call(native._packed_size, list(spec)), dtype=torch.uint8, device=device) if into is None else into
+    )
+    call(native.pack, into, list(spec), codes, scales, row_scales)
+    return into
+
+
+def _as_bytes(floats: Tensor) -> Tensor:
+    return floats.new_empty(floats.shape).view(torch.uint8)
 
 
 def pack(
-    weight: Part | Sequence[Part],
+    weight: Layer | Sequence[Layer],
     format: str | None = None,
     *,
     activations: str = "auto",
     gated: bool = False,
+    power_of_two: bool = False,
     device: DeviceLike = None,
     out: PackedWeight | None = None,
 ) -> PackedWeight:
@@ -153,31 +114,46 @@ def pack(
 
     Args:
         weight: An [N, K] tensor, a layer's tensors under their names in the checkpoint, or a list of those to fuse
-            along N, where each keeps its own scales.
-        format: "nvfp4" quantises floats. By default they are kept, and one tensor is aliased rather than copied.
-        activations: The precision that `x` is multiplied in: "16bit", or "auto".
+            along N, where each keeps its own scales. One 16-bit or FP8 tensor is aliased rather than copied.
+        format: Quantises floats: "fp8" with a scale for each row, "fp8-tensor" with one for each part, "fp8-block"
+            with one for each 128 by 128, or "nvfp4".
+        activations: The precision that `x` is multiplied in: "16bit", or the weight's own, "fp8" or "nvfp4". "auto"
+            takes the weight's own if the device has tensor cores for it. FP8 activations use the layer's `input_scale`,
+            or else get a scale for each token, or with block scales for each 128 of its values.
         gated: Whether the first N / 2 rows are a gate for the others, as `linear(activation=)` needs.
+        power_of_two: Round the scales that are measured for FP8 activations up to powers of two.
         device: Where the result goes; by default, where `weight` is.
         out: A weight of the same spec to overwrite, so that captured graphs see the new values.
     """
-    if activations not in ("auto", "16bit"):
-        raise ValueError(f"pack: activations is {activations!r}, expected 'auto' or '16bit'")
-    sources = [_read(part) for part in ([weight] if isinstance(weight, Tensor | Mapping) else weight)]
-    spec, first = _spec_of(sources, format, gated), sources[0].values
-    device = out.device if out is not None else resolve_device(device or first.device)
-    if out is not None and out.spec != spec:
-        raise ValueError(f"pack: out has spec {out.spec}, expected {spec}")
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"pack: format is {format!r}, expected None or one of {', '.join(FORMATS)}")
+    parts = [read_part(layer) for layer in ([weight] if isinstance(weight, Tensor | Mapping) else weight)]
+    if not parts:
+        raise ValueError("pack: weight is an empty list, expected at least one part")
+    device = out.device if out is not None else resolve_device(device or parts[0].values.device)
+    if format is not None:
+        parts = [quantize_part(part, format, device) if part.format == DENSE else part for part in parts]
+        if any(part.format != FORMATS[format] for part in parts):
+            raise ValueError(f"pack: format is {format!r}, expected None for a weight that is quantised otherwise")
+    spec = _spec_of(parts, gated, activations, power_of_two, device)
+    floats = [_fp8_scales(parts, spec, device)] if spec.format in (FP8_ROWS, FP8_BLOCKS) else []
+    if spec.activations and (input_scale := _input_scale(parts, device)) is not None:
+        floats.append(input_scale)
+    if out is not None and (out.spec, len(out.tensors)) != (spec, 1 + len(floats)):
+        raise ValueError(
+            f"pack: out has {out.spec} and {len(out.tensors)} tensors, expected {spec} and {1 + len(floats)}"
+        )
 
+    into = None if out is None else out.tensors[0]
     if spec.format == NVFP4:
-        size = call(native._packed_size, list(spec))
-        out = out or PackedWeight((torch.empty(size, dtype=torch.uint8, device=device),), spec)
-        _pack_nvfp4(sources, out)
-    elif out is None and len(sources) == 1:
-        out = PackedWeight((dense(first.to(device)),), spec)
+        values = _pack_nvfp4(parts, spec, device, into)
     else:
-        out = out or PackedWeight((first.new_empty((spec.n, spec.k), device=device),), spec)
-        for source, own_rows in zip(sources, out.tensors[0].split([s.shape[0] for s in sources]), strict=True):
-            own_rows.copy_(source.values)
+        values = _joined(
+            [p.values if spec.format == DENSE else p.values.view(torch.uint8) for p in parts], device, into
+        )
+    out = out or PackedWeight((values, *map(_as_bytes, floats)), spec)
+    for own, given in zip(out.tensors[1:], floats, strict=True):
+        own.view(torch.float32).copy_(given)
 
     if device.type == "cuda":
         fence(device)

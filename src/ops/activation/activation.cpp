@@ -1,23 +1,36 @@
-#include "core/check.h"
 #include "core/table.h"
 #include "ops/activation/kernels.h"
+#include "ops/quantize/recipe.h"
 
 namespace wootz {
 namespace {
 
-const Table<ActivationArgs> kKernels("silu_and_mul",
-                                     {{"cuda_silu_and_mul", feature::cuda, WOOTZ_IF_CUDA(cuda_silu_and_mul)},
-                                      {"cpu_silu_and_mul", feature::cpu, cpu_silu_and_mul}});
+const Table<ActivationArgs> kKernels("activation", {{"cuda_activation", feature::cuda, WOOTZ_IF_CUDA(cuda_activate)},
+                                                    {"cpu_activation", feature::cpu, cpu_activate}});
+
+const char* name_of(Activation activation) {
+  static constexpr const char* kNames[] = {"identity",        "silu_and_mul", "gelu_and_mul",      "gelu_tanh_and_mul",
+                                           "fatrelu_and_mul", "mul_and_silu", "swigluoai_and_mul", "gelu_new",
+                                           "gelu_fast",       "gelu_quick"};
+  const auto index = static_cast<size_t>(activation);
+  if (index >= std::size(kNames))
+    fail(Error::Kind::argument, "the activation is ", index, ", expected one of wootz::Activation");
+  return kNames[index];
+}
 
 }  // namespace
 
-void silu_and_mul(Context& context, const ActivationArgs& given) {
+void activate(Context& context, const ActivationArgs& given) {
   const auto args = upgrade(given);
-  const Check check("silu_and_mul", context.device());
+  const Check check(name_of(args.activation), context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
-  check.that(args.x.shape[1] % 2 == 0, "x has width ", args.x.shape[1], ", expected an even one");
-  check.tensor("out", args.out, args.x.dtype, {args.x.shape[0], args.x.shape[1] / 2});
-  if (args.out.elements()) kKernels.run(context, args);
+  const Inputs inputs = inputs_of(args.activation);
+  check.that(inputs == Inputs::one || args.x.shape[1] % 2 == 0, "x has width ", args.x.shape[1],
+             ", expected an even one");
+  check_output(check, args.out, args.quantizer, args.x.shape[0], result_width(args), args.x.dtype);
+  if (inputs == Inputs::neighbours || args.quantizer.format != Quantization::none)
+    check.apart("out", args.out, "x", args.x);
+  kKernels.run(context, args);
 }
 
 }  // namespace wootz

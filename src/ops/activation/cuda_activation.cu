@@ -1,38 +1,87 @@
-// Bound by memory, or for few tokens by the launch. A thread takes one vector, so that even one row spreads over SMs.
+// Every activation and every quantiser. Bound by memory, or for few tokens by the launch, so a thread takes one vector
+// and even one row spreads over SMs. Only a scale for a whole token makes a block take all of its row, twice over.
 
 #include "core/launch.cuh"
 #include "device/pdl.cuh"
-#include "device/vector.cuh"
-#include "ops/activation/functions.h"
 #include "ops/activation/kernels.h"
+#include "ops/quantize/writer.cuh"
 
 namespace wootz {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kRowThreads = 1024;
 
-template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads)
-    gated_kernel(View<T> out, View<const T> x, int64_t vectors, unsigned row_blocks) {
-  const int64_t token = blockIdx.x / row_blocks, i = int64_t{blockIdx.x % row_blocks} * kThreads + threadIdx.x;
+struct Params {
+  Recipe recipe;
+  View<const char> x;
+  Activation activation;
+  float alpha, limit;
+  unsigned row_blocks;
+};
+
+template <class Values>
+WOOTZ_DEVICE Values compute(const Params& p, int64_t token, int64_t column) {
+  using T = typename Values::Value;
+  constexpr int kCount = Values::kCount;
+  const T* x = reinterpret_cast<const T*>(p.x.row(token));
+  const int64_t width = p.recipe.width;
+  Values first, second = {};
+  if (inputs_of(p.activation) == Inputs::neighbours) {
+    const Values both[2] = {Values::load(x, 2 * column, 2 * width), Values::load(x, 2 * column + kCount, 2 * width)};
+    for (int i = 0; i < 2 * kCount; ++i) (i % 2 ? second : first)[i / 2] = both[i / kCount][i % kCount];
+  } else {
+    first = Values::load(x, column, width);
+    if (inputs_of(p.activation) == Inputs::halves) second = Values::load(x + width, column, width);
+  }
+  with_activation<T>(p.activation, p.alpha, p.limit, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) first[i] = T(function(float(first[i]), float(second[i])));
+  });
+  return first;
+}
+
+template <class Values, bool kQuantizes>
+__global__ void __launch_bounds__(kQuantizes ? kRowThreads : kThreads)
+    activation_kernel(const __grid_constant__ Params p) {
+  const int64_t token = blockIdx.x / p.row_blocks, step = blockDim.x * Values::kCount;
+  const int64_t first = blockIdx.x % p.row_blocks * step, own = threadIdx.x * Values::kCount;
   pdl::release_and_wait();
-  if (i >= vectors) return;
-  auto gate = Vector<T, kCount>::load(x.row(token), i);
-  const auto values = Vector<T, kCount>::load(x.row(token), vectors + i);
-  for (int j = 0; j < kCount; ++j) gate[j] = silu_and_mul(gate[j], values[j]);
-  gate.store(out.row(token), i);
+  if (kQuantizes && token >= p.recipe.tokens) return first == 0 ? write_padding(p.recipe, token) : void();
+
+  RowWriter<Values, kQuantizes> writer(p.recipe, token);
+  const int64_t end = writer.measures() ? p.recipe.width : first + 1;
+  Values values;
+#pragma unroll 1
+  for (int pass = writer.measures() ? 0 : 1; pass < 2; ++pass) {
+    const bool kept = pass == 1 && writer.measures() && end <= step;
+#pragma unroll 1
+    for (int64_t column = first; column < end; column += step) {
+      if (!kept) values = compute<Values>(p, token, column + own);
+      pass == 0 ? writer.measure(values) : writer.write(values, column + own);
+    }
+    if (pass == 0) writer.settle();
+  }
 }
 
 }  // namespace
 
-void cuda_silu_and_mul(Context& context, const ActivationArgs& args) {
-  const int64_t tokens = args.out.shape[0], width = args.out.shape[1];
-  auto run = [&]<class T, int kCount>() {
-    const int64_t vectors = width / kCount, row_blocks = ceil_div(vectors, kThreads);
-    launch<gated_kernel<T, kCount>>(context, {.blocks = tokens * row_blocks, .threads = kThreads}, View<T>(args.out),
-                                    View<const T>(args.x), vectors, static_cast<unsigned>(row_blocks));
+void cuda_activate(Context& context, const ActivationArgs& args) {
+  const Recipe recipe(args.out, args.quantizer, args.x.shape[0], result_width(args));
+  auto run = [&]<class Values, bool kQuantizes>() {
+    const bool whole_rows = recipe.format == Quantization::fp8_token;
+    const int64_t vectors = std::max<int64_t>(ceil_div(recipe.width, Values::kCount), 1);
+    const int64_t threads = whole_rows ? std::min<int64_t>(round_up(vectors, kWarp), kRowThreads) : kThreads;
+    const int64_t row_blocks = whole_rows ? 1 : ceil_div(vectors, threads);
+    const Params params{recipe,
+                        bytes_of(args.x),
+                        args.activation,
+                        static_cast<float>(args.alpha),
+                        static_cast<float>(args.limit),
+                        static_cast<unsigned>(row_blocks)};
+    launch<activation_kernel<Values, kQuantizes>>(
+        context, {.blocks = recipe.scale_rows * row_blocks, .threads = threads}, params);
   };
-  with_vector_type(run, width, args.x, args.out);
+  with_writer_type(context, recipe, run, args.x, args.out);
 }
 
 }  // namespace wootz

@@ -2,15 +2,79 @@
 #pragma once
 
 #include "core/numbers.h"
+#include "wootz/activation.h"
 
 namespace wootz {
 
-/// Written as torch writes it, so that the bits agree.
+// Each is written as torch writes it, so that the bits agree.
+
 WOOTZ_INLINE float silu(float x) { return x / (1.0f + expf(-x)); }
 
-template <class T>
-WOOTZ_INLINE T silu_and_mul(T gate, T value) {
-  return T(rounded<T>(silu(float(gate))) * float(value));
+WOOTZ_INLINE float gelu(float x) { return x * 0.5f * (1.0f + erff(x * static_cast<float>(M_SQRT1_2))); }
+
+WOOTZ_INLINE float gelu_tanh(float x) {
+  constexpr auto kSlope = static_cast<float>(M_SQRT2 * M_2_SQRTPI * 0.5);
+  return 0.5f * x * (1.0f + tanhf(kSlope * (x + 0.044715f * (x * x * x))));
+}
+
+/// Where an activation finds the two inputs of a result.
+enum class Inputs { one, halves, neighbours };
+
+constexpr Inputs inputs_of(Activation activation) {
+  if (activation == Activation::swigluoai) return Inputs::neighbours;
+  return activation == Activation::none || activation >= Activation::gelu_new ? Inputs::one : Inputs::halves;
+}
+
+/// Calls `body(function)`, where `function(first, second)` gives a result that is still to be rounded to T.
+template <class T, class Body>
+WOOTZ_INLINE void with_activation(Activation activation, float alpha, float limit, Body body) {
+  auto gated = [&](auto function) {
+    body([=](float gate, float value) { return rounded<T>(function(gate)) * value; });
+  };
+  switch (activation) {
+    case Activation::none: return body([](float x, float) { return x; });
+    case Activation::silu: return gated([](float x) { return silu(x); });
+    case Activation::gelu: return gated([](float x) { return gelu(x); });
+    case Activation::gelu_tanh: return gated([](float x) { return gelu_tanh(x); });
+    case Activation::fatrelu: return gated([threshold = rounded<T>(limit)](float x) { return x <= threshold ? 0 : x; });
+    case Activation::mul_and_silu: return body([](float value, float gate) { return rounded<T>(silu(gate)) * value; });
+    case Activation::swigluoai:
+      return body([=](float gate, float value) {
+        gate = gate > limit ? limit : gate;
+        return (clamp(value, -limit, limit) + 1) * (gate / (1 + expf(-alpha * gate)));
+      });
+    case Activation::gelu_new:
+    case Activation::gelu_fast: return body([](float x, float) { return gelu_tanh(x); });
+    case Activation::gelu_quick: return body([](float x, float) { return x / (1 + expf(-1.702f * x)); });
+  }
+}
+
+constexpr bool is_fusable(Activation activation) {
+  return activation >= Activation::silu && activation <= Activation::gelu_tanh;
+}
+
+/// x * sigmoid(y), to a few units in the last place.
+WOOTZ_INLINE float times_sigmoid(float x, float y) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(x, 1 + __expf(-y));
+#else
+  return x / (1 + expf(-y));
+#endif
+}
+
+/// Likewise for an epilogue, which rounds only once and has no bits to match.
+template <class Body>
+WOOTZ_INLINE void with_fused_gate(Activation activation, Body body) {
+  if (activation == Activation::gelu) return body([](float gate, float value) { return gelu(gate) * value; });
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  const bool plain = activation == Activation::silu;
+  const float slope = plain ? 1 : 1.595769122f, cubic = plain ? 0 : 1.595769122f * 0.044715f;
+  body([=](float gate, float value) { return times_sigmoid(gate, gate * (slope + cubic * gate * gate)) * value; });
+}
+
+WOOTZ_INLINE float fused_gate(Activation activation, float gate, float value) {
+  with_fused_gate(activation, [&](auto function) { gate = function(gate, value); });
+  return gate;
 }
 
 }  // namespace wootz

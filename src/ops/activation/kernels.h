@@ -1,10 +1,14 @@
 #pragma once
 
-#include "wootz/activation.h"
+#include "ops/activation/functions.h"
 
 namespace wootz {
 
-void cuda_silu_and_mul(Context& context, const ActivationArgs& args);
-void cpu_silu_and_mul(Context& context, const ActivationArgs& args);
+void cuda_activate(Context& context, const ActivationArgs& args);
+void cpu_activate(Context& context, const ActivationArgs& args);
+
+inline int64_t result_width(const ActivationArgs& args) {
+  return args.x.shape[1] / (inputs_of(args.activation) == Inputs::one ? 1 : 2);
+}
 
 }  // namespace wootz

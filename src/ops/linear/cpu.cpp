@@ -37,17 +37,22 @@ void multiply(float (&sums)[kTokens][kPanelRows], const Panel& rows, const float
   }
 }
 
+/// T is the type of x.
 template <class T>
 class Product {
  public:
   explicit Product(const LinearArgs& args)
       : args_(args),
         epilogue_(args),
+        scales_(args),
         tokens_(args.x.shape[0]),
         k_(args.spec.k),
         pairs_(ceil_div(args.spec.n, 2)),
         x_(tokens_ * k_) {
-    for (int64_t token = 0; token < tokens_; ++token) widen(x_.data() + token * k_, View<const T>(args.x).row(token));
+    for (int64_t token = 0; token < tokens_; ++token) {
+      float* row = widen(x_.data() + token * k_, View<const T>(args.x).row(token));
+      if (scales_ && scales_.x) scale_chunks(row, [&](int64_t chunk) { return *scales_.x.at(token, chunk); });
+    }
   }
 
   int64_t panels() const { return ceil_div(pairs_, kPanelPairs); }
@@ -68,19 +73,31 @@ class Product {
   }
 
  private:
-  bool quantized() const { return args_.spec.format == WeightFormat::nvfp4; }
-
-  void widen(float* to, const T* from) const {
+  template <class From>
+  float* widen(float* to, const From* from) const {
     for (int64_t i = 0; i < k_; ++i) to[i] = float(from[i]);
+    return to;
+  }
+
+  template <class Scale>
+  void scale_chunks(float* row, Scale scale_of) const {
+    for (int64_t first = 0; first < k_; first += kFp8ChunkColumns) {
+      const float scale = scale_of(first / kFp8ChunkColumns);
+      for (int64_t i = first; i < std::min(first + kFp8ChunkColumns, k_); ++i) row[i] *= scale;
+    }
   }
 
   const float* load_row(float* scratch, int64_t pair, int side) const {
     const int64_t row = row_of(args_.spec, pair, side);
     if (row >= args_.spec.n) return scratch;
-    if (quantized()) {
+    if (args_.spec.format == WeightFormat::nvfp4) {
       const PackedRows weight(args_.weight, args_.spec);
-      for (int64_t chunk = 0; chunk < weight.strip_chunks; ++chunk)
+      for (int64_t chunk = 0; chunk < weight.strip_chunks; ++chunk) {
         weight.unpack(scratch + chunk * kChunkColumns, pair, side, chunk);
+      }
+    } else if (is_fp8(args_.spec)) {
+      widen(scratch, View<const E4M3>(args_.weight).row(row));
+      if (scales_) scale_chunks(scratch, [&](int64_t chunk) { return scales_.of_row(row)[chunk]; });
     } else if constexpr (std::is_same_v<T, float>) {
       return View<const T>(args_.weight).row(row);
     } else {
@@ -95,8 +112,9 @@ class Product {
     multiply(sums, rows, x_.data() + first_token * k_, k_);
     for (int64_t pair = first_pair; pair < std::min(first_pair + kPanelPairs, pairs_); ++pair) {
       const auto columns = epilogue_.columns_of(pair);
-      auto scale = [&](int side) { return quantized() ? PackedRows(args_.weight, args_.spec).scale(pair, side) : 1; };
+      const auto row_scales = epilogue_.load_row_scales(pair);
       for (int t = 0; t < kTokens; ++t) {
+        auto scale = [&](int side) { return row_scales.side[side] * epilogue_.load_token_scale(first_token + t); };
         const float* sum = sums[t] + 2 * (pair - first_pair);
         epilogue_.store(epilogue_.out.row(first_token + t), columns, sum[0] * scale(0), sum[1] * scale(1),
                         epilogue_.load_bias(pair), epilogue_.load_residual(first_token + t, columns));
@@ -105,7 +123,8 @@ class Product {
   }
 
   const LinearArgs& args_;
-  Epilogue<T> epilogue_;
+  Epilogue epilogue_;
+  BlockScales scales_;
   int64_t tokens_, k_, pairs_;
   std::vector<float> x_;
 };
@@ -113,15 +132,18 @@ class Product {
 }  // namespace
 
 void cpu_linear(Context& context, const LinearArgs& args) {
-  with_float_type(args.x.dtype, [&]<class T>() {
+  auto run = [&]<class T>() {
     const Product<T> product(args);
     parallel_for(context, product.panels(), args.x.elements() * args.spec.n,
                  [&](int64_t begin, int64_t end) { product.run(begin, end); });
-  });
+  };
+  args.x.dtype == DType::float8_e4m3 ? run.operator()<E4M3>() : with_float_type(args.x.dtype, run);
 }
 
 void cpu_pack(Context& context, const PackArgs& args) { run_job(context, PackJob(args)); }
 
-void cpu_dequantize(Context& context, const DequantizeArgs& args) { run_job(context, DequantizeJob(args)); }
+void cpu_dequantize(Context& context, const DequantizeArgs& args) {
+  is_fp8(args.spec) ? run_job(context, DequantizeFp8Job(args)) : run_job(context, DequantizeJob(args));
+}
 
 }  // namespace wootz

@@ -1,17 +1,21 @@
 // What happens to the sums of a pair of rows on their way out. The CPU and the CUDA kernels share it.
 #pragma once
 
-#include "core/view.h"
 #include "ops/activation/functions.h"
-#include "ops/linear/nvfp4_layout.h"
+#include "ops/linear/scales.h"
 
 namespace wootz {
 
-/// In steps, so that a kernel can take all but the last before its main loop.
-template <class T>
+/// In steps, so that a kernel can take all but the last before its main loop. Dtypes are not template arguments: that
+/// would double the kernels to save a few instructions.
 struct Epilogue {
+  /// Two values as they were loaded, so that nothing waits for them until they are used.
+  struct Raw {
+    uint32_t side[2];
+  };
+
   struct Pair {
-    T side[2];
+    float side[2];
   };
 
   /// The columns of the output that a pair's sides go to, or -1.
@@ -20,21 +24,26 @@ struct Epilogue {
   };
 
   WeightSpec spec;
-  View<char> out;  ///< Its stride counts bytes.
-  View<const T> residual;
-  const T* bias;
-  bool wide;  ///< Whether the output is float32.
-  bool activate;
+  View<char> out;  ///< Its stride counts bytes, as does the residual's.
+  View<const char> residual;
+  const char* bias;
+  const float* row_scales;
+  TokenScales token_scales;
+  DType out_dtype, addend_dtype;
+  Activation activation;
 
   explicit Epilogue(const LinearArgs& args)
       : spec(args.spec),
-        out(args.out),
-        residual(args.residual),
-        bias(data_of<const T>(args.bias)),
-        wide(args.out.dtype == DType::float32),
-        activate(args.activation != Activation::none) {
-    out.strides[0] *= size_of(args.out.dtype);
-  }
+        out(bytes_of(args.out)),
+        residual(bytes_of(args.residual)),
+        bias(data_of<const char>(args.bias)),
+        row_scales(row_scales_of(args)),
+        token_scales(spec.format == WeightFormat::fp8_block ? Tensor{} : args.x_scales),
+        out_dtype(args.out.dtype),
+        addend_dtype(args.bias ? args.bias.dtype : args.residual.dtype),
+        activation(args.activation) {}
+
+  WOOTZ_INLINE bool activates() const { return activation != Activation::none; }
 
   WOOTZ_INLINE Columns rows_of(int64_t pair) const {
     auto valid = [&](int64_t row) { return row < spec.n ? static_cast<int>(row) : -1; };
@@ -43,29 +52,63 @@ struct Epilogue {
 
   WOOTZ_INLINE Columns columns_of(int64_t pair) const {
     const Columns rows = rows_of(pair);
-    return {rows.side[0], activate ? -1 : rows.side[1]};
+    return {rows.side[0], activates() ? -1 : rows.side[1]};
   }
 
-  WOOTZ_INLINE Pair load_bias(int64_t pair) const { return bias ? load(bias, rows_of(pair)) : Pair{}; }
-
-  WOOTZ_INLINE Pair load_residual(int64_t token, Columns columns) const {
-    return residual ? load(residual.row(token), columns) : Pair{};
+  /// These belong to the packed weight, so they may be loaded before the dependency wait.
+  WOOTZ_INLINE Pair load_row_scales(int64_t pair) const {
+    const Columns rows = rows_of(pair);
+    auto of = [&](int side) {
+      if (!row_scales || rows.side[side] < 0) return 1.0f;
+      return row_scales[spec.format == WeightFormat::nvfp4 ? 2 * pair + side : rows.side[side]];
+    };
+    return {of(0), of(1)};
   }
 
-  WOOTZ_INLINE void store(char* row, Columns columns, float first, float second, Pair biases, Pair residuals) const {
-    float values[2] = {first + float(biases.side[0]), second + float(biases.side[1])};
-    if (activate) values[0] = silu(values[0]) * values[1];
+  WOOTZ_INLINE float load_token_scale(int64_t token) const { return token_scales ? *token_scales.at(token, 0) : 1; }
+
+  WOOTZ_INLINE Raw load_bias(int64_t pair) const { return bias ? load(bias, rows_of(pair)) : Raw{}; }
+
+  WOOTZ_INLINE Raw load_residual(int64_t token, Columns columns) const {
+    return residual ? load(residual.row(token), columns) : Raw{};
+  }
+
+  /// A value of the bias or the residual.
+  WOOTZ_INLINE float widen(uint32_t bits) const {
+    if (addend_dtype == DType::float16) return float(bit_cast<Float16>(static_cast<uint16_t>(bits)));
+    return bit_cast<float>(wide_addends() ? bits : bits << 16);
+  }
+
+  WOOTZ_INLINE float activate(float gate, float value) const { return fused_gate(activation, gate, value); }
+
+  /// `first` and `second` have been scaled.
+  WOOTZ_INLINE void store(char* row, Columns columns, float first, float second, Raw biases, Raw residuals) const {
+    float values[2] = {first + widen(biases.side[0]), second + widen(biases.side[1])};
+    if (activates()) values[0] = activate(values[0], values[1]);
     for (int side = 0; side < 2; ++side) {
-      const float value = values[side] + float(residuals.side[side]);
+      const float value = values[side] + widen(residuals.side[side]);
+      const uint16_t narrow = out_dtype == DType::float16 ? Float16(value).bits : BFloat16(value).bits;
       const int column = columns.side[side];
-      if (column >= 0 && wide) reinterpret_cast<float*>(row)[column] = value;
-      if (column >= 0 && !wide) reinterpret_cast<T*>(row)[column] = T(value);
+      if (column >= 0 && out_dtype == DType::float32) reinterpret_cast<float*>(row)[column] = value;
+      if (column >= 0 && out_dtype != DType::float32) reinterpret_cast<uint16_t*>(row)[column] = narrow;
     }
   }
 
  private:
-  WOOTZ_INLINE static Pair load(const T* vector, Columns at) {
-    return {at.side[0] < 0 ? T{} : vector[at.side[0]], at.side[1] < 0 ? T{} : vector[at.side[1]]};
+  static const float* row_scales_of(const LinearArgs& args) {
+    if (args.spec.format == WeightFormat::nvfp4) return nvfp4::row_scales(args.weight, args.spec);
+    return args.spec.format == WeightFormat::fp8 ? data_of<const float>(args.weight_scales) : nullptr;
+  }
+
+  WOOTZ_INLINE bool wide_addends() const { return !kOnDevice && addend_dtype == DType::float32; }
+
+  WOOTZ_INLINE Raw load(const char* vector, Columns at) const {
+    auto one = [&](int i) -> uint32_t {
+      if (i < 0) return 0;
+      return wide_addends() ? bit_cast<uint32_t>(reinterpret_cast<const float*>(vector)[i])
+                            : reinterpret_cast<const uint16_t*>(vector)[i];
+    };
+    return {one(at.side[0]), one(at.side[1])};
   }
 };
 

@@ -7,6 +7,9 @@ namespace wootz {
 
 extern const Table<LinearArgs> kLinearKernels;
 
+void sm90a_linear(Context& context, const LinearArgs& args);
+void cublas_linear(Context& context, const LinearArgs& args);
+
 void sm90_linear(Context& context, const LinearArgs& args);
 void cuda_linear(Context& context, const LinearArgs& args);
 void cpu_linear(Context& context, const LinearArgs& args);

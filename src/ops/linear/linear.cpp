@@ -1,7 +1,8 @@
 #include "core/check.h"
 #include "core/view.h"
+#include "ops/activation/functions.h"
 #include "ops/linear/kernels.h"
-#include "ops/linear/nvfp4_layout.h"
+#include "ops/linear/streaming/tiling.h"
 
 namespace wootz {
 namespace {
@@ -15,10 +16,32 @@ bool mappable(const Tensor& tensor, int64_t span) {
   return rows_aligned(16, tensor) && stride > 0 && stride < (int64_t{1} << 39) / span;
 }
 
+bool operands_mappable(const LinearArgs& args) {
+  return args.spec.k > 0 && mappable(args.x, 1) &&
+         (args.spec.format == WeightFormat::nvfp4 || mappable(args.weight, args.spec.n));
+}
+
 bool suits_copy_engine(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  return spec.k > 0 && spec.k % kChunkColumns == 0 && mappable(args.x, 1) &&
-         (spec.format == WeightFormat::nvfp4 || (spec.n % 2 == 0 && mappable(args.weight, spec.n)));
+  return operands_mappable(args) && spec.k % (is_fp8(spec) ? kFp8ChunkColumns : kChunkColumns) == 0 &&
+         (spec.format == WeightFormat::nvfp4 || spec.n % 2 == 0);
+}
+
+bool suits_wgmma(const LinearArgs& args) {
+  const WeightSpec& spec = args.spec;
+  // Each side of a strip must have one block scale.
+  const bool even_blocks = spec.block_rows >= kStripRows && (!spec.gated || spec.n % kStripRows == 0);
+  return args.x.shape[0] > kFewTokens && operands_mappable(args) && x_lines_of(spec) == 1 &&
+         (spec.format != WeightFormat::fp8_block || even_blocks) && std::max(spec.n, spec.k) < kMaxExtent / 2;
+}
+
+template <int64_t kOver>
+bool suits_cublas(const LinearArgs& args) {
+  auto apart = [](const Tensor& t) { return !t || t.shape[0] == 1 || t.strides[0] >= t.shape[1]; };
+  return args.x.shape[0] > kOver && args.spec.format <= WeightFormat::dense && args.activation == Activation::none &&
+         args.out.dtype == args.x.dtype && args.spec.k > 0 && args.spec.k % 8 == 0 && args.spec.n % 8 == 0 &&
+         rows_aligned(16, args.x, args.weight, args.out, args.bias, args.residual) && apart(args.x) &&
+         apart(args.weight) && apart(args.out) && apart(args.residual);
 }
 
 const Table<PackArgs> kPackKernels("pack", {{"cuda_pack", feature::cuda, WOOTZ_IF_CUDA(cuda_pack)},
@@ -41,18 +64,58 @@ void check_packed(const Check& check, const char* name, const Tensor& packed, co
   check.aligned(name, packed);
 }
 
+void check_quantized(const Check& check, const Tensor& weight, const Tensor& scales, const WeightSpec& spec) {
+  if (!is_fp8(spec)) return check_packed(check, "weight", weight, spec);
+  check.tensor("weight", weight, DTypes(DType::float8_e4m3) | DType::uint8, {spec.n, spec.k});
+  if (spec.format == WeightFormat::fp8) return check.tensor("weight_scales", scales, DType::float32, {spec.n});
+  check.that(spec.block_rows > 0 && std::has_single_bit(static_cast<uint64_t>(spec.block_rows)), "block_rows is ",
+             spec.block_rows, ", expected a power of two");
+  check.tensor("weight_scales", scales, DType::float32, {ceil_div(spec.n, spec.block_rows), chunks_of(spec)});
+}
+
+/// Gives the layer's dtype.
+DType check_x(const Check& check, const LinearArgs& args) {
+  const WeightSpec& spec = args.spec;
+  const bool fp8 = spec.activations == Precision::fp8, nvfp4 = spec.activations == Precision::nvfp4;
+  check.that(spec.activations == Precision::unquantized || (fp8 && is_fp8(spec)) ||
+                 (nvfp4 && spec.format == WeightFormat::nvfp4),
+             "the activations' precision is ", static_cast<int64_t>(spec.activations),
+             ", expected 0 or the weight's own");
+  check.tensor("x", args.x, fp8 ? DType::float8_e4m3 : check.matrix_dtypes(), {kAny, spec.k});
+  const int64_t tokens = args.x.shape[0];
+  check.that(tokens <= kMaxExtent, "x has ", tokens, " rows, expected at most 2^30");
+  if (fp8 || nvfp4) {
+    const Tensor& scales = args.x_scales;
+    const int64_t groups = spec.format == WeightFormat::fp8_block && scales.shape[1] != 1 ? chunks_of(spec) : 1;
+    check.tensor("x_scales", scales, DType::float32, {scales.shape[0] == 1 ? 1 : tokens, groups}, kAnyStrides);
+  } else {
+    check.that(!args.x_scales, "x_scales is given, expected none for a weight with 16-bit activations");
+  }
+  if (!fp8) return args.x.dtype;
+  for (const Tensor* tensor : {&args.bias, &args.residual, &args.out}) {
+    if (check.matrix_dtypes().contains(tensor->dtype)) return tensor->dtype;
+  }
+  return DType::bfloat16;
+}
+
 }  // namespace
 
 const Table<LinearArgs> kLinearKernels(
-    "linear", {{"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
-                "K a multiple of 64, rows aligned to 16 bytes, and for 16-bit weights an even N"},
-               {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
-               {"cpu_linear", feature::cpu, cpu_linear}});
+    "linear",
+    {{"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
+      "over 16 tokens, rows aligned to 16 bytes, and for FP8 weights FP8 activations and scale blocks of 32 rows or "
+      "more"},
+     {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens>,
+      "over 64 tokens, 16-bit weights and results, no activation, and rows aligned to 16 bytes"},
+     {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
+      "K a multiple of 64 (128 for FP8), rows aligned to 16 bytes, and unless NVFP4 an even N"},
+     {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
+     {"cpu_linear", feature::cpu, cpu_linear}});
 
 int64_t packed_size(const WeightSpec& spec) {
   const Check check("packed_size", Device::cpu());
   check_spec(check, spec);
-  check.that(spec.format == WeightFormat::nvfp4, "16-bit weights are used as they are");
+  check.that(spec.format == WeightFormat::nvfp4, "16-bit and FP8 weights are used as they are");
   return nvfp4::row_scales_offset(spec) + strips_of(spec) * 2 * kStripPairs * static_cast<int64_t>(sizeof(float));
 }
 
@@ -73,7 +136,7 @@ void dequantize(Context& context, const DequantizeArgs& given) {
   const auto args = upgrade(given);
   const Check check("dequantize", context.device());
   check_spec(check, args.spec);
-  check_packed(check, "weight", args.weight, args.spec);
+  check_quantized(check, args.weight, args.weight_scales, args.spec);
   check.tensor("out", args.out, DType::float32, {args.spec.n, args.spec.k});
   kDequantizeKernels.run(context, args);
 }
@@ -83,19 +146,17 @@ void linear(Context& context, const LinearArgs& given) {
   const Check check("linear", context.device());
   const WeightSpec& spec = args.spec;
   check_spec(check, spec);
-  check.tensor("x", args.x, check.matrix_dtypes(), {kAny, spec.k});
-  const DType dtype = args.x.dtype;
+  const DType dtype = check_x(check, args);
   if (spec.format == WeightFormat::plain || spec.format == WeightFormat::dense) {
     check.tensor("weight", args.weight, dtype, {spec.n, spec.k});
   } else {
-    check_packed(check, "weight", args.weight, spec);
+    check_quantized(check, args.weight, args.weight_scales, spec);
   }
   const bool activate = args.activation != Activation::none;
-  check.that(!activate || args.activation == Activation::silu, "activation is ", static_cast<int64_t>(args.activation),
-             ", expected none or silu");
+  check.that(!activate || is_fusable(args.activation), "activation is ", static_cast<int64_t>(args.activation),
+             ", expected none, silu, gelu or gelu_tanh");
   check.that(!activate || spec.gated, "an activation was given, but the weight was not packed as gated");
   const int64_t tokens = args.x.shape[0], width = activate ? spec.n / 2 : spec.n;
-  check.that(tokens <= kMaxExtent, "x has ", tokens, " rows, expected at most 2^30");
   check.tensor("out", args.out, DTypes(dtype) | DType::float32, {tokens, width});
   check.optional("bias", args.bias, dtype, {spec.n});
   check.optional("residual", args.residual, dtype, {tokens, width});

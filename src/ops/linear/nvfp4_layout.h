@@ -1,41 +1,35 @@
 // The packed form of an NVFP4 weight, arranged so that 8 weights become `mma` operands in 12 instructions.
 //
-// Rows are taken in pairs (a gate row with its value row, or else neighbours), pairs in strips of 16, and columns in
-// chunks of 64. Both are padded with zeros. The buffer holds Chunk[strips][chunks], then a float scale for each row.
+// Strips and chunks are padded with zeros. The buffer holds Chunk[strips][chunks], then a float scale for each row.
 #pragma once
 
 #include <array>
 
 #include "core/numbers.h"
-#include "wootz/linear.h"
+#include "ops/linear/geometry.h"
 
-namespace wootz {
-
-inline constexpr int kStripPairs = 16;
-inline constexpr int kChunkColumns = 64;
-
-/// The row of the weight that is on `side` (0 or 1) of a pair. It is n or more in padding.
-WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
-  if (!spec.gated) return 2 * pair + side;
-  return pair < spec.n / 2 ? pair + side * (spec.n / 2) : spec.n;
-}
-
-WOOTZ_INLINE int64_t strips_of(const WeightSpec& spec) { return ceil_div(spec.n, 2 * kStripPairs); }
-
-WOOTZ_INLINE int64_t chunks_of(const WeightSpec& spec) { return ceil_div(spec.k, kChunkColumns); }
-
-namespace nvfp4 {
+namespace wootz::nvfp4 {
 
 struct Chunk {
-  /// [pair][group][i] has four fields. Field 2 * half + side holds the group's columns 8 * half + 2i and the next.
+  /// [pair][place_of(pair, group)][i] has four fields. Field 2 * half + side holds the group's columns 8 * half + 2i
+  /// and the next.
   uint32_t codes[kStripPairs][4][4];
   /// [pair % 8][group] has four scales, one for each side of the pairs in tile 0 and tile 1 (pair / 8).
   uint32_t scales[8][4];
 };
 static_assert(sizeof(Chunk) == 2 * kStripPairs * kChunkColumns * 9 / 16);
 
+/// Groups are shuffled so that both a pair's four groups and one group of eight pairs load without bank conflicts.
+WOOTZ_INLINE constexpr int place_of(int pair, int group) { return group ^ (pair / 2 % 4); }
+
+WOOTZ_INLINE constexpr int codes_offset(int pair, int group) { return (4 * pair + place_of(pair, group)) * 16; }
+
 WOOTZ_INLINE int64_t row_scales_offset(const WeightSpec& spec) {
   return strips_of(spec) * chunks_of(spec) * static_cast<int64_t>(sizeof(Chunk));
+}
+
+inline float* row_scales(const Tensor& packed, const WeightSpec& spec) {
+  return reinterpret_cast<float*>(static_cast<char*>(packed.data) + row_scales_offset(spec));
 }
 
 /// Unpacked and scaled, a weight is its value divided by this; any less and the largest scales would overflow.
@@ -81,8 +75,9 @@ template <int kSide>
 WOOTZ_INLINE void unpack_row(float* values, const Chunk& chunk, int pair) {
   uint32_t fields[4][2][4];
   for (int group = 0; group < 4; ++group) {
-    for (int i = 0; i < 4; ++i) fields[group][0][i] = unpack_field(chunk.codes[pair][group][i], kSide);
-    for (int i = 0; i < 4; ++i) fields[group][1][i] = unpack_field(chunk.codes[pair][group][i], 2 + kSide);
+    for (int i = 0; i < 4; ++i) fields[group][0][i] = unpack_field(chunk.codes[pair][place_of(pair, group)][i], kSide);
+    for (int i = 0; i < 4; ++i)
+      fields[group][1][i] = unpack_field(chunk.codes[pair][place_of(pair, group)][i], 2 + kSide);
   }
   const auto codes = bit_cast<std::array<uint16_t, kChunkColumns>>(fields);
   for (int group = 0; group < 4; ++group) {
@@ -100,5 +95,4 @@ WOOTZ_INLINE void unpack_row(float* values, const Chunk& chunk, int pair) {
   }
 }
 
-}  // namespace nvfp4
-}  // namespace wootz
+}  // namespace wootz::nvfp4

@@ -1,4 +1,4 @@
-// NVFP4 into and out of its packed form, as jobs of independent items that the CPU and the GPU both run.
+// Quantised weights into and out of their packed forms, as jobs of independent items that the CPU and the GPU both run.
 #pragma once
 
 #include "core/view.h"
@@ -19,7 +19,7 @@ struct PackJob {
 
   explicit PackJob(const PackArgs& args)
       : chunks(data_of<nvfp4::Chunk>(args.out)),
-        packed_row_scales(reinterpret_cast<float*>(data_of<char>(args.out) + nvfp4::row_scales_offset(args.spec))),
+        packed_row_scales(nvfp4::row_scales(args.out, args.spec)),
         codes(args.codes),
         scales(args.scales),
         row_scales(data_of<const float>(args.row_scales)),
@@ -54,7 +54,8 @@ struct PackJob {
           words[i % 4] |= nvfp4::pack_field(both & 15, both >> 4, i / 4 * 2 + side);
         }
       }
-      for (int i = 0; i < 4; ++i) chunk.codes[8 * tile + first_pair][group % 4][i] = words[i];
+      for (int i = 0; i < 4; ++i)
+        chunk.codes[8 * tile + first_pair][nvfp4::place_of(first_pair, group % 4)][i] = words[i];
     }
     chunk.scales[first_pair][group % 4] = scale_word;
   }
@@ -68,7 +69,7 @@ struct PackedRows {
 
   PackedRows(const Tensor& weight, const WeightSpec& spec)
       : chunks(data_of<const nvfp4::Chunk>(weight)),
-        row_scales(reinterpret_cast<const float*>(chunks + strips_of(spec) * chunks_of(spec))),
+        row_scales(nvfp4::row_scales(weight, spec)),
         strip_chunks(chunks_of(spec)) {}
 
   WOOTZ_INLINE void unpack(float* values, int64_t pair, int side, int64_t chunk) const {
@@ -98,6 +99,31 @@ struct DequantizeJob {
     for (int i = 0; i < kChunkColumns && first + i < spec.k; ++i) {
       out.row(row_of(spec, pair, side))[first + i] = values[i] * weight.scale(pair, side);
     }
+  }
+};
+
+/// An item is one value.
+struct DequantizeFp8Job {
+  View<float> out;
+  View<const E4M3> weight;
+  const float* scales;
+  int64_t scales_pitch;
+  WeightSpec spec;
+
+  explicit DequantizeFp8Job(const DequantizeArgs& args)
+      : out(args.out),
+        weight(args.weight),
+        scales(data_of<const float>(args.weight_scales)),
+        scales_pitch(args.weight_scales.strides[0]),
+        spec(args.spec) {}
+
+  int64_t items() const { return spec.n * spec.k; }
+
+  WOOTZ_INLINE void operator()(int64_t item) const {
+    const int64_t row = item / spec.k, column = item % spec.k;
+    const int64_t at =
+        spec.format == WeightFormat::fp8 ? row : row / spec.block_rows * scales_pitch + column / kFp8ChunkColumns;
+    out.row(row)[column] = float(weight.row(row)[column]) * scales[at];
   }
 };
 

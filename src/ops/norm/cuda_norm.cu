@@ -1,92 +1,98 @@
 // Bound by memory, or for few tokens by latency. A block takes a row and keeps it in registers, so that all loads,
-// the weight's too, are in flight at once. What of a very long row does not fit is read twice.
+// the weight's too, are in flight at once. What of a very long row does not fit is read again.
 
 #include "core/launch.cuh"
 #include "device/pdl.cuh"
-#include "device/reduce.cuh"
-#include "device/vector.cuh"
 #include "ops/norm/kernels.h"
+#include "ops/quantize/writer.cuh"
 
 namespace wootz {
 namespace {
 
 constexpr int kMaxThreads = 512;
+
 /// The vectors that a thread keeps.
-constexpr int kKept = 2;
+template <class Values>
+constexpr int kKept = 16 / Values::kCount;
 
 template <class T>
 struct Params {
-  View<T> out, residual;
+  Recipe recipe;
+  View<T> residual;
   View<const T> x;
   const T* weight;
-  int64_t vectors;
   float inverse_width, eps;
 };
 
-template <class T, int kCount>
-__global__ void __launch_bounds__(kMaxThreads) rms_norm_kernel(const __grid_constant__ Params<T> p) {
-  using Values = Vector<T, kCount>;
+template <class Values, bool kQuantizes, class T = typename Values::Value>
+__global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_constant__ Params<T> p) {
+  constexpr int kCount = Values::kCount, kTurns = kKept<Values>;
   const T* x = p.x.row(blockIdx.x);
   T* residual = p.residual.row(blockIdx.x);
-  T* out = p.out.row(blockIdx.x);
-  auto index = [](int kept) { return threadIdx.x + kept * blockDim.x; };
-  auto load_if = [](const T* row, int64_t i) { return row ? Values::load(row, i) : Values{}; };
+  const int64_t width = p.recipe.width;
+  const int step = blockDim.x * kCount, own = threadIdx.x * kCount;
+  auto load = [&](const T* row, int64_t column) { return Values::load(row, column + own, row ? width : 0); };
+  auto for_the_rest = [&](auto visit) {
+#pragma unroll 1
+    for (int64_t column = kTurns * step; column < width; column += step) visit(column);
+  };
   pdl::release_and_wait();
+  if (kQuantizes && blockIdx.x >= p.recipe.tokens) return write_padding(p.recipe, blockIdx.x);
 
+  RowWriter<Values, kQuantizes> writer(p.recipe, blockIdx.x);
   float squares = 0;
-  auto accumulate = [&](Values& values, const Values& earlier, int64_t i) {
+  auto accumulate = [&](Values& values, const Values& earlier, int64_t column) {
     if (residual) {
       for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) + float(earlier[j]));
-      values.store(residual, i);
+      values.store(residual, column + own, width);
     }
     for (int j = 0; j < kCount; ++j) squares += float(values[j]) * float(values[j]);
   };
-  Values kept[kKept], earlier[kKept], weights[kKept];
-  for (int k = 0; k < kKept; ++k) {
-    if (index(k) >= p.vectors) continue;
-    kept[k] = Values::load(x, index(k));
-    earlier[k] = load_if(residual, index(k));
-    weights[k] = load_if(p.weight, index(k));
-  }
-  for (int k = 0; k < kKept; ++k) {
-    if (index(k) < p.vectors) accumulate(kept[k], earlier[k], index(k));
-  }
-#pragma unroll 1
-  for (int64_t i = index(kKept); i < p.vectors; i += blockDim.x) {
-    Values values = Values::load(x, i);
-    accumulate(values, load_if(residual, i), i);
-  }
+  Values kept[kTurns], earlier[kTurns], weights[kTurns];
+  for (int k = 0; k < kTurns; ++k)
+    kept[k] = load(x, k * step), earlier[k] = load(residual, k * step), weights[k] = load(p.weight, k * step);
+  for (int k = 0; k < kTurns; ++k) accumulate(kept[k], earlier[k], k * step);
+  for_the_rest([&](int64_t column) {
+    Values values = load(x, column);
+    accumulate(values, load(residual, column), column);
+  });
 
   const float scale = rsqrtf(block_reduce(squares, Sum{}) * p.inverse_width + p.eps);
-  auto finish = [&](Values values, const Values& weight, int64_t i) {
+  auto normalised = [&](Values values, const Values& weight) {
     for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) * scale * (p.weight ? float(weight[j]) : 1));
-    values.store(out, i);
+    return values;
   };
-  for (int k = 0; k < kKept; ++k) {
-    if (index(k) < p.vectors) finish(kept[k], weights[k], index(k));
+  auto again = [&](int64_t column) {
+    return normalised(load(residual ? residual : x, column), load(p.weight, column));
+  };
+  for (int k = 0; k < kTurns; ++k) kept[k] = normalised(kept[k], weights[k]);
+  if (writer.measures()) {
+    for (const Values& values : kept) writer.measure(values);
+    for_the_rest([&](int64_t column) { writer.measure(again(column)); });
+    writer.settle();
   }
-#pragma unroll 1
-  for (int64_t i = index(kKept); i < p.vectors; i += blockDim.x) {
-    finish(Values::load(residual ? residual : x, i), load_if(p.weight, i), i);
-  }
+#pragma unroll
+  for (int k = 0; k < kTurns; ++k) writer.write(kept[k], k * step + own);
+  for_the_rest([&](int64_t column) { writer.write(again(column), column + own); });
 }
 
 }  // namespace
 
 void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
-  const int64_t tokens = args.x.shape[0], width = args.x.shape[1];
-  auto run = [&]<class T, int kCount>() {
-    const Params<T> params{.out = args.out,
-                           .residual = args.residual,
-                           .x = args.x,
-                           .weight = data_of<const T>(args.weight),
-                           .vectors = width / kCount,
-                           .inverse_width = 1.0f / width,
-                           .eps = static_cast<float>(args.eps)};
-    const int64_t threads = std::min<int64_t>(round_up(ceil_div(params.vectors, kKept), kWarp), kMaxThreads);
-    launch<rms_norm_kernel<T, kCount>>(context, {.blocks = tokens, .threads = threads}, params);
+  const Recipe recipe(args.out, args.quantizer, args.x.shape[0], args.x.shape[1]);
+  auto run = [&]<class Values, bool kQuantizes>() {
+    using T = typename Values::Value;
+    const Params<T> params{recipe,
+                           args.residual,
+                           args.x,
+                           data_of<const T>(args.weight),
+                           1.0f / recipe.width,
+                           static_cast<float>(args.eps)};
+    const int64_t threads = round_up(ceil_div(recipe.width, kKept<Values> * Values::kCount), kWarp);
+    const Grid grid{.blocks = recipe.scale_rows, .threads = clamp<int64_t>(threads, kWarp, kMaxThreads)};
+    launch<rms_norm_kernel<Values, kQuantizes>>(context, grid, params);
   };
-  with_vector_type(run, width, args.x, args.out, args.residual, args.weight);
+  with_writer_type(context, recipe, run, args.x, args.out, args.residual, args.weight);
 }
 
 }  // namespace wootz

@@ -1,6 +1,7 @@
 #include "core/check.h"
 #include "core/table.h"
 #include "ops/norm/kernels.h"
+#include "ops/quantize/recipe.h"
 
 namespace wootz {
 namespace {
@@ -15,12 +16,13 @@ void rms_norm(Context& context, const RmsNormArgs& given) {
   const Check check("rms_norm", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   const int64_t tokens = args.x.shape[0], width = args.x.shape[1];
-  check.tensor("out", args.out, args.x.dtype, {tokens, width});
+  check_output(check, args.out, args.quantizer, tokens, width, args.x.dtype);
+  if (args.quantizer.format != Quantization::none) check.apart("out", args.out, "x", args.x);
   check.optional("weight", args.weight, args.x.dtype, {width});
   check.optional("residual", args.residual, args.x.dtype, {tokens, width});
   check.apart("out", args.out, "residual", args.residual);
   check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
-  if (tokens && width) kKernels.run(context, args);
+  kKernels.run(context, args);
 }
 
 }  // namespace wootz

@@ -19,8 +19,11 @@ struct Scratch {
   uint32_t digit;
 };
 
-template <class T, int kCount>
+template <class Values>
 class BlockTeam {
+  using T = typename Values::Value;
+  static constexpr int kCount = Values::kCount;
+
  public:
   WOOTZ_DEVICE BlockTeam(const T* logits, uint32_t vocabulary, Scratch& scratch)
       : logits_(logits), vocabulary_(vocabulary), scratch_(scratch) {}
@@ -30,7 +33,7 @@ class BlockTeam {
     const uint32_t vectors = vocabulary_ / kCount;
 #pragma unroll 4
     for (uint32_t i = threadIdx.x; i < vectors; i += kThreads) {
-      const auto values = Vector<T, kCount>::load(logits_, i);
+      const auto values = Values::load(logits_, i * kCount, vocabulary_);
       for (int j = 0; j < kCount; ++j) visit(i * kCount + j, float(values[j]));
     }
     if (const uint32_t i = vectors * kCount + threadIdx.x; i < vocabulary_) visit(i, float(logits_[i]));
@@ -88,11 +91,11 @@ class BlockTeam {
   uint64_t above_ = 0;
 };
 
-template <class T, int kCount>
+template <class Values, class T = typename Values::Value>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_kernel(View<const T> logits, const __grid_constant__ SampleParams params) {
   __shared__ Scratch scratch;
-  BlockTeam<T, kCount> team(logits.row(blockIdx.x), params.vocabulary, scratch);
+  BlockTeam<Values> team(logits.row(blockIdx.x), params.vocabulary, scratch);
   pdl::release_and_wait();
   const uint32_t token = sample_row<T>(team, params, blockIdx.x);
   if (threadIdx.x == 0) params.out[blockIdx.x] = token;
@@ -101,9 +104,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void cuda_sample(Context& context, const SampleArgs& args) {
-  auto run = [&]<class T, int kCount>() {
-    launch<sample_kernel<T, kCount>>(context, {.blocks = args.logits.shape[0], .threads = kThreads},
-                                     View<const T>(args.logits), SampleParams(args));
+  auto run = [&]<class Values>() {
+    launch<sample_kernel<Values>>(context, {.blocks = args.logits.shape[0], .threads = kThreads},
+                                  View<const typename Values::Value>(args.logits), SampleParams(args));
   };
   with_vector_type(run, /*width=*/0, args.logits);  // The kernel takes a row's odd end one by one.
 }

@@ -1,5 +1,6 @@
-#include "ops/linear/async_feed.cuh"
 #include "ops/linear/kernels.h"
+#include "ops/linear/streaming/async_feed.cuh"
+#include "ops/linear/streaming/kernel.cuh"
 
 namespace wootz {
 

@@ -1,6 +1,7 @@
 // How the streaming kernel divides a product among blocks and warps, and the cost model that decides it.
 #pragma once
 
+#include "core/ring_layout.h"
 #include "ops/linear/nvfp4_layout.h"
 
 namespace wootz {
@@ -15,15 +16,12 @@ inline constexpr int kManyTokens = 64;
 /// The most warps of a block that multiply.
 inline constexpr int kMaxConsumers = 8;
 
-/// One row's share of a chunk of 16-bit values.
-inline constexpr int kRowBytes = 2 * kChunkColumns;
+inline constexpr int kMaxCluster = 8;
 
-constexpr int chunk_bytes(bool quantized) { return quantized ? sizeof(nvfp4::Chunk) : 2 * kStripPairs * kRowBytes; }
+constexpr int chunk_bytes(bool packed) { return packed ? sizeof(nvfp4::Chunk) : kStripRows * kRowBytes; }
 
 /// The chunks that a warp takes from each stage. Two small ones repay the barriers better than one.
-constexpr int chunks_per_turn(bool quantized, int block_tokens) {
-  return quantized && block_tokens <= kTileTokens ? 2 : 1;
-}
+constexpr int chunks_per_turn(bool packed, int block_tokens) { return packed && block_tokens <= kTileTokens ? 2 : 1; }
 
 struct Tiling {
   int block_tokens;  ///< Rows of x in a block.
@@ -32,15 +30,12 @@ struct Tiling {
   int row_warps;     ///< The most strips that a block has.
   int k_warps;       ///< Warps that share a strip, taking its chunks in turn.
   int depth;         ///< The chunks of each strip in a stage.
-  int stages;     ///< Of the ring. A stage has the weights as [row_warps][depth] chunks, and then their columns of x.
-  int l2_stages;  ///< Further stages that are fetched into L2 while the previous kernel runs.
+  int l2_stages;     ///< Stages beyond the ring that are fetched into L2 while the previous kernel runs.
 
-  // Shared memory, in bytes.
-  int x_offset;  ///< In a stage.
-  int stage_bytes;
+  // Shared memory, in bytes. A stage has the weights as [row_warps][depth] chunks, their columns of x, and any scales.
+  RingLayout ring;
+  int x_offset, scales_offset;
   int sums_offset;
-  int barriers_offset;
-  int shared_memory;
 };
 
 /// `device` has only the features that the kernel will use.

@@ -1,5 +1,6 @@
-#include "ops/linear/bulk_feed.cuh"
 #include "ops/linear/kernels.h"
+#include "ops/linear/streaming/bulk_feed.cuh"
+#include "ops/linear/streaming/kernel.cuh"
 
 namespace wootz {
 

@@ -1,0 +1,80 @@
+// A ring of stages at the start of shared memory, and the barriers that pass each between feeds and consumers.
+#pragma once
+
+#include "core/ring_layout.h"
+#include "device/barrier.cuh"
+#include "device/pdl.cuh"
+
+namespace wootz {
+
+/// A position in the ring, and the parity of the lap that it is on.
+struct RingCursor {
+  int slot = 0;
+  uint32_t parity = 0;
+};
+
+/// The chunks that pass through the ring, `step` to a stage.
+struct ChunkRange {
+  int first, end, step;
+};
+
+struct Ring {
+  const RingLayout& layout;
+
+  WOOTZ_DEVICE SharedAddress stage(int slot) const { return dynamic_shared_memory() + slot * layout.stage_bytes; }
+  WOOTZ_DEVICE Barrier filled(int slot) const { return barrier(2 * slot + 1); }
+  WOOTZ_DEVICE Barrier drained(int slot) const { return barrier(2 * slot + 2); }
+
+  /// One more, for the partial sums that other blocks send.
+  WOOTZ_DEVICE Barrier summed() const { return barrier(0); }
+
+  WOOTZ_DEVICE void advance(RingCursor& at) const {
+    if (++at.slot < layout.stages) return;
+    at.slot = 0;
+    at.parity ^= 1;
+  }
+
+  /// By one warp.
+  WOOTZ_DEVICE void init(int fillers, int drainers) const {
+    if (const int slot = lane_index(); slot < layout.stages) {
+      filled(slot).init(fillers);
+      drained(slot).init(drainers);
+    }
+  }
+
+  /// A feed's loop, which holds its dependency wait. Weights that are `at_rest` are requested for a lap before it.
+  template <class Weights, class Waiting, class X>
+  WOOTZ_DEVICE RingCursor fill(ChunkRange chunks, bool at_rest, Weights copy_weights, Waiting before_wait,
+                               X copy_x) const {
+    int early_end = chunks.first;
+#pragma unroll 1
+    for (int slot = 0; at_rest && slot < layout.stages && early_end < chunks.end; ++slot, early_end += chunks.step) {
+      copy_weights(slot, early_end);
+    }
+    before_wait(early_end);
+    pdl::wait();
+
+    RingCursor at;
+#pragma unroll 1
+    for (; chunks.first < early_end; chunks.first += chunks.step, advance(at)) copy_x(at.slot, chunks.first);
+    return refill(at, chunks, copy_weights, copy_x);
+  }
+
+  /// Goes on from where `fill` ended.
+  template <class Weights, class X>
+  WOOTZ_DEVICE RingCursor refill(RingCursor at, ChunkRange chunks, Weights copy_weights, X copy_x) const {
+#pragma unroll 1
+    for (int chunk = chunks.first; chunk < chunks.end; chunk += chunks.step, advance(at)) {
+      drained(at.slot).wait(at.parity ^ 1);
+      copy_weights(at.slot, chunk);
+      copy_x(at.slot, chunk);
+    }
+    return at;
+  }
+
+  WOOTZ_DEVICE Barrier barrier(int i) const {
+    return {dynamic_shared_memory() + layout.barriers_offset + i * Barrier::kBytes};
+  }
+};
+
+}  // namespace wootz

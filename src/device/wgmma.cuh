@@ -1,0 +1,124 @@
+// Hopper's asynchronous products by a warpgroup: four warps, from one whose index is a multiple of 4.
+//
+// One instruction adds A (64 rows) times the transpose of B (kN rows), each 32 bytes deep. Warp w holds rows 16w on of
+// the sums, as a row of `mma.sync` tiles: lane 4g + t has sums[4j + 2h + e] at row g + 8h and column 8j + 2t + e.
+#pragma once
+
+#include "device/mma.cuh"
+
+namespace wootz::wgmma {
+
+inline constexpr int kRows = 64, kDepthBytes = 32, kWarps = 4, kThreads = kWarps * kWarp;
+
+/// An operand in shared memory: `swizzled` rows of 128 bytes, from a multiple of 1,024.
+class Operand {
+ public:
+  WOOTZ_DEVICE explicit Operand(SharedAddress address) : low_((address & 0x3FFFF) >> 4 | 1 << 16) {}
+
+  /// Further along the rows, or by eights of rows.
+  WOOTZ_DEVICE Operand operator+(int bytes) const {
+    Operand moved = *this;
+    moved.low_ += bytes >> 4;
+    return moved;
+  }
+
+  WOOTZ_DEVICE uint64_t descriptor() const { return uint64_t{0x40000040} << 32 | low_; }
+
+ private:
+  uint32_t low_;
+};
+
+/// Comes before a batch of products, and after whatever else wrote their registers.
+WOOTZ_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+WOOTZ_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Until only the last kPending batches are under way.
+template <int kPending>
+WOOTZ_DEVICE void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving uses of the sums across `begin` or `wait`.
+template <int kCount>
+WOOTZ_DEVICE void hold(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+/// Hands registers from one warpgroup of a block to the others.
+template <int kRegisters>
+WOOTZ_DEVICE void shrink_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+WOOTZ_DEVICE void grow_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// An instruction spells out each of its registers. These are the lists, by width.
+// clang-format off
+#define WOOTZ_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define WOOTZ_SUMS_32 WOOTZ_8(0), WOOTZ_8(8)
+#define WOOTZ_SUMS_48 WOOTZ_SUMS_32, WOOTZ_8(16)
+#define WOOTZ_SUMS_64 WOOTZ_SUMS_48, WOOTZ_8(24)
+#define WOOTZ_SUMS_80 WOOTZ_SUMS_64, WOOTZ_8(32)
+#define WOOTZ_SUMS_96 WOOTZ_SUMS_80, WOOTZ_8(40)
+#define WOOTZ_SUMS_128 WOOTZ_SUMS_96, WOOTZ_8(48), WOOTZ_8(56)
+#define WOOTZ_SUMS_192 WOOTZ_SUMS_128, WOOTZ_8(64), WOOTZ_8(72), WOOTZ_8(80), WOOTZ_8(88)
+#define WOOTZ_TEXT_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define WOOTZ_TEXT_48 WOOTZ_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define WOOTZ_TEXT_64 WOOTZ_TEXT_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define WOOTZ_TEXT_80 WOOTZ_TEXT_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define WOOTZ_TEXT_96 WOOTZ_TEXT_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define WOOTZ_TEXT_128 WOOTZ_TEXT_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WOOTZ_TEXT_192 WOOTZ_TEXT_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+                                      ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+
+#define WOOTZ_ISSUE(n, types, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" WOOTZ_TEXT_##n "}, " operands ";" \
+               : WOOTZ_SUMS_##n : __VA_ARGS__)
+
+/// sums += a b^T, or without kAdd, sums = a b^T.
+template <class T, bool kAdd = true, int kCount>
+WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
+#define WOOTZ_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd})
+#define WOOTZ_WIDTH(n, inputs) \
+  if constexpr (2 * kCount == n) { \
+    if constexpr (sizeof(T) == 1) WOOTZ_ISSUE(n, "k32.f32.e4m3.e4m3", inputs ", 1, 1", WOOTZ_INPUTS); \
+    else if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", inputs ", 1, 1, 0, 0", WOOTZ_INPUTS); \
+    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 0, 0", WOOTZ_INPUTS); \
+  } else
+  WOOTZ_WIDTH(64, "%32, %33, %34")
+  WOOTZ_WIDTH(96, "%48, %49, %50")
+  WOOTZ_WIDTH(128, "%64, %65, %66")
+  WOOTZ_WIDTH(192, "%96, %97, %98")
+  static_assert(kCount < 0, "this width has no list");
+#undef WOOTZ_WIDTH
+#undef WOOTZ_INPUTS
+}
+
+/// With A in registers, as for `mma.sync`. They must not change until the product has ended.
+template <class T, int kCount>
+WOOTZ_DEVICE void multiply(float (&d)[kCount], const uint4& a, Operand b) {
+#define WOOTZ_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor())
+#define WOOTZ_WIDTH(n, inputs) \
+  if constexpr (2 * kCount == n) { \
+    if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", inputs ", 1, 1, 1, 0", WOOTZ_INPUTS); \
+    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", WOOTZ_INPUTS); \
+  } else
+  WOOTZ_WIDTH(32, "{%16,%17,%18,%19}, %20")
+  WOOTZ_WIDTH(48, "{%24,%25,%26,%27}, %28")
+  WOOTZ_WIDTH(64, "{%32,%33,%34,%35}, %36")
+  WOOTZ_WIDTH(80, "{%40,%41,%42,%43}, %44")
+  WOOTZ_WIDTH(96, "{%48,%49,%50,%51}, %52")
+  WOOTZ_WIDTH(128, "{%64,%65,%66,%67}, %68")
+  static_assert(kCount < 0, "this width has no list");
+#undef WOOTZ_WIDTH
+#undef WOOTZ_INPUTS
+}
+// clang-format on
+
+}  // namespace wootz::wgmma

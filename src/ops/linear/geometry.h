@@ -1,0 +1,39 @@
+// How every linear kernel cuts a weight: rows into pairs (a gate row with its value row, or else neighbours), pairs
+// into strips of 16, and columns into chunks.
+#pragma once
+
+#include "core/common.h"
+#include "wootz/linear.h"
+
+namespace wootz {
+
+inline constexpr int kStripPairs = 16, kStripRows = 2 * kStripPairs;
+
+/// A chunk is so many bytes of a row-major weight's row: one line of the copy engine's swizzle.
+inline constexpr int kRowBytes = 128;
+
+/// The columns of a chunk. An FP8 chunk is also what a block scale covers.
+inline constexpr int kChunkColumns = 64, kFp8ChunkColumns = 128;
+
+WOOTZ_INLINE bool is_fp8(const WeightSpec& spec) {
+  return spec.format == WeightFormat::fp8 || spec.format == WeightFormat::fp8_block;
+}
+
+/// The row of the weight that is on `side` (0 or 1) of a pair. It is n or more in padding.
+WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
+  if (!spec.gated) return 2 * pair + side;
+  return pair < spec.n / 2 ? pair + side * (spec.n / 2) : spec.n;
+}
+
+WOOTZ_INLINE int64_t strips_of(const WeightSpec& spec) { return ceil_div(spec.n, kStripRows); }
+
+WOOTZ_INLINE int64_t chunks_of(const WeightSpec& spec) {
+  return is_fp8(spec) ? ceil_div(spec.k, kFp8ChunkColumns) : ceil_div(spec.k, kChunkColumns);
+}
+
+/// The lines of kRowBytes that a token has in a chunk: two where 16-bit activations meet FP8 weights.
+WOOTZ_INLINE int x_lines_of(const WeightSpec& spec) {
+  return is_fp8(spec) && spec.activations != Precision::fp8 ? 2 : 1;
+}
+
+}  // namespace wootz

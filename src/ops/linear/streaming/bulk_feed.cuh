@@ -1,0 +1,112 @@
+// Fills the streaming kernel's ring through the copy engine: one thread, and one instruction for x and for each strip.
+#pragma once
+
+#include "core/view.h"
+#include "device/bulk_copy.cuh"
+#include "ops/linear/streaming/span.cuh"
+
+namespace wootz {
+
+/// Packed chunks, which lie in memory as they will in the stage.
+class PackedSource {
+ public:
+  PackedSource(const LinearArgs& args, const Tiling&)
+      : chunks_(data_of<const nvfp4::Chunk>(args.weight)), strip_chunks_(chunks_of(args.spec)) {}
+
+  WOOTZ_DEVICE static int chunks_copied(int wanted, int) { return wanted; }
+
+  WOOTZ_DEVICE void copy(SharedAddress to, int strip, int chunk, int chunks, Barrier filled, Eviction eviction) const {
+    copy_bulk(to, chunks_ + strip * strip_chunks_ + chunk, chunks * sizeof(nvfp4::Chunk), filled, eviction);
+  }
+
+  WOOTZ_DEVICE void prefetch(int strip, ChunkRange range, Eviction eviction) const {
+    prefetch_to_l2(chunks_ + strip * strip_chunks_ + range.first, (range.end - range.first) * sizeof(nvfp4::Chunk),
+                   eviction);
+  }
+
+ private:
+  const nvfp4::Chunk* chunks_;
+  int64_t strip_chunks_;
+};
+
+/// Row-major weights, seen as [chunks][sides][pairs][128 bytes].
+class RowSource {
+ public:
+  RowSource(const LinearArgs& args, const Tiling& tiling)
+      : map_(args.weight.data, kRowBytes,
+             {{args.spec.n / 2, (args.spec.gated ? 1 : 2) * row_pitch(args.weight), kStripPairs},
+              {2, row_of(args.spec, 0, 1) * row_pitch(args.weight), 2},
+              {chunks_of(args.spec), kRowBytes, tiling.depth}}) {}
+
+  WOOTZ_DEVICE static int chunks_copied(int, int depth) { return depth; }
+
+  WOOTZ_DEVICE void copy(SharedAddress to, int strip, int chunk, int, Barrier filled, Eviction eviction) const {
+    map_.copy(to, {0, strip * kStripPairs, 0, chunk}, filled, eviction);
+  }
+
+  WOOTZ_DEVICE void prefetch(int strip, ChunkRange range, Eviction eviction) const {
+#pragma unroll 1
+    for (int chunk = range.first; chunk < range.end; chunk += range.step) {
+      map_.prefetch_to_l2({0, strip * kStripPairs, 0, chunk}, eviction);
+    }
+  }
+
+ private:
+  TensorMap map_;
+};
+
+template <bool kPacked>
+class BulkFeed {
+  using Source = std::conditional_t<kPacked, PackedSource, RowSource>;
+  static constexpr int kChunkBytes = chunk_bytes(kPacked);
+
+ public:
+  static constexpr bool kBulk = true;
+  static constexpr int kThreads = kWarp;
+  static constexpr int kArrivals = 1;
+
+  BulkFeed(const LinearArgs& args, const Tiling& tiling)
+      : x_(args.x.data, kRowBytes,
+           {{args.x.shape[0], row_pitch(args.x), tiling.block_tokens},
+            {chunks_of(args.spec) * x_lines_of(args.spec), kRowBytes, tiling.depth * x_lines_of(args.spec)},
+            {}}),
+        weights_(args, tiling),
+        eviction_(args.x.shape[0] > tiling.block_tokens ? Eviction::normal : Eviction::first),
+        at_rest_(args.spec.format != WeightFormat::plain) {}
+
+  template <int kXLines>
+  WOOTZ_DEVICE void run(const Tiling& tiling, const BlockSpan& span, int) const {
+    const Ring ring{tiling.ring};
+    auto copy_weights = [&](int slot, int chunk) {
+      const int chunks = Source::chunks_copied(span.chunks_from(chunk), tiling.depth);
+      ring.filled(slot).arrive_expecting(span.strips * chunks * kChunkBytes + tiling.scales_offset - tiling.x_offset);
+#pragma unroll 1
+      for (int strip = 0; strip < span.strips; ++strip) {
+        weights_.copy(ring.stage(slot) + strip * tiling.depth * kChunkBytes, span.first_strip + strip, chunk, chunks,
+                      ring.filled(slot), eviction_);
+      }
+    };
+    auto prefetch = [&](int chunk) {
+      x_.prefetch();
+      const ChunkRange next{chunk, min(chunk + tiling.l2_stages * tiling.depth, span.chunks.end), tiling.depth};
+#pragma unroll 1
+      for (int strip = 0; at_rest_ && strip < span.strips && next.first < next.end; ++strip) {
+        weights_.prefetch(span.first_strip + strip, next, eviction_);
+      }
+    };
+    auto copy_x = [&](int slot, int chunk) {
+      x_.copy(ring.stage(slot) + tiling.x_offset, {0, span.first_token, kXLines * chunk, 0}, ring.filled(slot),
+              Eviction::normal);
+    };
+    if (elect()) ring.fill(span.chunks, at_rest_, copy_weights, prefetch, copy_x);
+    __syncwarp();
+  }
+
+ private:
+  TensorMap x_;
+  Source weights_;
+  Eviction eviction_;
+  bool at_rest_;
+};
+
+}  // namespace wootz

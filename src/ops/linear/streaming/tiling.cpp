@@ -1,0 +1,78 @@
+#include "ops/linear/streaming/tiling.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace wootz {
+namespace {
+int knob(const char* name, int value) {
+  const char* s = getenv(name);
+  return s ? atoi(s) : value;
+}  // LAB
+
+/// What a block fetches into L2 beyond its ring. More would take bandwidth from the kernel that is still running.
+#define kL2Bytes (knob("L2", 40) * kKiB)
+#define kMinStages knob("STAGES", 3)
+/// One thread adds up the partial sums of a value.
+#define kMaxParts knob("PARTS", 32)
+
+/// Fills in the ring and the rest of shared memory, for a tiling whose warps are set.
+Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget) {
+  const bool packed = spec.format == WeightFormat::nvfp4, blocked = spec.format == WeightFormat::fp8_block;
+  constexpr int kFloat = sizeof(float), kAlignment = RingLayout::kAlignment;
+  t.block_tokens = block_tokens;
+  t.depth = t.k_warps * chunks_per_turn(packed, block_tokens);
+  t.x_offset = round_up(t.row_warps * t.depth * chunk_bytes(packed), kAlignment);
+  t.scales_offset = t.x_offset + t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
+  const int scales = blocked ? t.depth * (t.row_warps * kStripRows + round_up(block_tokens, kTileTokens)) : 0;
+  t.ring.stage_bytes = round_up(t.scales_offset + scales * kFloat, kAlignment);
+
+  // Sums from another block can come while the ring is in use. A lone block's take the ring's place.
+  const int sums_bytes = t.row_warps * t.k_warps * block_tokens * kStripRows * kFloat;
+  const int room = budget - RingLayout::kBarrierBytes - (t.cluster > 1 ? sums_bytes : 0);
+  t.ring.stages = std::min(room / t.ring.stage_bytes, RingLayout::kMaxStages);
+  const int64_t needed = ceil_div(ceil_div(chunks_of(spec), t.cluster), t.depth);
+  const int used = static_cast<int>(std::min<int64_t>(t.ring.stages, needed)) * t.ring.stage_bytes;
+  t.sums_offset = t.cluster > 1 ? used : 0;
+  t.ring.barriers_offset = std::max(used, t.sums_offset + sums_bytes);
+  t.l2_stages = (kL2Bytes + t.x_offset / 2) / t.x_offset;
+  return t;
+}
+
+/// Two blocks that split K each read half of x, and the strips divide twice as finely among the SMs. Larger clusters
+/// fit the card less well, so they are for weights of too few rows to occupy it otherwise.
+int cluster_size(int64_t strips, int64_t chunks, const DeviceInfo& device) {
+  if (!(device.features & feature::clusters) || chunks < kMaxConsumers || device.sms < 2) return 1;
+  int size = 2;
+  while (size < kMaxCluster && 2 * size * strips <= device.sms && chunks >= 4 * size) size *= 2;
+  return knob("CLUSTER", size);
+}
+
+}  // namespace
+
+Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device) {
+  const bool few = tokens <= kFewTokens;
+  const int64_t strips = strips_of(spec), chunks = chunks_of(spec);
+  // A warp that feeds scales takes a consumer's registers.
+  const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
+  // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
+  const int most_strips = few && spec.format != WeightFormat::nvfp4 ? knob("STRIPS", consumers / 2) : consumers;
+
+  Tiling t{};
+  t.cluster = few ? cluster_size(strips, chunks, device) : 1;
+  const int64_t token_blocks = ceil_div(tokens, kManyTokens);
+  const int64_t wave = std::max<int64_t>(device.sms / (t.cluster * token_blocks), 1);
+  t.groups = static_cast<int>(std::min(round_up(ceil_div(strips, most_strips), wave), strips));
+  t.row_warps = static_cast<int>(ceil_div(strips, t.groups));
+
+  // The other warps split K, as far as the ring keeps three stages. The order of summation follows from `k_warps`, so
+  // that is settled for the most tokens that the kernel takes.
+  const int budget = few ? half_shared_memory(device) : static_cast<int>(device.shared_memory);
+  const int most_tokens = few ? kFewTokens : kManyTokens;
+  t.k_warps =
+      static_cast<int>(clamp<int64_t>(chunks / t.cluster, 1, std::min(consumers / t.row_warps, kMaxParts / t.cluster)));
+  while (t.k_warps > 1 && with_ring(t, most_tokens, spec, budget).ring.stages < kMinStages) --t.k_warps;
+  return with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget);
+}
+
+}  // namespace wootz

@@ -1,0 +1,19 @@
+#include "ops/linear/tiled/kernel.cuh"
+
+namespace wootz {
+namespace {
+
+template <int kIndex>
+using InFloat16 = PackedProduct<Float16, kIndex>;
+template <int kIndex>
+using InBFloat16 = PackedProduct<BFloat16, kIndex>;
+
+}  // namespace
+
+void launch_tiled_nvfp4(Context& context, const LinearArgs& args, const TilePlan& plan) {
+  constexpr int kShapes = std::size(kPackedShapes);
+  if (args.x.dtype == DType::float16) return launch_tiled<InFloat16, kShapes>(context, args, plan);
+  launch_tiled<InBFloat16, kShapes>(context, args, plan);
+}
+
+}  // namespace wootz

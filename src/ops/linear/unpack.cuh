@@ -1,0 +1,17 @@
+// From a word of packed NVFP4 codes to a register of a tensor core operand.
+#pragma once
+
+#include "device/mma.cuh"
+#include "ops/linear/nvfp4_layout.h"
+
+namespace wootz::nvfp4 {
+
+/// Two weights, divided by kUnpackedScale. `scales` is from `unpack_scales`.
+template <class T, int kSide>
+WOOTZ_DEVICE uint32_t scaled_field(uint32_t word, int half, uint32_t scales) {
+  const uint32_t pair = unpack_field(word, 2 * half + kSide);
+  // float16's exponent ends three bits higher, and the codes are then their values times 2^-14.
+  return scale_pair<T, kSide>(kIsFloat16<T> ? (pair & 0x80008000) | (pair << 3 & 0x0E000E00) : pair, scales);
+}
+
+}  // namespace wootz::nvfp4
