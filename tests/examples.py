@@ -73,10 +73,10 @@ def linear(format, tokens):
         return partial(wootz.linear, w=w), tensors
 
     def call(x, scales, **others):
-        wootz.linear(wootz.Quantized(x, scales), w, **others)
+        wootz.linear(wootz.Quantized(x, scales.transpose(0, -1)), w, **others)
 
     x, scales = wootz.quantize(tensors["x"], w.quantizer)
-    return call, tensors | {"x": x, "scales": scales.contiguous()}
+    return call, tensors | {"x": x, "scales": scales.T.contiguous()}
 
 
 def attention(queries):
@@ -112,5 +112,5 @@ EXAMPLES = {make.__name__: make for make in PLAIN}
 for name, op in (("quantize", wootz.quantize), ("rms_norm", norm_then_quantize)):
     EXAMPLES |= {f"{name}-{format}": partial(quantizing, op, format) for format in ("fp8", "nvfp4")}
 for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
-    EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (2, 70)}
+    EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (4, 72)}
 EXAMPLES |= {f"attention-{queries}": partial(attention, queries) for queries in (1, 30)}

@@ -69,7 +69,8 @@ def quantize_fp8(x, group=None, power_of_two=False, limit=torch.inf):
     largest = padded.abs().amax(-1).clamp(max=limit).clamp(min=1e-10 if group else 2**-9)
     scales = (largest.double() / 448).float()
     if power_of_two:
-        scales = scales.double().log2().ceil().exp2().float()
+        mantissas = scales.frexp().mantissa
+        scales = torch.where(mantissas == 0.5, scales, scales / mantissas)
     return to_fp8(padded / scales[..., None]).flatten(1)[:, :width], scales
 
 

@@ -69,6 +69,7 @@ struct LinearArgs {
   Activation activation = Activation::none;  ///< silu, gelu or gelu_tanh, of a gated weight: f(gate) * values.
   Tensor weight_scales;                      ///< float32, for FP8 weights.
   /// float32 [tokens or 1, 1] with any strides, for quantised activations. With `fp8_block`, also [.., ceil(k / 128)].
+  /// Those are read fastest if they lie token by token, with each column padded to a multiple of 16 bytes.
   Tensor x_scales;
 };
 

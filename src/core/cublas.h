@@ -8,9 +8,8 @@ namespace wootz::cublas {
 /// False too in a build that lacked its header.
 bool available();
 
-/// out = x weight^T + bias + residual, for 16-bit matrices whose rows are aligned to 16 bytes. The last two are
+/// out = x weight^T + bias, for 16-bit matrices whose rows are aligned to 16 bytes. The bias is
 /// optional. False, with nothing done, if cuBLASLt has no kernel for it.
-bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias,
-              const Tensor& residual);
+bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 }  // namespace wootz::cublas

@@ -66,8 +66,7 @@ cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix) {
 
 bool available() { return library() != nullptr; }
 
-bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias,
-              const Tensor& residual) {
+bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const DeviceGuard guard(context.device().index);
   const cublasLtHandle_t handle = handle_of(context.device().index);
   cublasLtMatmulDescOpaque_t product;
@@ -90,16 +89,15 @@ bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor
     prefer(name, 16);
   }
 
-  const Tensor& added = residual ? residual : out;
-  auto a = layout_of(weight), b = layout_of(x), c = layout_of(added), d = layout_of(out);
+  auto a = layout_of(weight), b = layout_of(x), d = layout_of(out);
   cublasLtMatmulHeuristicResult_t choice;
   int found = 0;
   const auto status =
-      WOOTZ_FIND(cublasLtMatmulAlgoGetHeuristic)(handle, &product, &a, &b, &c, &d, &preference, 1, &choice, &found);
+      WOOTZ_FIND(cublasLtMatmulAlgoGetHeuristic)(handle, &product, &a, &b, &d, &d, &preference, 1, &choice, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_SUCCESS && !found)) return false;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
-  const float alpha = 1, beta = residual ? 1 : 0;
-  WOOTZ_CALL(cublasLtMatmul, handle, &product, &alpha, weight.data, &a, x.data, &b, &beta, added.data, &c, out.data, &d,
+  const float alpha = 1, beta = 0;
+  WOOTZ_CALL(cublasLtMatmul, handle, &product, &alpha, weight.data, &a, x.data, &b, &beta, out.data, &d, out.data, &d,
              &choice.algo, nullptr, 0, static_cast<cudaStream_t>(context.stream()));
   return true;
 }
@@ -112,7 +110,7 @@ namespace wootz::cublas {
 
 bool available() { return false; }
 
-bool multiply(Context&, const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&) { return false; }
+bool multiply(Context&, const Tensor&, const Tensor&, const Tensor&, const Tensor&) { return false; }
 
 }  // namespace wootz::cublas
 

@@ -30,4 +30,12 @@ WOOTZ_DEVICE void send(SharedAddress address, float2 value, SharedAddress barrie
                : "memory");
 }
 
+/// The same for a run of this block's shared memory, after `publish_shared`.
+WOOTZ_DEVICE void send(SharedAddress address, SharedAddress from, int bytes, SharedAddress barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(address), "r"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 }  // namespace wootz::cluster

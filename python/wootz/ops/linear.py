@@ -2,11 +2,19 @@ import torch
 from torch import Tensor
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
-from wootz.ops.quantize import FP8, Quantized, quantize, widen_nvfp4
+from wootz.ops.quantize import FP8, Quantized, new_fp8_scales, quantize, widen_nvfp4
 from wootz.ops.weights import PLAIN, PackedWeight, WeightSpec
 
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}  # wootz::Activation
 _ACTIVATIONS |= {f"{name}_and_mul": code for name, code in _ACTIVATIONS.items() if name}
+
+
+def _laid_out(scales: Tensor) -> Tensor:
+    if scales.dim() < 2:
+        return scales.reshape(-1, 1)
+    if scales.dim() > 2 or scales.dtype != torch.float32 or scales.shape[1] < 2 or scales.stride(1) % 4 == 0:
+        return scales
+    return new_fp8_scales(scales, *scales.shape).copy_(scales)
 
 
 def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, Tensor | None]:
@@ -21,7 +29,7 @@ def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, T
         expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k))
         x = quantize(x, w.quantizer)
     if w.quantizer.format != "nvfp4":
-        return rows(x.data), x.scales.reshape(-1, 1) if x.scales.dim() < 2 else x.scales
+        return rows(x.data), _laid_out(x.scales)
     if x.data.dtype == FP8 or (scale := w.quantizer.scale if x.global_scale is None else x.global_scale) is None:
         raise ValueError("linear: x has no global scale, expected NVFP4 activations")
     return widen_nvfp4(x, w.spec.k, x.dtype), scale.reshape(-1, 1)

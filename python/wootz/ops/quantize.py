@@ -79,6 +79,11 @@ def as_quantizer(op: str, format: str | Quantizer, scale: Tensor | None) -> Quan
     return quantizer if scale is None else replace(quantizer, scale=_scalar(op, "scale", scale))
 
 
+def new_fp8_scales(like: Tensor, tokens: int, groups: int) -> Tensor:
+    """[tokens, groups], token by token in columns that the copy engine can move."""
+    return like.new_empty((groups, -(-tokens // 4) * 4), dtype=torch.float32)[:, :tokens].T
+
+
 def _allocate(q: Quantizer, like: Tensor, shape: Sequence[int], scale: Tensor | None) -> Quantized:
     tokens, width = prod(shape[:-1]), shape[-1]
     if q.format == "nvfp4":
@@ -88,7 +93,7 @@ def _allocate(q: Quantizer, like: Tensor, shape: Sequence[int], scale: Tensor | 
         return Quantized(data, like.new_empty(extents, dtype=FP8), scale, q.swizzled, like.dtype)
     if scale is None:
         groups = -(-width // q.group) if q.format == "fp8-block" else 1
-        scale = like.new_empty((groups, tokens), dtype=torch.float32).T
+        scale = new_fp8_scales(like, tokens, groups)
     return Quantized(like.new_empty(shape, dtype=FP8), scale, dtype=like.dtype)
 
 

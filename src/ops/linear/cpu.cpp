@@ -51,7 +51,7 @@ class Product {
         x_(tokens_ * k_) {
     for (int64_t token = 0; token < tokens_; ++token) {
       float* row = widen(x_.data() + token * k_, View<const T>(args.x).row(token));
-      if (scales_ && scales_.x) scale_chunks(row, [&](int64_t chunk) { return *scales_.x.at(token, chunk); });
+      if (scales_.x) scale_chunks(row, [&](int64_t chunk) { return *scales_.x.at(token, chunk); });
     }
   }
 

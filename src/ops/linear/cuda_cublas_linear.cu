@@ -4,7 +4,7 @@
 namespace wootz {
 
 void cublas_linear(Context& context, const LinearArgs& args) {
-  if (!cublas::multiply(context, args.out, args.x, args.weight, args.bias, args.residual)) cuda_linear(context, args);
+  if (!cublas::multiply(context, args.out, args.x, args.weight, args.bias)) cuda_linear(context, args);
 }
 
 }  // namespace wootz

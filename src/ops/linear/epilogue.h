@@ -38,7 +38,7 @@ struct Epilogue {
         residual(bytes_of(args.residual)),
         bias(data_of<const char>(args.bias)),
         row_scales(row_scales_of(args)),
-        token_scales(spec.format == WeightFormat::fp8_block ? Tensor{} : args.x_scales),
+        token_scales(args.x_scales.shape[1] == 1 ? args.x_scales : Tensor{}),
         out_dtype(args.out.dtype),
         addend_dtype(args.bias ? args.bias.dtype : args.residual.dtype),
         activation(args.activation) {}

@@ -29,19 +29,28 @@ bool suits_copy_engine(const LinearArgs& args) {
 
 bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  // Each side of a strip must have one block scale.
-  const bool even_blocks = spec.block_rows >= kStripRows && (!spec.gated || spec.n % kStripRows == 0);
-  return args.x.shape[0] > kFewTokens && operands_mappable(args) && x_lines_of(spec) == 1 &&
-         (spec.format != WeightFormat::fp8_block || even_blocks) && std::max(spec.n, spec.k) < kMaxExtent / 2;
+  // Up to here the streaming kernel is faster. It would widen FP8, and it divides few rows more evenly among the SMs.
+  const int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
+  if (!is_fp8(spec) && args.x.shape[0] <= few) return false;
+  if (spec.format == WeightFormat::fp8_block) {
+    // Each side of a strip must have one scale, and the copy engine must be able to bring a chunk's scales of x.
+    if (spec.block_rows < kStripRows || (spec.gated && spec.n % kStripRows)) return false;
+    const Tensor& scales = args.x_scales;
+    const bool by_token = scales.shape[0] == args.x.shape[0] && (scales.shape[0] == 1 || scales.strides[0] == 1);
+    const bool aligned = (reinterpret_cast<uintptr_t>(scales.data) | 4 * scales.strides[1]) % 16 == 0;
+    if (scales.shape[1] > 1 && !(by_token && aligned)) return false;
+  }
+  return operands_mappable(args) && x_lines_of(spec) == 1 && std::max(spec.n, spec.k) < kMaxExtent / 2;
 }
 
-template <int64_t kOver>
+/// It would round a sum before adding the residual.
+template <int64_t kOverTokens, int64_t kOverRows>
 bool suits_cublas(const LinearArgs& args) {
-  auto apart = [](const Tensor& t) { return !t || t.shape[0] == 1 || t.strides[0] >= t.shape[1]; };
-  return args.x.shape[0] > kOver && args.spec.format <= WeightFormat::dense && args.activation == Activation::none &&
-         args.out.dtype == args.x.dtype && args.spec.k > 0 && args.spec.k % 8 == 0 && args.spec.n % 8 == 0 &&
-         rows_aligned(16, args.x, args.weight, args.out, args.bias, args.residual) && apart(args.x) &&
-         apart(args.weight) && apart(args.out) && apart(args.residual);
+  auto apart = [](const Tensor& t) { return t.shape[0] == 1 || t.strides[0] >= t.shape[1]; };
+  return args.x.shape[0] > kOverTokens && args.spec.n > kOverRows && args.spec.format <= WeightFormat::dense &&
+         args.activation == Activation::none && !args.residual && args.out.dtype == args.x.dtype && args.spec.k > 0 &&
+         args.spec.k % 8 == 0 && args.spec.n % 8 == 0 && rows_aligned(16, args.x, args.weight, args.out, args.bias) &&
+         apart(args.x) && apart(args.weight) && apart(args.out);
 }
 
 const Table<PackArgs> kPackKernels("pack", {{"cuda_pack", feature::cuda, WOOTZ_IF_CUDA(cuda_pack)},
@@ -102,13 +111,14 @@ DType check_x(const Check& check, const LinearArgs& args) {
 
 const Table<LinearArgs> kLinearKernels(
     "linear",
-    {{"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "over 16 tokens, rows aligned to 16 bytes, and for FP8 weights FP8 activations and scale blocks of 32 rows or "
-      "more"},
-     {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens>,
-      "over 64 tokens, 16-bit weights and results, no activation, and rows aligned to 16 bytes"},
+    {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<128, 1024>,
+      "as cublas_linear, with over 128 tokens and 1,024 rows"},
+     {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
+      "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4"},
+     {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
+      "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation"},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
-      "K a multiple of 64 (128 for FP8), rows aligned to 16 bytes, and unless NVFP4 an even N"},
+      "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N"},
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
      {"cpu_linear", feature::cpu, cpu_linear}});
 

@@ -29,7 +29,7 @@ struct BlockScales {
   int row_shift;
 
   explicit BlockScales(const LinearArgs& args)
-      : x(args.x_scales),
+      : x(args.x_scales.shape[1] == 1 ? Tensor{} : args.x_scales),
         weight(args.spec.format == WeightFormat::fp8_block ? args.weight_scales : Tensor{}),
         row_shift(std::countr_zero(static_cast<uint64_t>(args.spec.block_rows))) {}
 

@@ -26,10 +26,10 @@ struct StreamingParams {
 };
 
 /// One block's work, and the steps that its warps take.
-template <class Format, class Feed, int kTokenTiles, bool kClustered>
+template <class Format, class Feed, int kTokenTiles>
 class StreamingBlock {
   using Sums = float[2][kTokenTiles][4];
-  static constexpr bool kFew = kTokenTiles * kTileTokens <= kFewTokens;
+  static constexpr bool kFew = kTokenTiles * kTileTokens <= kSomeTokens;
   static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens));
   static constexpr int kChunkBytes = chunk_bytes(Format::kPacked);
   static constexpr int kXLines = Format::kXLines;
@@ -39,7 +39,7 @@ class StreamingBlock {
       : p(params),
         tiling(params.tiling),
         ring{params.tiling.ring},
-        blocks(kClustered ? tiling.cluster : 1),
+        blocks(Feed::kBulk ? tiling.cluster : 1),
         rank(blockIdx.x % blocks),
         strip_share(kStripPairs / blocks) {
     // Neighbours in the grid share their weights through L2.
@@ -59,18 +59,19 @@ class StreamingBlock {
     const int warp = warp_index();
     if (warp == 0) init_barriers();
     __syncthreads();
-    if constexpr (kClustered) cluster::arrive();
-    pdl::release();
+    if (clustered()) cluster::arrive();
+    if (!Feed::kBulk || span.chunks.end - span.chunks.first <= tiling.release_chunks) pdl::release();
     if (warp < consumers()) return consume(warp);
     if (block_scaled() && warp == consumers() + Feed::kThreads / kWarp) {
       feed_scales(p.scales, p.epilogue.spec, tiling, span);
     } else {
       p.feed.template run<kXLines>(tiling, span, threadIdx.x - consumers() * kWarp);
     }
-    if constexpr (kClustered) cluster::wait();
+    if (clustered()) cluster::wait();
   }
 
  private:
+  WOOTZ_DEVICE bool clustered() const { return blocks > 1; }
   WOOTZ_DEVICE bool block_scaled() const { return Format::kFp8 && p.scales; }
   WOOTZ_DEVICE int consumers() const { return tiling.row_warps * tiling.k_warps; }
 
@@ -86,7 +87,7 @@ class StreamingBlock {
 
   WOOTZ_DEVICE void init_barriers() const {
     ring.init(Feed::kArrivals + (block_scaled() ? kWarp : 0), span.strips * tiling.k_warps);
-    if constexpr (kClustered) {
+    if (clustered()) {
       if (lane_index() == 0) {
         ring.summed().init(1);
         ring.summed().arrive_expecting(parts() * part_pitch());
@@ -103,7 +104,7 @@ class StreamingBlock {
       const int pair = 8 * tile + lane_index() / 4;
       send_to[tile] =
           partial_sum(rank * tiling.k_warps + k_warp, lane_index() % 4 * 2, strip * strip_share + pair % strip_share);
-      if constexpr (kClustered) {
+      if (clustered()) {
         send_to[tile] = cluster::remote(send_to[tile], pair / strip_share);
         signal[tile] = cluster::remote(ring.summed().address, pair / strip_share);
       }
@@ -122,7 +123,7 @@ class StreamingBlock {
     const auto row_scales = p.epilogue.load_row_scales(pair);
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
 
-    if constexpr (kClustered) cluster::wait();
+    if (clustered()) cluster::wait();
     pdl::wait();
     const auto bias = p.epilogue.load_bias(pair);
     const int first_own_token = span.first_token + min(token, span.tokens - 1);
@@ -130,12 +131,12 @@ class StreamingBlock {
     float token_scale = p.epilogue.load_token_scale(first_own_token);
 
     Sums sums = {};
-    if (strip < span.strips) multiply(sums, strip, k_warp);
+    if (strip < span.strips) multiply_needed(sums, strip, k_warp);
 
     // A lone block puts its sums where the ring was.
-    if constexpr (!kClustered) sync_some(consumers() * kWarp);
+    if (!clustered()) sync_some(consumers() * kWarp);
     if (strip < span.strips) scatter(sums, send_to, signal);
-    kClustered ? ring.summed().wait(0) : sync_some(consumers() * kWarp);
+    clustered() ? ring.summed().wait(0) : sync_some(consumers() * kWarp);
 
 #pragma unroll 1
     for (; token < span.tokens; token += token_step) {
@@ -150,11 +151,21 @@ class StreamingBlock {
     }
   }
 
+  /// With packed weights the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
+  template <int kTiles = kTokenTiles>
+  WOOTZ_DEVICE void multiply_needed(Sums& sums, int strip, int k_warp) const {
+    if constexpr (Format::kPacked && kTiles > 2 && kTiles - 1 > kTokenTiles / 2) {
+      if (span.tokens <= (kTiles - 1) * kTileTokens) return multiply_needed<kTiles - 1>(sums, strip, k_warp);
+    }
+    multiply<kTiles>(sums, strip, k_warp);
+  }
+
+  template <int kTiles>
   WOOTZ_DEVICE void multiply(Sums& sums, int strip, int k_warp) const {
     const int weights_at = (strip * tiling.depth + k_warp) * kChunkBytes;
-    int x_at[kTurn][kTokenTiles];
+    int x_at[kTurn][kTiles];
     for (int turn = 0; turn < kTurn; ++turn) {
-      for (int i = 0; i < kTokenTiles; ++i) {
+      for (int i = 0; i < kTiles; ++i) {
         // Lanes past the last token repeat it. A lane's quarter of a chunk is 2 * kXLines pieces.
         const int token = min(i * kTileTokens + lane_index() / 4, span.tokens - 1);
         const int piece = lane_index() % 4 * 2 * kXLines, line = (turn * tiling.k_warps + k_warp) * kXLines + piece / 8;
@@ -169,7 +180,7 @@ class StreamingBlock {
     auto promote = [&](SharedAddress stage, int i, const float(&partial)[2][4]) {
       auto scales_at = [&](bool any, int at) { return any ? shared<float2>(stage + at) : float2{1, 1}; };
       const bool real = i * kTileTokens < span.tokens;
-      const float2 x = scales_at(block_scaled() && kXLines == 1 && real, token_scales_at + i * kTileTokens * 4);
+      const float2 x = scales_at(p.scales.x && real, token_scales_at + i * kTileTokens * 4);
       for (int tile = 0; tile < 2; ++tile) {
         const float2 w = scales_at(block_scaled(), row_scales_at + tile * 16 * 4);
         for (int j = 0; j < 4; ++j) sums[tile][i][j] += partial[tile][j] * ((j / 2 ? w.y : w.x) * (j % 2 ? x.y : x.x));
@@ -178,12 +189,13 @@ class StreamingBlock {
 
     auto multiply_chunk = [&](SharedAddress stage, int turn) {
       const Format weights(stage + weights_at + turn * tiling.k_warps * kChunkBytes);
+
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint4 a[2][2 * kXLines];
         for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, half);
 #pragma unroll
-        for (int i = 0; i < kTokenTiles; ++i) {
+        for (int i = 0; i < kTiles; ++i) {
           float partial[2][4] = {};
           auto add = [&](int step, uint32_t b0, uint32_t b1) {
             for (int tile = 0; tile < 2; ++tile) {
@@ -225,7 +237,7 @@ class StreamingBlock {
       if (lane_index() % 4 * 2 + further >= span.tokens) continue;
       for (int tile = 0; tile < 2; ++tile) {
         const float2 sum = {sums[tile][i / 2][i % 2], sums[tile][i / 2][i % 2 + 2]};
-        if constexpr (kClustered) {
+        if (clustered()) {
           cluster::send(to[tile] + further * token_pitch(), sum, signal[tile]);
         } else {
           shared<float2>(to[tile] + further * token_pitch()) = sum;
@@ -256,13 +268,13 @@ class StreamingBlock {
 };
 
 /// With few tokens, two blocks must fit in an SM's registers, and a small kernel beside them.
-template <class Format, class Feed, int kTokenTiles, bool kClustered>
-__global__ void __maxnreg__(kTokenTiles > 2 ? 168 : 88)
+template <class Format, class Feed, int kTokenTiles>
+__global__ void __maxnreg__(kTokenTiles > 4 ? 168 : (Format::kFp8 || kTokenTiles > 2 ? 96 : 88))
     streaming_kernel(const __grid_constant__ StreamingParams<Feed> params) {
-  StreamingBlock<Format, Feed, kTokenTiles, kClustered>(params).run();
+  StreamingBlock<Format, Feed, kTokenTiles>(params).run();
 }
 
-template <class Format, class Feed, int kTokenTiles, bool kClustered>
+template <class Format, class Feed, int kTokenTiles>
 void launch_streaming(Context& context, const LinearArgs& args, const Tiling& tiling) {
   const int tokens = args.x.shape[0], token_blocks = ceil_div(tokens, tiling.block_tokens);
   const StreamingParams<Feed> params{.feed = Feed(args, tiling),
@@ -277,7 +289,7 @@ void launch_streaming(Context& context, const LinearArgs& args, const Tiling& ti
                   .threads = (tiling.row_warps * tiling.k_warps + (params.scales ? 1 : 0)) * kWarp + Feed::kThreads,
                   .shared_memory = tiling.ring.shared_memory(),
                   .cluster = tiling.cluster};
-  launch<streaming_kernel<Format, Feed, kTokenTiles, kClustered>>(context, grid, params);
+  launch<streaming_kernel<Format, Feed, kTokenTiles>>(context, grid, params);
 }
 
 /// Picks the instantiation. `Feed<kPacked>` fills the ring, and `device` has the features that it comes with.
@@ -286,19 +298,11 @@ void run_streaming(Context& context, const LinearArgs& args, const DeviceInfo& d
   const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device);
   auto with_format = [&]<class Format>() {
     using Filler = Feed<Format::kPacked>;
-    auto few_tokens = [&]<bool kClustered>() {
-      if (tiling.block_tokens <= kTileTokens) {
-        return launch_streaming<Format, Filler, 1, kClustered>(context, args, tiling);
-      }
-      launch_streaming<Format, Filler, kFewTokens / kTileTokens, kClustered>(context, args, tiling);
-    };
-    if (tiling.block_tokens > kFewTokens) {
-      return launch_streaming<Format, Filler, kManyTokens / kTileTokens, false>(context, args, tiling);
-    }
-    if constexpr (Filler::kBulk) {
-      if (tiling.cluster > 1) return few_tokens.template operator()<true>();
-    }
-    few_tokens.template operator()<false>();
+    auto run = [&]<int kTokens>() { launch_streaming<Format, Filler, kTokens / kTileTokens>(context, args, tiling); };
+    if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
+    if (tiling.block_tokens <= kFewTokens) return run.template operator()<kFewTokens>();
+    if (tiling.block_tokens <= kSomeTokens) return run.template operator()<kSomeTokens>();
+    run.template operator()<kManyTokens>();
   };
   if (args.x.dtype == DType::float8_e4m3) return with_format.template operator()<DenseFormat<E4M3>>();
   with_16bit_type(args.x.dtype, [&]<class T>() {

@@ -1,20 +1,15 @@
 #include "ops/linear/streaming/tiling.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <climits>
 
 namespace wootz {
 namespace {
-int knob(const char* name, int value) {
-  const char* s = getenv(name);
-  return s ? atoi(s) : value;
-}  // LAB
 
 /// What a block fetches into L2 beyond its ring. More would take bandwidth from the kernel that is still running.
-#define kL2Bytes (knob("L2", 40) * kKiB)
-#define kMinStages knob("STAGES", 3)
+constexpr int kL2Bytes = 40 * kKiB;
 /// One thread adds up the partial sums of a value.
-#define kMaxParts knob("PARTS", 32)
+constexpr int kMaxParts = 32;
 
 /// Fills in the ring and the rest of shared memory, for a tiling whose warps are set.
 Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget) {
@@ -35,6 +30,11 @@ Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget)
   const int used = static_cast<int>(std::min<int64_t>(t.ring.stages, needed)) * t.ring.stage_bytes;
   t.sums_offset = t.cluster > 1 ? used : 0;
   t.ring.barriers_offset = std::max(used, t.sums_offset + sums_bytes);
+  // The next kernel's early loads would be half the size of a short product, and slow it, so it starts near the end.
+  // Packed weights gain from the earliest start, because unpacking leaves memory idle.
+  const int block_bytes = t.row_warps * chunk_bytes(packed);
+  const bool is_short = !packed && needed * t.depth * block_bytes <= 2 * (budget + kL2Bytes);
+  t.release_chunks = is_short ? kL2Bytes / block_bytes : INT_MAX;
   t.l2_stages = (kL2Bytes + t.x_offset / 2) / t.x_offset;
   return t;
 }
@@ -45,33 +45,36 @@ int cluster_size(int64_t strips, int64_t chunks, const DeviceInfo& device) {
   if (!(device.features & feature::clusters) || chunks < kMaxConsumers || device.sms < 2) return 1;
   int size = 2;
   while (size < kMaxCluster && 2 * size * strips <= device.sms && chunks >= 4 * size) size *= 2;
-  return knob("CLUSTER", size);
+  return size;
 }
 
 }  // namespace
 
 Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device) {
-  const bool few = tokens <= kFewTokens;
+  const bool few = tokens <= kSomeTokens;
   const int64_t strips = strips_of(spec), chunks = chunks_of(spec);
   // A warp that feeds scales takes a consumer's registers.
   const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
   // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
-  const int most_strips = few && spec.format != WeightFormat::nvfp4 ? knob("STRIPS", consumers / 2) : consumers;
+  const int most_strips = few && spec.format != WeightFormat::nvfp4 ? consumers / 2 : consumers;
 
   Tiling t{};
-  t.cluster = few ? cluster_size(strips, chunks, device) : 1;
+
+  t.cluster = tokens <= kManyTokens ? cluster_size(strips, chunks, device) : 1;
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
   const int64_t wave = std::max<int64_t>(device.sms / (t.cluster * token_blocks), 1);
   t.groups = static_cast<int>(std::min(round_up(ceil_div(strips, most_strips), wave), strips));
   t.row_warps = static_cast<int>(ceil_div(strips, t.groups));
 
-  // The other warps split K, as far as the ring keeps three stages. The order of summation follows from `k_warps`, so
+  // The other warps split K, as far as the ring keeps a few stages. The order of summation follows from `k_warps`, so
   // that is settled for the most tokens that the kernel takes.
   const int budget = few ? half_shared_memory(device) : static_cast<int>(device.shared_memory);
-  const int most_tokens = few ? kFewTokens : kManyTokens;
+  const int most_tokens = tokens <= kFewTokens ? kFewTokens : (few ? kSomeTokens : kManyTokens);
   t.k_warps =
       static_cast<int>(clamp<int64_t>(chunks / t.cluster, 1, std::min(consumers / t.row_warps, kMaxParts / t.cluster)));
-  while (t.k_warps > 1 && with_ring(t, most_tokens, spec, budget).ring.stages < kMinStages) --t.k_warps;
+  while (t.k_warps > 1 &&
+         with_ring(t, most_tokens, spec, budget).ring.stages < (spec.format == WeightFormat::nvfp4 ? 3 : 2))
+    --t.k_warps;
   return with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget);
 }
 

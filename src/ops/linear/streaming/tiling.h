@@ -10,6 +10,8 @@ namespace wootz {
 inline constexpr int kTileTokens = 8;
 /// Up to here the product is bound by memory, and a token's sums do not depend on how many tokens there are.
 inline constexpr int kFewTokens = 16;
+/// Up to here a block still needs only half an SM.
+inline constexpr int kSomeTokens = 32;
 /// Beyond it, a block takes so many at a time.
 inline constexpr int kManyTokens = 64;
 
@@ -31,6 +33,8 @@ struct Tiling {
   int k_warps;       ///< Warps that share a strip, taking its chunks in turn.
   int depth;         ///< The chunks of each strip in a stage.
   int l2_stages;     ///< Stages beyond the ring that are fetched into L2 while the previous kernel runs.
+
+  int release_chunks;  ///< The next kernel may start when so many are still to be requested.
 
   // Shared memory, in bytes. A stage has the weights as [row_warps][depth] chunks, their columns of x, and any scales.
   RingLayout ring;

@@ -8,15 +8,15 @@
 #pragma once
 
 #include "core/launch.cuh"
-#include "ops/linear/tiled/feeds.cuh"
+#include "ops/linear/tiled/feed.cuh"
 #include "ops/linear/tiled/output.cuh"
 #include "ops/linear/tiled/products.cuh"
 
 namespace wootz {
 
-/// Registers move only between whole warpgroups, so where they do the feeds have one.
+/// Registers move only between whole warpgroups, so where they do the feed has one.
 constexpr int tiled_threads(const TileShape& shape) {
-  return shape.groups * wgmma::kThreads + (shape.whole_sm ? wgmma::kThreads : 2 * kWarp);
+  return shape.groups * wgmma::kThreads + (shape.whole_sm ? wgmma::kThreads : kWarp);
 }
 
 template <class Product>
@@ -35,10 +35,12 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   TileWalk<Product> walk(p);
   const ChunkRange chunks = walk.chunks(p.chunks);
   RingCursor at;
-  pdl::wait();
   do {
-    const TileOutput<Product> output(p, walk.tile());
-    Product product(warp);
+    const Tile tile = walk.tile();
+    TileOutput<Product> output(p, tile);
+    Product product(p, tile, chunks, warp);
+    pdl::wait();
+    output.load_inputs();
     product.multiply(ring, at, (chunks.end - chunks.first) / chunks.step, release);
     if (!kWhole || !p.plan.persistent) return output.reduce_and_store(product, walk.rank());
     if constexpr (kWhole) output.store_behind(product);
@@ -58,13 +60,12 @@ __global__ void __launch_bounds__(tiled_threads(Product::kShape), Product::kShap
   const bool sharing = kShape.whole_sm && p.plan.sharing != Sharing::none;
   if (warp == 0) {
     const Ring ring{p.plan.ring};
-    ring.init(Product::kBlockScaled ? 1 + kWarp : 1, sharing ? 2 * kConsumers : kConsumers);
+    ring.init(1, sharing ? 2 * kConsumers : kConsumers);
     if (lane_index() == 0) ring.summed().init(1);
     publish_barriers();
   }
   __syncthreads();
   if (sharing) cluster::arrive(), cluster::wait();
-  pdl::release();
 
   if (warp < kConsumers) {
     if constexpr (kShape.whole_sm) wgmma::grow_to<kShape.groups == 2 ? 232 : 160>();
@@ -72,9 +73,6 @@ __global__ void __launch_bounds__(tiled_threads(Product::kShape), Product::kShap
   } else {
     if constexpr (kShape.whole_sm) wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
     if (warp == kConsumers && elect()) feed_operands<Product>(p);
-    if constexpr (Product::kBlockScaled) {
-      if (warp == kConsumers + 1) feed_block_scales<Product>(p);
-    }
   }
 }
 

@@ -16,11 +16,15 @@ class TileOutput {
   static_assert(kTokens <= kThreads && 2 * kPairs <= kThreads);
 
  public:
-  /// Thread i loads for row i and token i.
+  /// Thread i loads for row i and token i. This part may come before the dependency wait.
   WOOTZ_DEVICE TileOutput(const TiledParams& params, Tile tile) : p(params), e(params.epilogue), tile(tile) {
     const int pair = tile.first_pair + threadIdx.x / 2 % kPairs, side = threadIdx.x % 2;
     const int64_t row = min(row_of(e.spec, pair, side), e.spec.n - 1);
     row_scale = e.row_scales ? e.row_scales[kShape.packed ? min(int64_t{2 * pair + side}, e.spec.n - 1) : row] : 1;
+  }
+
+  WOOTZ_DEVICE void load_inputs() {
+    const int64_t row = min(row_of(e.spec, tile.first_pair + threadIdx.x / 2 % kPairs, threadIdx.x % 2), e.spec.n - 1);
     bias = e.bias ? reinterpret_cast<const uint16_t*>(e.bias)[row] : 0;
     token_scale = e.load_token_scale(min(tile.first_token + static_cast<int>(threadIdx.x), p.tokens - 1));
   }
@@ -28,13 +32,9 @@ class TileOutput {
   /// Through a 16-bit tile of its own in shared memory, which the copy engine stores during the next main loop.
   WOOTZ_DEVICE void store_behind(Product& product) const {
     if (threadIdx.x == 0) await_stores();
-    share_factors();
+    share_factors(true);
     sync_some(kThreads);
-    if (e.row_scales || e.bias) {
-      product.for_each([&](int token, int pair, float& first, float& second) {
-        apply_factors(product.token + token, product.pair + pair, first, second);
-      });
-    }
+    scale_and_bias(product);
     if (e.residual) add_residual(product);
 
     // Panels of 128 bytes by kTokens.
@@ -66,69 +66,81 @@ class TileOutput {
     }
   }
 
-  /// In float32 by way of the ring's memory. Where K is split, token i goes to block i % splits, which adds the parts.
+  /// In float32 by way of the ring's memory. Where K is split, each block adds up the parts of its share of the tokens.
   WOOTZ_DEVICE void reduce_and_store(Product& product, int rank) const {
     constexpr int kPitch = kShape.sums_pitch();
     const Barrier summed = Ring{p.plan.ring}.summed();
-    const int splits = p.plan.splits, shift = __ffs(splits) - 1, part_pitch = (kTokens >> shift) * kPitch;
-    const int tokens = min(p.tokens - tile.first_token, kTokens), own_tokens = (tokens - rank + splits - 1) >> shift;
-    if (splits > 1) {
-      if (threadIdx.x == 0) summed.arrive_expecting(splits * own_tokens * kPairs * sizeof(float2));
-      cluster::arrive();
-    }
-    share_factors();
+    const int splits = p.plan.splits, tokens = min(p.tokens - tile.first_token, kTokens);
+    const int share = (tokens + splits - 1) * p.splits_reciprocal >> 16;
+    auto tokens_of = [&](int block) { return clamp(tokens - block * share, 0, share); };
+    // A block's own sums come first, and then what each of the others sends.
+    auto part_at = [&](int from, int to) {
+      return dynamic_shared_memory() + (from == to ? to * share : kTokens + (from - (from > to)) * share) * kPitch;
+    };
+    if (splits > 1) cluster::arrive();  // This block's ring is free.
+    share_factors(rank == 0);
     sync_some(kThreads);
-
-    // A thread's tokens are one of two, modulo 8.
-    SharedAddress to[2], signal[2];
-    for (int odd = 0; odd < 2; ++odd) {
-      const int token = product.token + odd;
-      to[odd] = dynamic_shared_memory() + rank * part_pitch + (token >> shift) * kPitch + product.pair * sizeof(float2);
-      if (splits == 1) continue;
-      to[odd] = cluster::remote(to[odd], token & (splits - 1));
-      signal[odd] = cluster::remote(summed.address, token & (splits - 1));
+    scale_and_bias(product);
+    const SharedAddress own = dynamic_shared_memory() + product.token * kPitch + product.pair * sizeof(float2);
+    product.for_each([&](int token, int pair, float& first, float& second) {
+      shared<float2>(own + token * kPitch + pair * sizeof(float2)) = {first, second};
+    });
+    if (splits > 1) publish_shared(), cluster::wait();
+    sync_some(kThreads);
+    if (const int to = threadIdx.x; splits > 1 && to == rank) {
+      summed.arrive_expecting((splits - 1) * tokens_of(rank) * kPitch);
+    } else if (splits > 1 && to < splits && tokens_of(to) > 0) {
+      cluster::send(cluster::remote(part_at(rank, to), to), part_at(to, to), tokens_of(to) * kPitch,
+                    cluster::remote(summed.address, to));
     }
-    auto scatter = [&](auto put) {
-      product.for_each([&](int token, int pair, float& first, float& second) {
-        const SharedAddress at = to[token % 2] + token / 8 * (8 * kPitch >> shift) + pair * sizeof(float2);
-        if (product.token + token < tokens) put(at, float2{first, second}, signal[token % 2]);
-      });
-    };
-    if (splits > 1) {
-      cluster::wait();
-      scatter([](SharedAddress at, float2 sums, SharedAddress barrier) { cluster::send(at, sums, barrier); });
-    } else {
-      scatter([](SharedAddress at, float2 sums, SharedAddress) { shared<float2>(at) = sums; });
-    }
+    __syncwarp();
 
-    // An item is four pairs of a token. Residuals are loaded a few items ahead.
-    constexpr int kTokenItems = kPairs / 4, kAhead = 4;
-    const int items = own_tokens * kTokenItems;
-    auto token_of = [&](int item) { return (item / kTokenItems << shift) + rank; };
-    auto pair_of = [&](int item) { return item % kTokenItems * 4; };
-    auto load_residual = [&](int item) {
-      const int pair = tile.first_pair + pair_of(item);
-      if (!e.residual || !whole_vectors() || item >= items || 2 * pair >= e.spec.n) return uint4{};
-      return *reinterpret_cast<const uint4*>(e.residual.row(tile.first_token + token_of(item)) + 4 * int64_t{pair});
+    // An item is four pairs of a token, and a thread takes a few at once.
+    constexpr int kTokenItems = kPairs / 4, kBatch = 2;
+    const int items = tokens_of(rank) * kTokenItems, first_token = tile.first_token + rank * share;
+    auto token_of = [&](unsigned item) -> int { return first_token + item / kTokenItems; };
+    auto pair_of = [&](unsigned item) -> int { return tile.first_pair + item % kTokenItems * 4; };
+    auto exists = [&](int item) { return item < items && 2 * pair_of(item) < e.spec.n; };
+    auto load_residuals = [&](uint4(&to)[kBatch], int item) {
+      for (int i = 0; i < kBatch; ++i, item += kThreads) {
+        const bool wanted = e.residual && whole_vectors() && exists(item);
+        to[i] = wanted ? *reinterpret_cast<const uint4*>(e.residual.row(token_of(item)) + 4 * int64_t{pair_of(item)})
+                       : uint4{};
+      }
     };
-    uint4 residuals[kAhead];
-    for (int i = 0; i < kAhead; ++i) residuals[i] = load_residual(threadIdx.x + i * kThreads);
-    splits > 1 ? summed.wait(0) : sync_some(kThreads);
+    uint4 coming[kBatch];
+    load_residuals(coming, threadIdx.x);
+    if (splits > 1) summed.wait(0), cluster::arrive();
 
 #pragma unroll 1
-    for (int item = threadIdx.x; item < items; item += kThreads) {
-      float sums[8] = {};
-      SharedAddress from = dynamic_shared_memory() + item / kTokenItems * kPitch + pair_of(item) * sizeof(float2);
+    for (int item = threadIdx.x; item < items; item += kBatch * kThreads) {
+      const auto residuals = bit_cast<std::array<uint4, kBatch>>(coming);
+      load_residuals(coming, item + kBatch * kThreads);
+      float sums[kBatch][8] = {};
 #pragma unroll 2
-      for (int part = 0; part < splits; ++part, from += part_pitch) {
-        const auto values = bit_cast<std::array<float, 8>>(std::array{shared<float4>(from), shared<float4>(from + 16)});
-        for (int i = 0; i < 8; ++i) sums[i] += values[i];
+      for (int from = 0; from < splits; ++from) {
+        for (int i = 0; i < kBatch; ++i) {
+          const unsigned one = min(item + i * kThreads, items - 1);
+          const SharedAddress at = part_at(from, rank) + one / kTokenItems * kPitch + one % kTokenItems * 32;
+          const auto values = bit_cast<std::array<float, 8>>(std::array{shared<float4>(at), shared<float4>(at + 16)});
+          for (int j = 0; j < 8; ++j) sums[i][j] += values[j];
+        }
       }
-      for (int i = 0; i < 4; ++i) apply_factors(token_of(item), pair_of(item) + i, sums[2 * i], sums[2 * i + 1]);
-      store_pairs(tile.first_token + token_of(item), tile.first_pair + pair_of(item), sums, residuals[0]);
-      for (int i = 1; i < kAhead; ++i) residuals[i - 1] = residuals[i];
-      residuals[kAhead - 1] = load_residual(item + kAhead * kThreads);
+      auto store_with = [&](auto store) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (const int one = item + i * kThreads; exists(one))
+            store(token_of(one), pair_of(one), sums[i], residuals[i]);
+        }
+      };
+      if (whole_vectors()) {
+        store_with([&](int token, int pair, float(&v)[8], uint4 residual) { store_vector(token, pair, v, residual); });
+      } else {
+        store_with([&](int token, int pair, float(&v)[8], uint4) { store_pairs(token, pair, v); });
+      }
     }
+    __syncwarp();
+    if (splits > 1) cluster::wait();  // Until then, the others may be reading this block's sums.
   }
 
  private:
@@ -138,16 +150,20 @@ class TileOutput {
   }
   WOOTZ_DEVICE SharedAddress token_factor(int token) const { return row_factors(2 * kPairs) + 4 * token; }
 
-  WOOTZ_DEVICE void share_factors() const {
+  WOOTZ_DEVICE void share_factors(bool biased) const {
     if (threadIdx.x < 2 * kPairs)
-      shared<float2>(row_factors(threadIdx.x)) = {row_scale * Product::kFactor, e.widen(bias)};
+      shared<float2>(row_factors(threadIdx.x)) = {row_scale * Product::kFactor, biased ? e.widen(bias) : 0};
     if (threadIdx.x < kTokens) shared<float>(token_factor(threadIdx.x)) = token_scale;
   }
 
-  WOOTZ_DEVICE void apply_factors(int token, int pair, float& first, float& second) const {
-    const float4 rows = shared<float4>(row_factors(2 * pair));
-    const float scale = shared<float>(token_factor(token));
-    first = first * (rows.x * scale) + rows.y, second = second * (rows.z * scale) + rows.w;
+  WOOTZ_DEVICE void scale_and_bias(Product& product) const {
+    if (!e.row_scales && !e.token_scales && !e.bias) return;
+    const SharedAddress rows_at = row_factors(2 * product.pair), tokens_at = token_factor(product.token);
+    product.for_each([&](int token, int pair, float& first, float& second) {
+      const float4 rows = shared<float4>(rows_at + 16 * pair);
+      const float scale = shared<float>(tokens_at + 4 * token);
+      first = first * scale * rows.x + rows.y, second = second * scale * rows.z + rows.w;
+    });
   }
 
   WOOTZ_DEVICE uint32_t narrow(float low, float high) const {
@@ -167,17 +183,18 @@ class TileOutput {
 
   WOOTZ_DEVICE bool whole_vectors() const { return p.vectors && !e.activates(); }
 
-  /// Four pairs, scaled and biased. `residual` is theirs if `whole_vectors`.
-  WOOTZ_DEVICE void store_pairs(int token, int pair, float (&sums)[8], uint4 residual) const {
-    if (2 * pair >= e.spec.n) return;
+  WOOTZ_DEVICE void store_vector(int token, int pair, const float (&sums)[8], uint4 residual) const {
+    auto both = [&](int i, uint32_t added) {
+      return e.residual ? narrow(sums[i] + e.widen(added), sums[i + 1] + e.widen(added >> 16))
+                        : narrow(sums[i], sums[i + 1]);
+    };
+    *reinterpret_cast<uint4*>(e.out.row(token) + 4 * int64_t{pair}) = {both(0, residual.x), both(2, residual.y),
+                                                                       both(4, residual.z), both(6, residual.w)};
+  }
+
+  WOOTZ_DEVICE void store_pairs(int token, int pair, float (&sums)[8]) const {
     char* row = e.out.row(token);
-    if (whole_vectors()) {
-      auto both = [&](int i, uint32_t added) {
-        return narrow(sums[i] + e.widen(added), sums[i + 1] + e.widen(added >> 16));
-      };
-      *reinterpret_cast<uint4*>(row + 4 * int64_t{pair}) = {both(0, residual.x), both(2, residual.y),
-                                                            both(4, residual.z), both(6, residual.w)};
-    } else if (p.vectors && !e.residual) {
+    if (p.vectors && !e.residual) {
       with_fused_gate(e.activation, [&](auto gate) {
         for (int i = 0; i < 4; ++i) sums[i] = gate(sums[2 * i], sums[2 * i + 1]);
       });

@@ -14,8 +14,9 @@ struct TiledParams {
   Epilogue epilogue;
   BlockScales scales;
   int tokens, chunks;
-  int stage_fill;  ///< The bytes that the copy engine brings to a stage.
-  bool vectors;    ///< `vector_output`.
+  int stage_fill;         ///< The bytes of operands that the copy engine brings to a stage.
+  int splits_reciprocal;  ///< Times 2^16, rounded up.
+  bool vectors;           ///< `vector_output`.
 
   TiledParams(const LinearArgs& args, const TilePlan& plan, const TileShape& shape);
 };
@@ -30,12 +31,13 @@ class TileWalk {
   static constexpr TileShape kShape = Product::kShape;
 
  public:
-  WOOTZ_DEVICE explicit TileWalk(const TiledParams& p) : plan_(p.plan), index_(blockIdx.x / p.plan.cluster()) {}
+  WOOTZ_DEVICE explicit TileWalk(const TiledParams& p)
+      : plan_(p.plan), index_(blockIdx.x / p.plan.cluster()), rank_(blockIdx.x - index_ * p.plan.cluster()) {}
 
-  WOOTZ_DEVICE int rank() const { return blockIdx.x & (plan_.cluster() - 1); }
+  WOOTZ_DEVICE int rank() const { return rank_; }
 
   WOOTZ_DEVICE ChunkRange chunks(int all) const {
-    const int stages = ceil_div(all, kShape.depth()), part = rank() & (plan_.splits - 1);
+    const int stages = ceil_div(all, kShape.depth()), part = plan_.splits > 1 ? rank_ : 0;
     return {stages * part / plan_.splits * kShape.depth(), stages * (part + 1) / plan_.splits * kShape.depth(),
             kShape.depth()};
   }
@@ -62,6 +64,7 @@ class TileWalk {
  private:
   const TilePlan& plan_;
   int index_;
+  const int rank_;
 };
 
 }  // namespace wootz

@@ -20,13 +20,14 @@ struct TileShape {
   constexpr int rows() const { return packed ? 64 * groups * slabs : width; }
   constexpr int strips() const { return rows() / kStripRows; }
 
-  /// The chunks in a stage, which holds [depth][tokens] lines of x, the weights, and any block scales.
+  /// The chunks in a stage, which holds [depth][tokens] lines of x, the weights, and any scales of x.
   constexpr int depth() const { return packed && slabs == 1 ? 2 : 1; }
   constexpr int x_bytes() const { return depth() * tokens() * kRowBytes; }
   constexpr int weight_bytes() const {
     return depth() * (packed ? strips() * int{sizeof(nvfp4::Chunk)} : rows() * kRowBytes);
   }
-  constexpr int scale_bytes() const { return (tokens() + 2 * strips()) * 4; }
+  /// Each side of so many rows must have one block scale.
+  constexpr int scale_rows() const { return rows() & -rows(); }
 
   /// A token's float32 sums, padded against bank conflicts.
   constexpr int sums_pitch() const { return 4 * rows() + (packed ? 16 : 32); }
@@ -56,14 +57,17 @@ struct TilePlan {
 
   RingLayout ring;
   int l2_stages;
+  int release_chunks;  ///< The next kernel may start when so many are still to be requested.
+  int weights_offset;  ///< In a stage. With few tokens the lines of x end early, and the product reads weights in their
+                       ///< place.
   int out_offset, factors_offset;  ///< In shared memory.
   double cycles;                   ///< The cost model's estimate.
 
   WOOTZ_INLINE int cluster() const { return sharing == Sharing::none ? splits : 2; }
 };
 
-/// The ways to divide a shape's tiles: K whole, or split in 2, 4 or 8; or else persistent, with each `Sharing`.
-inline constexpr int kModesPerShape = 7;
+/// The ways to divide a shape's tiles: K in 1 to 8 parts, or else persistent, with each `Sharing`.
+inline constexpr int kMaxSplits = 8, kModesPerShape = kMaxSplits + 3;
 
 /// Whether the results can be written 16 bytes at a time.
 bool vector_output(const LinearArgs& args);

@@ -3,7 +3,7 @@
 
 #include "device/ring.cuh"
 #include "device/wgmma.cuh"
-#include "ops/linear/tiled/plan.h"
+#include "ops/linear/tiled/params.cuh"
 #include "ops/linear/unpack.cuh"
 
 namespace wootz {
@@ -19,10 +19,16 @@ class RowMajorProduct {
   static constexpr bool kBlockScaled = kScaled;
   static constexpr float kFactor = 1;
 
-  WOOTZ_DEVICE explicit RowMajorProduct(int warp)
-      : slab_token_(warp / wgmma::kWarps * kSlabs * wgmma::kRows),
+  /// Before the dependency wait.
+  WOOTZ_DEVICE RowMajorProduct(const TiledParams& params, Tile tile, ChunkRange chunks, int warp)
+      : p_(params),
+        first_pair_(tile.first_pair),
+        first_chunk_(chunks.first),
+        slab_token_(warp / wgmma::kWarps * kSlabs * wgmma::kRows),
         token(slab_token_ + warp % wgmma::kWarps * 16 + lane_index() / 4),
-        pair(lane_index() % 4) {}
+        pair(lane_index() % 4) {
+    if constexpr (kScaled) load_row_scales(0);
+  }
 
   /// `release(slot)` hands a stage back.
   template <class Release>
@@ -48,13 +54,23 @@ class RowMajorProduct {
   }
 
  private:
-  static constexpr int kSlabs = kShape.slabs, kSums = kShape.width / 2, kStrips = kShape.strips();
-  static constexpr int kWeightsAt = kShape.x_bytes(), kScalesAt = kWeightsAt + kShape.weight_bytes();
+  static constexpr int kSlabs = kShape.slabs, kSums = kShape.width / 2;
+  static constexpr int kUnits = kShape.rows() / kShape.scale_rows();
+
+  /// A warp holds the weight's scales for 32 chunks at a time, one in each lane.
+  WOOTZ_DEVICE void load_row_scales(int done) {
+    const int chunk = min(first_chunk_ + done + lane_index(), p_.chunks - 1);
+    const WeightSpec& spec = p_.epilogue.spec;
+    for (int i = 0; i < 2 * kUnits; ++i) {
+      const int64_t row = row_of(spec, first_pair_ + i / 2 * (kShape.scale_rows() / 2), i % 2);
+      lane_scales_[i] = p_.scales.of_row(min(row, spec.n - 1))[chunk];
+    }
+  }
 
   template <bool kAdd>
   WOOTZ_DEVICE void issue(float (&sums)[kSums], SharedAddress stage, int slab) const {
     const wgmma::Operand x = wgmma::Operand(stage) + (slab_token_ + slab * wgmma::kRows) * kRowBytes;
-    const wgmma::Operand weights = wgmma::Operand(stage) + kWeightsAt;
+    const wgmma::Operand weights = wgmma::Operand(stage) + p_.plan.weights_offset;
     wgmma::multiply<T, kAdd>(sums, x, weights);
 #pragma unroll
     for (int at = wgmma::kDepthBytes; at < kRowBytes; at += wgmma::kDepthBytes)
@@ -86,11 +102,26 @@ class RowMajorProduct {
   /// way. Meanwhile they serve another warpgroup.
   template <class Release>
   WOOTZ_DEVICE void multiply_fp8(const Ring& ring, RingCursor& at, int stages, Release release) {
-    float partial[kSums];
-#pragma unroll 1
-    for (; stages > 0; --stages, ring.advance(at)) {
-      const SharedAddress stage = ring.stage(at.slot);
+    const int x_scales_at = p_.plan.weights_offset + kShape.weight_bytes() + 4 * token;
+    float partial[kSums], row_scales[2 * kUnits], x_scales[2 * kSlabs];
+    for (float& scale : x_scales) scale = 1;
+    SharedAddress stage;
+    // A warpgroup has only the other's turn for its additions, so it does all else during its own products.
+    auto prepare = [&](int done) {
+      stage = ring.stage(at.slot);
+      if constexpr (kScaled) {
+        for (int i = 0; i < 2 * kUnits; ++i) row_scales[i] = __shfl_sync(~0U, lane_scales_[i], done);
+        if (done % kWarp == kWarp - 1) load_row_scales(done + 1);
+      }
       ring.filled(at.slot).wait(at.parity);
+      if (!kScaled || !p_.scales.x) return;
+      const SharedAddress own = stage + x_scales_at;
+      for (int i = 0; i < 2 * kSlabs; ++i) x_scales[i] = shared<float>(own + 4 * (i / 2 * wgmma::kRows + i % 2 * 8));
+    };
+    prepare(0);
+#pragma unroll 1
+    for (int done = 1; done <= stages; ++done) {
+      const int slot = at.slot;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         wgmma::hold(partial);
@@ -98,23 +129,27 @@ class RowMajorProduct {
         issue<false>(partial, stage, slab);
         wgmma::commit();
 
-        float scales[kStrips][4];
-        for (int i = 0; kScaled && i < 2 * kStrips; ++i) {
-          const float x = shared<float>(stage + kScalesAt + 4 * (token + slab * wgmma::kRows + i % 2 * 8));
-          const float2 sides = shared<float2>(stage + kScalesAt + 4 * kShape.tokens() + i / 2 * 8);
-          scales[i / 2][i % 2 * 2] = x * sides.x, scales[i / 2][i % 2 * 2 + 1] = x * sides.y;
+        float scales[kUnits][4];
+        for (int i = 0; kScaled && i < 4 * kUnits; ++i)
+          scales[i / 4][i % 4] = x_scales[2 * slab + i / 2 % 2] * row_scales[i / 4 * 2 + i % 2];
+        if (slab == kSlabs - 1) {
+          ring.advance(at);
+          if (done < stages) prepare(done);
         }
         wgmma::wait<0>();
         wgmma::hold(partial);
-        if (slab == kSlabs - 1) release(at.slot);
+        if (slab == kSlabs - 1) release(slot);
 #pragma unroll
-        for (int i = 0; i < kSums; ++i) sums_[slab][i] += kScaled ? partial[i] * scales[i / 16][i % 4] : partial[i];
+        for (int i = 0; i < kSums; ++i)
+          sums_[slab][i] += kScaled ? partial[i] * scales[i / (kSums / kUnits)][i % 4] : partial[i];
       }
     }
   }
 
   float sums_[kSlabs][kSums] = {};
-  const int slab_token_;
+  float lane_scales_[2 * kUnits];
+  const TiledParams& p_;
+  const int first_pair_, first_chunk_, slab_token_;
 
  public:
   const int token, pair;
@@ -128,7 +163,7 @@ class PackedProduct {
   static constexpr bool kBlockScaled = false;
   static constexpr float kFactor = nvfp4::kUnpackedScale;
 
-  WOOTZ_DEVICE explicit PackedProduct(int warp)
+  WOOTZ_DEVICE PackedProduct(const TiledParams&, Tile, ChunkRange, int warp)
       : token(lane_index() % 4 * 2), pair(warp * kSlabs * 8 + lane_index() / 4), first_tile_(warp * kSlabs) {}
 
   /// A stage is two turns, of a chunk or a slab each. One is unpacked while the other is multiplied.
@@ -139,23 +174,30 @@ class PackedProduct {
     const int codes_at = strip_at + nvfp4::codes_offset(first_tile_ % 2 * 8 + lane_index() % 8, lane_index() / 8);
     const int scales_at = strip_at + offsetof(nvfp4::Chunk, scales) + lane_index() / 4 * 16;
 
+    uint4 codes, scales;
+    auto load = [&](int turn) {
+      const SharedAddress chunk = ring.stage(at.slot) + turn % kDepth * sizeof(nvfp4::Chunk);
+      if (turn == 0) ring.filled(at.slot).wait(at.parity);
+      codes = load_matrices(chunk + codes_at + nvfp4::codes_offset(8 * (turn % kSlabs), 0));
+      if (turn < kDepth) scales = shared<uint4>(chunk + scales_at);
+    };
+
     for (auto& sums : sums_) wgmma::hold(sums);
     int previous = -1;
+    load(0);
 #pragma unroll 1
-    for (; stages > 0; --stages, ring.advance(at)) {
-      const SharedAddress stage = ring.stage(at.slot);
-      ring.filled(at.slot).wait(at.parity);
+    while (stages-- > 0) {
+      const int slot = at.slot;
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
-        const int slab = turn % kSlabs, chunk = turn % kDepth, chunk_at = chunk * sizeof(nvfp4::Chunk);
-        const uint4 codes = load_matrices(stage + codes_at + chunk_at + nvfp4::codes_offset(8 * slab, 0));
-        const uint4 scales = shared<uint4>(stage + scales_at + chunk_at);
-        const int tile = kSlabs == 2 ? slab : first_tile_ % 2;
+        const int slab = turn % kSlabs, tile = kSlabs == 2 ? slab : first_tile_ % 2;
         uint4 a[kLineSteps] = {unpack(codes.x, scales.x, tile), unpack(codes.y, scales.y, tile),
                                unpack(codes.z, scales.z, tile), unpack(codes.w, scales.w, tile)};
         for (uint4& step : a) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
+        if (turn == 1) ring.advance(at);
+        if (turn == 0 || stages > 0) load(1 - turn);
 
-        const wgmma::Operand x = wgmma::Operand(stage) + chunk * kShape.tokens() * kRowBytes;
+        const wgmma::Operand x = wgmma::Operand(ring.stage(slot)) + turn % kDepth * kShape.tokens() * kRowBytes;
         wgmma::begin();
 #pragma unroll
         for (int step = 0; step < kLineSteps; ++step)
@@ -164,7 +206,7 @@ class PackedProduct {
         wgmma::wait<1>();
         if (turn == 0 && previous >= 0) release(previous);
       }
-      previous = at.slot;
+      previous = slot;
     }
     wgmma::wait<0>();
     for (auto& sums : sums_) wgmma::hold(sums);

@@ -36,6 +36,7 @@ TiledParams::TiledParams(const LinearArgs& args, const TilePlan& plan, const Til
       scales(args),
       tokens(static_cast<int>(args.x.shape[0])),
       chunks(static_cast<int>(chunks_of(args.spec))),
+      splits_reciprocal(ceil_div(1 << 16, plan.splits)),
       vectors(vector_output(args)) {
   // What a stage holds past the last token only reaches sums that are dropped.
   const int copied = plan.sharing == Sharing::x ? shape.tokens() : std::min(tokens, shape.tokens());
