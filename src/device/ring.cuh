@@ -16,6 +16,10 @@ struct RingCursor {
 /// The chunks that pass through the ring, `step` to a stage.
 struct ChunkRange {
   int first, end, step;
+
+  // When the next kernel may start, if that is with at most `left` chunks still to be requested.
+  WOOTZ_DEVICE bool releases_at_once(int left) const { return end - first <= left; }
+  WOOTZ_DEVICE bool releases_at(int chunk, int left) const { return end - chunk > left && end - chunk - step <= left; }
 };
 
 struct Ring {

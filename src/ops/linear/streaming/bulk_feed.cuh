@@ -78,7 +78,7 @@ class BulkFeed {
   WOOTZ_DEVICE void run(const Tiling& tiling, const BlockSpan& span, int) const {
     const Ring ring{tiling.ring};
     auto copy_weights = [&](int slot, int chunk) {
-      if (span.chunks.end - chunk - tiling.depth <= tiling.release_chunks) pdl::release();
+      if (span.chunks.releases_at(chunk, tiling.release_chunks)) pdl::release();
       const int chunks = Source::chunks_copied(span.chunks_from(chunk), tiling.depth);
       ring.filled(slot).arrive_expecting(span.strips * chunks * kChunkBytes + tiling.scales_offset - tiling.x_offset);
 #pragma unroll 1

@@ -22,7 +22,9 @@ struct StreamingParams {
   Tiling tiling;
   Epilogue epilogue;
   BlockScales scales;
-  int tokens, token_blocks, strips, chunks;
+  int tokens, token_blocks, chunks;
+  int cluster_shift;                 ///< Sizes are powers of two, and a division would delay the first loads.
+  int fewest_strips, fuller_groups;  ///< The first so many groups have one more.
 };
 
 /// One block's work, and the steps that its warps take.
@@ -39,19 +41,18 @@ class StreamingBlock {
       : p(params),
         tiling(params.tiling),
         ring{params.tiling.ring},
-        blocks(Feed::kBulk ? tiling.cluster : 1),
-        rank(blockIdx.x % blocks),
-        strip_share(kStripPairs / blocks) {
+        shift(Feed::kBulk ? p.cluster_shift : 0),
+        rank(blockIdx.x & ((1 << shift) - 1)),
+        strip_share(kStripPairs >> shift) {
     // Neighbours in the grid share their weights through L2.
-    const int tile = blockIdx.x / blocks, group = kFew ? tile : tile / p.token_blocks;
+    const int tile = blockIdx.x >> shift, group = kFew ? tile : tile / p.token_blocks;
     span.first_token = kFew ? 0 : tile % p.token_blocks * tiling.block_tokens;
     span.tokens = min(p.tokens - span.first_token, tiling.block_tokens);
 
-    const int fewest = p.strips / tiling.groups, extra = p.strips % tiling.groups;
-    span.first_strip = group * fewest + min(group, extra);
-    span.strips = fewest + (group < extra);
+    span.first_strip = group * p.fewest_strips + min(group, p.fuller_groups);
+    span.strips = p.fewest_strips + (group < p.fuller_groups);
 
-    const int share = ceil_div(p.chunks, blocks);
+    const int share = (p.chunks + (1 << shift) - 1) >> shift;
     span.chunks = {rank * share, min((rank + 1) * share, p.chunks), tiling.depth};
   }
 
@@ -60,7 +61,7 @@ class StreamingBlock {
     if (warp == 0) init_barriers();
     __syncthreads();
     if (clustered()) cluster::arrive();
-    if (!Feed::kBulk || span.chunks.end - span.chunks.first <= tiling.release_chunks) pdl::release();
+    if (!Feed::kBulk || span.chunks.releases_at_once(tiling.release_chunks)) pdl::release();
     if (warp < consumers()) return consume(warp);
     if (block_scaled() && warp == consumers() + Feed::kThreads / kWarp) {
       feed_scales(p.scales, p.epilogue.spec, tiling, span);
@@ -71,12 +72,13 @@ class StreamingBlock {
   }
 
  private:
-  WOOTZ_DEVICE bool clustered() const { return blocks > 1; }
+  WOOTZ_DEVICE int share_of(unsigned pair) const { return (pair << shift) / kStripPairs; }
+  WOOTZ_DEVICE bool clustered() const { return shift > 0; }
   WOOTZ_DEVICE bool block_scaled() const { return Format::kFp8 && p.scales; }
   WOOTZ_DEVICE int consumers() const { return tiling.row_warps * tiling.k_warps; }
 
   // Partial sums are float2[parts][tokens][own pairs], with a part from each warp of the cluster that shares a strip.
-  WOOTZ_DEVICE int parts() const { return blocks * tiling.k_warps; }
+  WOOTZ_DEVICE int parts() const { return tiling.k_warps << shift; }
   WOOTZ_DEVICE int token_pitch() const { return span.strips * strip_share * sizeof(float2); }
   WOOTZ_DEVICE int part_pitch() const { return span.tokens * token_pitch(); }
 
@@ -102,11 +104,11 @@ class StreamingBlock {
     SharedAddress send_to[2], signal[2];
     for (int tile = 0; tile < 2; ++tile) {
       const int pair = 8 * tile + lane_index() / 4;
-      send_to[tile] =
-          partial_sum(rank * tiling.k_warps + k_warp, lane_index() % 4 * 2, strip * strip_share + pair % strip_share);
+      send_to[tile] = partial_sum(rank * tiling.k_warps + k_warp, lane_index() % 4 * 2,
+                                  strip * strip_share + (pair & (strip_share - 1)));
       if (clustered()) {
-        send_to[tile] = cluster::remote(send_to[tile], pair / strip_share);
-        signal[tile] = cluster::remote(ring.summed().address, pair / strip_share);
+        send_to[tile] = cluster::remote(send_to[tile], share_of(pair));
+        signal[tile] = cluster::remote(ring.summed().address, share_of(pair));
       }
       pin(send_to[tile]);
     }
@@ -114,13 +116,15 @@ class StreamingBlock {
     // In the epilogue a thread has one row pair, and every `token_step`th token.
     const int own_pairs = span.strips * strip_share, own_pair = threadIdx.x % own_pairs;
     const int pair =
-        (span.first_strip + own_pair / strip_share) * kStripPairs + rank * strip_share + own_pair % strip_share;
+        (span.first_strip + share_of(own_pair)) * kStripPairs + rank * strip_share + (own_pair & (strip_share - 1));
     const int token_step = consumers() * kWarp / own_pairs;
     int token = threadIdx.x < token_step * own_pairs ? threadIdx.x / own_pairs : span.tokens;
     auto columns = p.epilogue.columns_of(pair);
     SharedAddress gather_from = partial_sum(0, token, own_pair);
     char* out = p.epilogue.out.row(span.first_token + token);
-    const auto row_scales = p.epilogue.load_row_scales(pair);
+    auto row_scales = Format::kFp8 ? p.epilogue.load_row_scales(pair) : Epilogue::Pair{1, 1};
+    if constexpr (Format::kPacked)
+      row_scales = bit_cast<Epilogue::Pair>(float2(reinterpret_cast<const float2*>(p.epilogue.row_scales)[pair]));
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
 
     if (clustered()) cluster::wait();
@@ -262,8 +266,8 @@ class StreamingBlock {
   const StreamingParams<Feed>& p;
   const Tiling& tiling;
   const Ring ring;
-  const int blocks, rank;  ///< Of the cluster.
-  const int strip_share;   ///< Each of them finishes so many pairs of every strip.
+  const int shift, rank;  ///< In a cluster of 2^shift blocks.
+  const int strip_share;  ///< Each of them finishes so many pairs of every strip.
   BlockSpan span;
 };
 
@@ -283,8 +287,10 @@ void launch_streaming(Context& context, const LinearArgs& args, const Tiling& ti
                                      .scales = BlockScales(args),
                                      .tokens = tokens,
                                      .token_blocks = token_blocks,
-                                     .strips = static_cast<int>(strips_of(args.spec)),
-                                     .chunks = static_cast<int>(chunks_of(args.spec))};
+                                     .chunks = static_cast<int>(chunks_of(args.spec)),
+                                     .cluster_shift = std::countr_zero(static_cast<unsigned>(tiling.cluster)),
+                                     .fewest_strips = static_cast<int>(strips_of(args.spec) / tiling.groups),
+                                     .fuller_groups = static_cast<int>(strips_of(args.spec) % tiling.groups)};
   const Grid grid{.blocks = int64_t{token_blocks} * tiling.groups * tiling.cluster,
                   .threads = (tiling.row_warps * tiling.k_warps + (params.scales ? 1 : 0)) * kWarp + Feed::kThreads,
                   .shared_memory = tiling.ring.shared_memory(),

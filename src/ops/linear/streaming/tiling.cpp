@@ -35,7 +35,7 @@ Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget)
   const int block_bytes = t.row_warps * chunk_bytes(packed);
   const bool is_short = !packed && needed * t.depth * block_bytes <= 2 * (budget + kL2Bytes);
   t.release_chunks = is_short ? kL2Bytes / block_bytes : INT_MAX;
-  t.l2_stages = (kL2Bytes + t.x_offset / 2) / t.x_offset;
+  t.l2_stages = (kL2Bytes + (packed ? 0 : t.x_offset / 2)) / t.x_offset;
   return t;
 }
 

@@ -15,7 +15,7 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
   const bool at_rest = p.epilogue.spec.format != WeightFormat::plain;
   TileWalk<Product> walk(p);
   const ChunkRange chunks = walk.chunks(p.chunks);
-  if (chunks.end - chunks.first <= p.plan.release_chunks) pdl::release();
+  if (chunks.releases_at_once(p.plan.release_chunks)) pdl::release();
   Tile tile = walk.tile();
 
   auto scale_bytes = [&] {
@@ -28,7 +28,7 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
   };
   auto copy_weights = [&](int slot, int chunk) {
     const SharedAddress to = ring.stage(slot) + p.plan.weights_offset;
-    if (chunks.end - chunk - chunks.step <= p.plan.release_chunks) pdl::release();
+    if (chunks.releases_at(chunk, p.plan.release_chunks)) pdl::release();
     ring.filled(slot).arrive_expecting(p.stage_fill + scale_bytes());
     if (sharing != Sharing::weights)
       return p.weights.copy(to, corner(tile.first_pair, chunk), ring.filled(slot), eviction);

@@ -35,16 +35,18 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   TileWalk<Product> walk(p);
   const ChunkRange chunks = walk.chunks(p.chunks);
   RingCursor at;
-  do {
-    const Tile tile = walk.tile();
+  Tile tile = walk.tile();
+  Product product(p, chunks, warp);
+  product.approach(tile);
+  for (bool more = true; more;) {
     TileOutput<Product> output(p, tile);
-    Product product(p, tile, chunks, warp);
     pdl::wait();
     output.load_inputs();
     product.multiply(ring, at, (chunks.end - chunks.first) / chunks.step, release);
     if (!kWhole || !p.plan.persistent) return output.reduce_and_store(product, walk.rank());
+    if ((more = walk.next())) product.approach(tile = walk.tile());
     if constexpr (kWhole) output.store_behind(product);
-  } while (walk.next());
+  }
 
   if (threadIdx.x == 0) await_stores();
   __syncwarp();

@@ -37,24 +37,34 @@ class TileOutput {
     scale_and_bias(product);
     if (e.residual) add_residual(product);
 
-    // Panels of 128 bytes by kTokens.
+    // Panels of 128 bytes by kTokens. A thread's own part of an address is added last, so the rest folds into
+    // constants.
     const SharedAddress staging = dynamic_shared_memory() + p.plan.out_offset;
-    auto place = [&](int token, int byte) {
-      return staging + byte / kRowBytes * kTokens * kRowBytes + swizzled(product.token + token, byte / 16 % 8) +
-             byte % 16;
+    auto stage_as = [&]<class Unit>(auto unit_of) {
+      const unsigned own_byte = product.pair * sizeof(Unit);
+      SharedAddress own[2];
+      for (int odd = 0; odd < 2; ++odd) {
+        own[odd] = staging + own_byte / kRowBytes * kTokens * kRowBytes +
+                   swizzled(product.token + odd, own_byte / 16 % 8) + own_byte % 16;
+      }
+      // That byte and those that are added to it have no bits in common.
+      product.for_each([&](int token, int pair, float& first, float& second) {
+        const int byte = pair * sizeof(Unit);
+        shared<Unit>((own[token % 2] ^ byte % kRowBytes) + (byte / kRowBytes * kTokens + token / 8 * 8) * kRowBytes) =
+            unit_of(first, second);
+      });
     };
-    const unsigned own_pair = product.pair;
     if (e.activates()) {
       with_fused_gate(e.activation, [&](auto gate) {
         product.for_each([&](int, int, float& first, float& second) { first = gate(first, second); });
       });
-      product.for_each([&](int token, int pair, float& first, float&) {
-        shared<uint16_t>(place(token, 2 * (own_pair + pair))) = narrow(first, 0);
-      });
+      stage_as.template operator()<uint16_t>([&](float first, float) { return narrow(first, 0); });
+    } else if (e.out_dtype == DType::float16) {
+      stage_as.template operator()<uint32_t>(
+          [](float first, float second) { return make_pair<Float16>(first, second); });
     } else {
-      product.for_each([&](int token, int pair, float& first, float& second) {
-        shared<uint32_t>(place(token, 4 * (own_pair + pair))) = narrow(first, second);
-      });
+      stage_as.template operator()<uint32_t>(
+          [](float first, float second) { return make_pair<BFloat16>(first, second); });
     }
     publish_shared();
     sync_some(kThreads);

@@ -82,6 +82,13 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   return main + rounds * store + (shape.whole_sm || waves > 1 ? 3800 : 1400);
 }
 
+/// Rules out what the cost model was not fitted to: tiles of mostly padding, and splits that overfill the card.
+bool plausible(const TilePlan& plan, const TileShape& shape, int64_t tokens, const DeviceInfo& device) {
+  if (shape.tokens() > 64 && shape.tokens() >= 2 * tokens) return false;
+  if (plan.sharing != Sharing::none) return tokens > (plan.sharing == Sharing::x ? 96 : shape.tokens());
+  return plan.splits == 1 || plan.blocks <= device.sms * (shape.whole_sm || plan.splits > 3 ? 1 : 2);
+}
+
 std::optional<TilePlan> candidate(int variant, const TileShape& shape, const LinearArgs& args,
                                   const DeviceInfo& device) {
   const int mode = variant % kModesPerShape;
@@ -127,7 +134,8 @@ TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t va
   for (int i = 0; i < std::ssize(shapes) * kModesPerShape; ++i) {
     if (variant && variant != i + 1) continue;
     const auto plan = candidate(i, shapes[i / kModesPerShape], args, device);
-    if (plan && (!best || plan->cycles < best->cycles)) best = plan;
+    if (!plan || (!variant && !plausible(*plan, shapes[plan->shape], args.x.shape[0], device))) continue;
+    if (!best || plan->cycles < best->cycles) best = plan;
   }
   if (!best)
     fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");

@@ -11,6 +11,12 @@ namespace wootz {
 /// The instructions in a line of 128 bytes.
 inline constexpr int kLineSteps = kRowBytes / wgmma::kDepthBytes;
 
+template <int kSlabs, int kSums>
+WOOTZ_DEVICE void clear(float (&sums)[kSlabs][kSums]) {
+#pragma unroll
+  for (int i = 0; i < kSlabs * kSums; ++i) sums[i / kSums][i % kSums] = 0;
+}
+
 /// 16-bit or FP8 operands, both read from shared memory. The weight's rows lie there by pairs.
 template <class T, int kIndex, bool kScaled = false>
 class RowMajorProduct {
@@ -19,20 +25,24 @@ class RowMajorProduct {
   static constexpr bool kBlockScaled = kScaled;
   static constexpr float kFactor = 1;
 
-  /// Before the dependency wait.
-  WOOTZ_DEVICE RowMajorProduct(const TiledParams& params, Tile tile, ChunkRange chunks, int warp)
+  WOOTZ_DEVICE RowMajorProduct(const TiledParams& params, ChunkRange chunks, int warp)
       : p_(params),
-        first_pair_(tile.first_pair),
+
         first_chunk_(chunks.first),
         slab_token_(warp / wgmma::kWarps * kSlabs * wgmma::kRows),
         token(slab_token_ + warp % wgmma::kWarps * 16 + lane_index() / 4),
-        pair(lane_index() % 4) {
+        pair(lane_index() % 4) {}
+
+  /// Starts to load what the next tile needs of the weight. That may come before the dependency wait.
+  WOOTZ_DEVICE void approach(Tile tile) {
+    first_pair_ = tile.first_pair;
     if constexpr (kScaled) load_row_scales(0);
   }
 
   /// `release(slot)` hands a stage back.
   template <class Release>
   WOOTZ_DEVICE void multiply(const Ring& ring, RingCursor& at, int stages, Release release) {
+    clear(sums_);
     if constexpr (sizeof(T) == 1) {
       multiply_fp8(ring, at, stages, release);
     } else {
@@ -146,10 +156,11 @@ class RowMajorProduct {
     }
   }
 
-  float sums_[kSlabs][kSums] = {};
+  float sums_[kSlabs][kSums];
   float lane_scales_[2 * kUnits];
   const TiledParams& p_;
-  const int first_pair_, first_chunk_, slab_token_;
+  int first_pair_;
+  const int first_chunk_, slab_token_;
 
  public:
   const int token, pair;
@@ -163,8 +174,10 @@ class PackedProduct {
   static constexpr bool kBlockScaled = false;
   static constexpr float kFactor = nvfp4::kUnpackedScale;
 
-  WOOTZ_DEVICE PackedProduct(const TiledParams&, Tile, ChunkRange, int warp)
+  WOOTZ_DEVICE PackedProduct(const TiledParams&, ChunkRange, int warp)
       : token(lane_index() % 4 * 2), pair(warp * kSlabs * 8 + lane_index() / 4), first_tile_(warp * kSlabs) {}
+
+  WOOTZ_DEVICE static void approach(Tile) {}
 
   /// A stage is two turns, of a chunk or a slab each. One is unpacked while the other is multiplied.
   template <class Release>
@@ -174,6 +187,7 @@ class PackedProduct {
     const int codes_at = strip_at + nvfp4::codes_offset(first_tile_ % 2 * 8 + lane_index() % 8, lane_index() / 8);
     const int scales_at = strip_at + offsetof(nvfp4::Chunk, scales) + lane_index() / 4 * 16;
 
+    clear(sums_);
     uint4 codes, scales;
     auto load = [&](int turn) {
       const SharedAddress chunk = ring.stage(at.slot) + turn % kDepth * sizeof(nvfp4::Chunk);
@@ -237,7 +251,7 @@ class PackedProduct {
             nvfp4::scaled_field<T, 0>(word, 1, scales), nvfp4::scaled_field<T, 1>(word, 1, scales)};
   }
 
-  float sums_[kSlabs][kSums] = {};
+  float sums_[kSlabs][kSums];
   const int first_tile_;
 };
 

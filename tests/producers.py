@@ -1,0 +1,108 @@
+"""Quantised checkpoints written by the libraries that people make them with, whose dequantisers are the oracle.
+
+Each writer takes a 16-bit checkpoint and a folder to write, and gives the quantised layers' weights in float32.
+"""
+
+import shutil
+
+from checkpoints import edit_json, edit_tensors, reference
+from safetensors.torch import load_file
+
+import torch
+
+CALIBRATION = torch.arange(256).view(4, 64)
+
+
+def stored_layers(folder):
+    layers = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        layer, _, role = name.rpartition(".")
+        layers.setdefault(layer, {})[role] = tensor
+    return {name: layer for name, layer in layers.items() if "weight_scale" in layer}
+
+
+def modelopt(source, folder, recipe, edit=None):
+    if not hasattr(torch.jit, "script"):  # ModelOpt still decorates a function with it.
+        torch.jit.script = lambda function: function
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    model, config = reference(source, torch.bfloat16), getattr(mtq, recipe)
+    mtq.quantize(model, edit(config) if edit else config, lambda model: model(CALIBRATION))
+    export_hf_checkpoint(model, export_dir=folder)
+
+    def dequantize(weight, weight_scale, weight_scale_2=None, **_):
+        if weight_scale_2 is not None:
+            stored = NVFP4QTensor((len(weight), 2 * weight.shape[1]), torch.float32, weight)
+            return stored.dequantize(scale=weight_scale, double_scale=weight_scale_2, block_sizes={-1: 16})
+        stored = FP8QTensor(weight.shape, torch.float32, weight)
+        if weight_scale.dim() == 4:
+            return stored.dequantize(scale=weight_scale[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
+        return stored.dequantize(scale=weight_scale.view(-1, 1))
+
+    return {name: dequantize(**layer) for name, layer in stored_layers(folder).items()}
+
+
+def _calibrate(module):
+    """What llmcompressor's min-max observers do."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    args, weight = module.quantization_scheme.weights, module.weight.data
+    rows, columns = {
+        "tensor": weight.shape,
+        "channel": (1, weight.shape[1]),
+        "tensor_group": (1, args.group_size),
+        "block": args.block_structure,
+    }[args.strategy]
+    largest = torch.max_pool2d(weight.abs().float()[None], (rows, columns), ceil_mode=True)[0]
+    global_scale = None
+    if hasattr(module, "weight_global_scale"):
+        global_scale = module.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
+    module.weight_scale.data.copy_(
+        calculate_qparams(-largest, largest, args, global_scale)[0].view_as(module.weight_scale)
+    )
+
+    def observe(module, inputs):
+        low, high = inputs[0].float().aminmax()
+        if hasattr(module, "input_global_scale"):
+            module.input_global_scale.data.copy_(generate_gparam(low, high))
+        elif hasattr(module, "input_scale"):
+            module.input_scale.data.copy_(calculate_qparams(low, high, module.quantization_scheme.input_activations)[0])
+
+    module.register_forward_pre_hook(observe)
+    module.quantization_enabled = False
+
+
+def compressed_tensors(source, folder, targets, ignore=()):
+    """`targets` maps each preset to the layers that take it."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+
+    model = reference(source)
+    groups = {f"group_{i}": preset_name_to_scheme(*entry) for i, entry in enumerate(targets.items())}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore]))
+    quantized = {name: module for name, module in model.named_modules() if hasattr(module, "quantization_scheme")}
+    for module in quantized.values():
+        _calibrate(module)
+    model(CALIBRATION)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    shutil.copytree(source, folder)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return {name: module.weight.data.float() for name, module in quantized.items()}
+
+
+def deepseek(source, folder, **options):
+    """DeepSeek's layout is compressed-tensors' block FP8 under other names."""
+    weights = compressed_tensors(source, folder, {"FP8_BLOCK": ["Linear"]})
+
+    def rename(tensors):
+        tensors.update({f"{name}.weight_scale_inv": tensors.pop(f"{name}.weight_scale") for name in weights})
+
+    edit_tensors(folder, rename)
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", quantization_config=scheme | options)
+    return weights

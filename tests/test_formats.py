@@ -1,0 +1,151 @@
+"""Quantised checkpoints from their real producers."""
+
+import json
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import producers
+import pytest
+import wootz
+from checkpoints import assert_logits_match, edit_json, edit_tensors, reference, write_tiny
+
+import torch
+
+pytestmark = pytest.mark.slow
+
+ALL = ["Linear"]
+MIXED = {
+    "FP8_DYNAMIC": ["re:.*self_attn.*"],
+    "NVFP4A16": ["re:.*(up|down)_proj", "model.layers.0.self_attn.k_proj"],
+    "FP8": ALL,
+}
+
+
+def modelopt(recipe):
+    return partial(producers.modelopt, recipe=recipe), "modelopt"
+
+
+def compressed(targets, ignore=()):
+    return partial(producers.compressed_tensors, targets=targets, ignore=ignore), "compressed_tensors"
+
+
+# The writer, its library, and the format of the first down projection's activations.
+KINDS = {
+    "modelopt-fp8": (*modelopt("FP8_DEFAULT_CFG"), "fp8-tensor"),
+    "modelopt-fp8-channel": (*modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"), "fp8"),
+    "modelopt-fp8-block": (*modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"), None),
+    "modelopt-nvfp4": (*modelopt("NVFP4_DEFAULT_CFG"), "nvfp4"),
+    "modelopt-nvfp4-mlp": (*modelopt("NVFP4_MLP_ONLY_CFG"), "nvfp4"),
+    "modelopt-nvfp4a16": (*modelopt("W4A16_NVFP4_CFG"), None),
+    "compressed-fp8": (*compressed({"FP8": ALL}), "fp8-tensor"),
+    "compressed-fp8-dynamic": (*compressed({"FP8_DYNAMIC": ALL}, ["re:.*[qkv]_proj"]), "fp8"),
+    "compressed-fp8-block": (*compressed({"FP8_BLOCK": ALL}), "fp8-block"),
+    "compressed-nvfp4": (*compressed({"NVFP4": ALL}), "nvfp4"),
+    "compressed-nvfp4a16": (*compressed({"NVFP4A16": ALL}), None),
+    "compressed-mixed": (*compressed(MIXED, ["model.layers.1.self_attn.v_proj"]), None),
+    "deepseek": (producers.deepseek, "compressed_tensors", "fp8-block"),
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Gives a kind's checkpoint, and its dequantised twin. WOOTZ_TEST_FORMATS names a folder that keeps them."""
+    root = Path(os.environ.get("WOOTZ_TEST_FORMATS") or tmp_path_factory.mktemp("formats"))
+
+    def write(kind):
+        writer, library, _ = KINDS[kind]
+        folder, plain = root / kind, root / f"{kind}-plain"
+        if not plain.exists():
+            pytest.importorskip(library)
+            source = write_tiny(tmp_path_factory.mktemp("source"), hidden_size=256, intermediate_size=128)
+            with torch.device("cpu"):
+                weights = {f"{name}.weight": values.contiguous() for name, values in writer(source, folder).items()}
+                edit_tensors(shutil.copytree(source, plain), lambda tensors: tensors.update(weights))
+        return folder, plain
+
+    return write
+
+
+def weights_of(model):
+    for layer in model.network.layers:
+        for projection in (layer.qkv, layer.out, layer.gate_up, layer.down):
+            yield torch.cat([weight.dequantize() for weight in projection.weights])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_weights_are_the_producers(device, written, kind):
+    folder, plain = written(kind)
+    ours, theirs = wootz.load(folder, device=device), wootz.load(plain, device="cpu", dtype=torch.float32)
+    # compressed-tensors gives NVFP4 back in bfloat16.
+    rounding = 2**-8 if kind.startswith("compressed") and "fp8" not in kind else 2**-21
+    for own, expected in zip(weights_of(ours), weights_of(theirs), strict=True):
+        torch.testing.assert_close(own.cpu(), expected, rtol=rounding, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_runs_in_every_precision(device, written, kind):
+    (folder, plain), tokens = written(kind), list(range(40, 110))
+    assert_logits_match(wootz.load(folder, device=device, dtype=torch.bfloat16, activations="16bit"), plain, tokens)
+
+    model, exact = (
+        wootz.load(folder, device=device, activations="quantized"),
+        reference(plain)(torch.tensor([tokens])).logits[0],
+    )
+    assert getattr(model.network.layers[0].down.quantizer, "format", None) == KINDS[kind][2]
+    # Eight quantisers, whose errors of at most half the format's step add up at random.
+    step = 2**-1 if KINDS[kind][2] == "nvfp4" else 2**-3
+    assert (model.logits(tokens) - exact).norm() / exact.norm() < 8**0.5 * step / 2
+
+    native = "fp8" in str(KINDS[kind][2]) and "fp8_mma" in wootz.info(device)["features"]
+    assert (wootz.load(folder, device=device).network.layers[0].down.quantizer is not None) == native
+
+
+def edited(folder, tmp_path, edit):
+    folder = shutil.copytree(folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit(config)
+    (folder / "hf_quant_config.json").unlink(missing_ok=True)
+    edit_json(folder / "config.json", quantization_config=config)
+    return folder
+
+
+def group_weights(**changes):
+    return lambda config: config["config_groups"]["group_0"]["weights"].update(changes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit", "message"),
+    [
+        ("compressed-fp8", group_weights(type="int"), "type of weights is 'int'"),
+        ("compressed-fp8", group_weights(strategy="group"), "strategy of 8-bit weights is 'group'"),
+        ("compressed-nvfp4", group_weights(group_size=32), "group_size is 32"),
+        ("compressed-fp8-block", group_weights(block_structure=[64, 64]), r"block_structure is \[64, 64\]"),
+        (
+            "compressed-fp8",
+            lambda config: config.update(transform_config={"config_groups": {"R1": {}}}),
+            "transform_config",
+        ),
+        ("compressed-fp8", lambda config: config.update(config_groups=[1]), "malformed"),
+        ("deepseek", lambda config: config.update(fmt="e5m2"), "fmt is 'e5m2'"),
+        ("deepseek", lambda config: config.update(activation_scheme="static"), "q_proj.input_scale is missing"),
+        ("modelopt-fp8", lambda config: config.update(quant_algo="MXFP8"), "quant_algo is 'MXFP8'"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(written, tmp_path, kind, edit, message):
+    with pytest.raises(ValueError, match=message):
+        wootz.load(edited(written(kind)[0], tmp_path, edit), device="cpu")
+
+
+def test_options_of_schemes(written, tmp_path):
+    def quantizers(kind, **changes):
+        folder = edited(written(kind)[0], tmp_path / kind, lambda config: config.update(changes))
+        layer = wootz.load(folder, device="cpu", activations="quantized").network.layers[0]
+        return layer.out.quantizer, layer.down.quantizer
+
+    assert quantizers("deepseek", scale_fmt="UE8M0")[0].power_of_two
+    assert quantizers("modelopt-fp8-block", quant_algo="fp8_pb_wo") == (None, None)
+    layers = {"model.layers.0.mlp.down_proj": {"quant_algo": "FP8"}}
+    out, down = quantizers("modelopt-fp8", quant_algo="MIXED_PRECISION", quantized_layers=layers)
+    assert (out, down.format) == (None, "fp8-tensor")
