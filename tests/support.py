@@ -50,7 +50,11 @@ def assert_rounded(got, exact, slack=0.0, roundings=1):
 
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
-    assert torch.equal(*(x.flatten().contiguous().view(torch.uint8) for x in (a, b))) if a.numel() else True
+    assert (
+        torch.equal(*(x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8) for x in (a, b)))
+        if a.numel()
+        else True
+    )
 
 
 def assert_surroundings_untouched(x):

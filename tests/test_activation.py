@@ -89,7 +89,9 @@ def test_equals_torch_on_every_gate(gpu, dtype):
     exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
     for name, function in AS_TORCH.items():
         x = torch.cat([values, gate] if name == "mul_and_silu" else [gate, values])
-        torch.testing.assert_close(getattr(wootz, name)(x), function(x), **exactly, msg=name)
+        got, expected = getattr(wootz, name)(x), function(x)
+        assert_same_bits(got.nan_to_num(), expected.nan_to_num())
+        assert torch.equal(got.isnan(), expected.isnan())
     torch.testing.assert_close(
         wootz.fatrelu_and_mul(torch.cat([gate, values]), 0.3), F.threshold(gate, 0.3, 0) * values, **exactly
     )

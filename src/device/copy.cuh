@@ -5,12 +5,12 @@
 
 namespace wootz {
 
-/// Starts to copy one aligned piece. Only its first `bytes` are read; the rest become zero.
+/// Starts to copy one aligned piece. If `bytes` is 0, it becomes zeros instead.
 WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPieceBytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// The same at any address. Unless they are `aligned`, it is slow, and done on return.
+/// The same for any address and any `bytes`. Unless both are `aligned`, it is slow, and done on return.
 WOOTZ_DEVICE void copy_piece(SharedAddress to, const void* from, int bytes, bool aligned) {
   if (aligned) return copy_async(to, from, bytes);
 #pragma unroll 1

@@ -9,7 +9,7 @@
 namespace wootz {
 namespace {
 
-constexpr int kThreads = 128, kRowThreads = 1024;
+constexpr int kThreads = 256, kRowThreads = 1024;
 
 struct Params {
   Recipe recipe;
@@ -19,11 +19,35 @@ struct Params {
   unsigned row_blocks;
 };
 
+/// silu_and_mul of 16-bit values, with a division that has no branch and so overlaps the others. It rounds to the same
+/// bits as the exact one on every gate that it takes. False if there is a gate that it does not take.
 template <class Values>
-WOOTZ_DEVICE Values compute(const Params& p, int64_t token, int64_t column) {
+WOOTZ_DEVICE bool try_quick_silu(Values& gates, const Values& values) {
+  using T = typename Values::Value;
+  bool in_range = true;
+  for (int i = 0; i < Values::kCount; ++i) in_range &= fabsf(float(gates[i])) < 80;
+  if (!in_range) return false;
+  auto quick = [](float x) {
+    const float divisor = 1.0f + expf(-x);
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+    const float rough = x * inverse;
+    return copysignf(fmaf(fmaf(-divisor, rough, x), inverse, rough), x);
+  };
+  uint32_t pairs[Values::kCount / 2];
+  for (int i = 0; i < Values::kCount; i += 2) {
+    const auto activated = bit_cast<std::array<T, 2>>(make_pair<T>(quick(float(gates[i])), quick(float(gates[i + 1]))));
+    pairs[i / 2] = make_pair<T>(float(activated[0]) * float(values[i]), float(activated[1]) * float(values[i + 1]));
+  }
+  gates = bit_cast<Values>(pairs);
+  return true;
+}
+
+template <class Values>
+WOOTZ_DEVICE Values compute(const Params& p, const typename Values::Value* x, int64_t column) {
   using T = typename Values::Value;
   constexpr int kCount = Values::kCount;
-  const T* x = reinterpret_cast<const T*>(p.x.row(token));
+
   const int64_t width = p.recipe.width;
   Values first, second = {};
   if (inputs_of(p.activation) == Inputs::neighbours) {
@@ -32,6 +56,9 @@ WOOTZ_DEVICE Values compute(const Params& p, int64_t token, int64_t column) {
   } else {
     first = Values::load(x, column, width);
     if (inputs_of(p.activation) == Inputs::halves) second = Values::load(x + width, column, width);
+  }
+  if constexpr (sizeof(T) == 2) {
+    if (p.activation == Activation::silu && try_quick_silu(first, second)) return first;
   }
   with_activation<T>(p.activation, p.alpha, p.limit, [&](auto function) {
 #pragma unroll
@@ -45,10 +72,13 @@ __global__ void __launch_bounds__(kQuantizes ? kRowThreads : kThreads)
     activation_kernel(const __grid_constant__ Params p) {
   const int64_t token = blockIdx.x / p.row_blocks, step = blockDim.x * Values::kCount;
   const int64_t first = blockIdx.x % p.row_blocks * step, own = threadIdx.x * Values::kCount;
+  const auto* x = reinterpret_cast<const typename Values::Value*>(p.x.row(token));
+  pin(x);
   pdl::release_and_wait();
   if (kQuantizes && token >= p.recipe.tokens) return first == 0 ? write_padding(p.recipe, token) : void();
 
   RowWriter<Values, kQuantizes> writer(p.recipe, token);
+  if (!kQuantizes) return writer.write(compute<Values>(p, x, first + own), first + own);
   const int64_t end = writer.measures() ? p.recipe.width : first + 1;
   Values values;
 #pragma unroll 1
@@ -56,7 +86,7 @@ __global__ void __launch_bounds__(kQuantizes ? kRowThreads : kThreads)
     const bool kept = pass == 1 && writer.measures() && end <= step;
 #pragma unroll 1
     for (int64_t column = first; column < end; column += step) {
-      if (!kept) values = compute<Values>(p, token, column + own);
+      if (!kept) values = compute<Values>(p, x, column + own);
       pass == 0 ? writer.measure(values) : writer.write(values, column + own);
     }
     if (pass == 0) writer.settle();

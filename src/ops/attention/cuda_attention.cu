@@ -290,17 +290,18 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
 template <class T, int kDim, int kRows>
 void launch_attention(Context& context, const AttentionArgs& args, const AttentionPlan& plan) {
   const int64_t kv_heads = args.k_cache.shape[2];
-  const Params<T> params{.batch = PagedBatch(args),
-                         .q = args.q,
-                         .k = args.k_cache,
-                         .v = args.v_cache,
-                         .output = {args, plan.splits},
-                         .kv_heads = static_cast<int>(kv_heads),
-                         .group = static_cast<int>(args.q.shape[1] / kv_heads),
-                         .split_len = static_cast<int>(args.split_len),
-                         .scale = static_cast<float>(args.scale),
-                         .softcap = static_cast<float>(args.softcap),
-                         .aligned = rows_aligned(kPieceBytes, args.q, args.k_cache, args.v_cache)};
+  const Params<T> params{
+      .batch = PagedBatch(args),
+      .q = args.q,
+      .k = args.k_cache,
+      .v = args.v_cache,
+      .output = {args, plan.splits},
+      .kv_heads = static_cast<int>(kv_heads),
+      .group = static_cast<int>(args.q.shape[1] / kv_heads),
+      .split_len = static_cast<int>(args.split_len),
+      .scale = static_cast<float>(args.scale),
+      .softcap = static_cast<float>(args.softcap),
+      .aligned = args.q.shape[2] % 8 == 0 && rows_aligned(kPieceBytes, args.q, args.k_cache, args.v_cache)};
   const Grid grid{.blocks = plan.tiles * plan.splits * kv_heads,
                   .threads = kThreads,
                   .shared_memory = AttentionBlock<T, kDim, kRows>::kSharedMemory};

@@ -26,7 +26,11 @@ class AsyncFeed {
   static constexpr int kArrivals = kThreads;
 
   AsyncFeed(const LinearArgs& args, const Tiling&)
-      : x_(args.x), weight_(args.weight), spec_(args.spec), aligned_(rows_aligned(kPieceBytes, args.x, args.weight)) {}
+      : x_(args.x),
+        weight_(args.weight),
+        spec_(args.spec),
+        aligned_(rows_aligned(kPieceBytes, args.x, args.weight) && x_.bytes % kPieceBytes == 0 &&
+                 (kPacked || weight_.bytes % kPieceBytes == 0)) {}
 
   template <int kXLines>
   WOOTZ_DEVICE void run(const Tiling& tiling, const BlockSpan& span, int thread) const {

@@ -50,9 +50,8 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   struct Overhead {
     double busy, latency;  ///< For each product of 64 rows: unpacking or promotion.
   };
-  const Overhead overhead =
-      shape.packed ? Overhead{64, 200} : (is_fp8(args.spec) ? Overhead{81, 230} : Overhead{15, 0});
-  constexpr double kSmBytes = 66, kL2BytesPerSm = 44, kMemoryBytesPerSm = 14;  // In a cycle.
+  const Overhead overhead = shape.packed ? Overhead{90, 240} : (is_fp8(args.spec) ? Overhead{27, 230} : Overhead{0, 0});
+  constexpr double kSmBytes = 42, kL2BytesPerSm = 53, kMemoryBytesPerSm = 12;  // In a cycle.
 
   // Clusters lie within groups of about 16 SMs, and larger ones leave more of those unused.
   const int cluster = plan.cluster();
@@ -67,19 +66,21 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   const double row_bytes = shape.weight_bytes() / double(shape.depth() * shape.rows());
   const double x_bytes = tokens * kRowBytes, weight_bytes = shape.rows() * row_bytes;
   const double tensor = shape.tokens() * shape.rows() / 32.0;
-  const double chunk = soft_max(neighbours * (tensor + shape.groups * shape.slabs * overhead.busy),
-                                tensor / shape.groups + shape.slabs * overhead.latency + 73,
-                                neighbours * (x_bytes + weight_bytes) / kSmBytes);
+  const double chunk = soft_max(
+      neighbours * (tensor * (is_fp8(args.spec) && shape.whole_sm && shape.slabs == 1 ? 1.08 : 1) +
+                    shape.groups * shape.slabs * overhead.busy),
+      tensor / shape.groups + shape.slabs * overhead.latency + 85, neighbours * (x_bytes + weight_bytes) / kSmBytes);
   const double loaded =
       x_bytes / (plan.sharing == Sharing::x ? 2 : 1) + weight_bytes / (plan.sharing == Sharing::weights ? 2 : 1);
-  const double main = soft_max(rounds * chunks * chunk * (plan.sharing == Sharing::none ? 1 : 1.02),
+  const double main = soft_max(rounds * chunks * chunk * (plan.sharing == Sharing::none ? 1 : 1.011),
                                tiles * cluster * chunks * loaded / (device.sms * kL2BytesPerSm),
                                chunks_of(args.spec) * args.spec.n * row_bytes / (device.sms * kMemoryBytesPerSm));
 
   const double sums = tokens * shape.rows() / 64;
-  const double store =
-      plan.persistent ? 4.7 * sums : 47 * sums / shape.groups + (plan.splits > 1 ? 290 * plan.splits : 0);
-  return main + rounds * store + (shape.whole_sm || waves > 1 ? 3800 : 1400);
+  const double exchange =
+      plan.splits == 1 ? 0 : 1400 + 14 * (plan.splits - 1) + (plan.splits > 2 ? 930 * shape.groups : 0);
+  const double store = plan.persistent ? 4.5 * sums : 28 * sums / shape.groups + exchange;
+  return main + rounds * store + (shape.whole_sm || waves > 1 ? 3400 : 430);
 }
 
 /// Rules out what the cost model was not fitted to: tiles of mostly padding, and splits that overfill the card.

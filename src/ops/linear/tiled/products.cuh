@@ -121,7 +121,7 @@ class RowMajorProduct {
       stage = ring.stage(at.slot);
       if constexpr (kScaled) {
         for (int i = 0; i < 2 * kUnits; ++i) row_scales[i] = __shfl_sync(~0U, lane_scales_[i], done);
-        if (done % kWarp == kWarp - 1) load_row_scales(done + 1);
+        if (done % kWarp == kWarp - 1 && done + 1 < stages) load_row_scales(done + 1);
       }
       ring.filled(at.slot).wait(at.parity);
       if (!kScaled || !p_.scales.x) return;
