@@ -51,7 +51,8 @@ def multiplied(x, w):
     return oracles.fp8_values(*oracles.quantize_fp8(x, group), columns=group)
 
 
-def check(x, w, values, *, bias=None, residual=None, activation=None, **others):
+def expected(x, w, values, *, bias=None, residual=None, activation=None):
+    """The exact result, and the error that summing may add."""
     inputs = multiplied(x, w)
     exact = inputs @ values.T + (0 if bias is None else bias.double())
     size = inputs.abs() @ values.abs().T + (0 if bias is None else bias.double().abs())
@@ -63,7 +64,12 @@ def check(x, w, values, *, bias=None, residual=None, activation=None, **others):
         exact, slack = GATES[activation](gate) * up, 1.2 * gate_slack * up.abs() + up_slack * gate.abs()
     if residual is not None:
         exact, slack = exact + residual.double(), slack + FLOAT32_STEP * residual.double().abs()
-    assert_rounded(wootz.linear(x, w, bias=bias, residual=residual, activation=activation, **others), exact, slack)
+    return exact, slack
+
+
+def check(x, w, values, *, out=None, **options):
+    exact, slack = expected(x, w, values, **options)
+    assert_rounded(wootz.linear(x, w, out=out, **options), exact, slack)
 
 
 token_counts = st.integers(0, 17) | st.integers(18, 150)
@@ -100,19 +106,6 @@ def test_models_shapes(gpu, format, n, k):
         check(randn(tokens, k), *weight, activation="silu")
 
 
-def variants_run(call):
-    """How many of the wgmma kernel's variants suit the call."""
-    ran = 0
-    for variant in range(1, 140):
-        with wootz.settings(kernel="sm90a_linear", variant=variant, max_sms=8):
-            try:
-                call()
-                ran += 1
-            except RuntimeError as error:
-                assert "was forced" in str(error)
-    return ran
-
-
 @pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8"])
 @pytest.mark.parametrize("case", ["few", "residual", "gate", "float32"])
 def test_every_tile_shape(gpu, format, case):
@@ -128,17 +121,25 @@ def test_every_tile_shape(gpu, format, case):
         "float32": {"residual": randn(tokens, n)},
     }[case]
 
-    def call():
-        out = nans(
-            tokens,
-            n // 2 if case == "gate" else n,
-            dtype=torch.float32 if case == "float32" else dtype,
-            layout="padded",
-        )
-        check(x, *weight, out=out, **options)
-        assert_surroundings_untouched(out)
+    exact, slack = expected(x, *weight, **options)
+    x = wootz.quantize(x, weight[0].quantizer) if weight[0].quantizer else x
+    outs, ran = nans(132, *exact.shape, dtype=torch.float32 if case == "float32" else dtype, layout="padded"), 0
+    for variant in range(1, len(outs) + 1):
+        with wootz.settings(kernel="sm90a_linear", variant=variant, max_sms=8):
+            try:
+                wootz.linear(x, weight[0], out=outs[ran], **options)
+                ran += 1
+            except RuntimeError as error:
+                assert "was forced" in str(error)
+    assert ran >= 8
+    assert_rounded(outs[:ran], exact.expand(ran, -1, -1), slack)
+    assert_surroundings_untouched(outs)
 
-    assert variants_run(call) >= 8
+
+def test_the_ring_goes_round(device):
+    for format, n in (("nvfp4", 128), ("dense", 32), ("blocks", 64)):
+        with wootz.settings(max_sms=1):
+            check(randn(3, 2048), *make_weight(format, n, 2048))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -180,13 +181,13 @@ def test_static_input_scales(device, tokens, blocks):
 @pytest.mark.parametrize("tokens", [2, 40])
 def test_takes_quantised_activations(device, format, tokens):
     w, x = make_weight(format, 64, 384)[0], randn(2, tokens // 2, 384, dtype=torch.float16)
-    quantized, expected = wootz.quantize(x, w.quantizer), wootz.linear(x, w)
-    assert_same_bits(wootz.linear(quantized, w), expected)
+    quantized, unfused = wootz.quantize(x, w.quantizer), wootz.linear(x, w)
+    assert_same_bits(wootz.linear(quantized, w), unfused)
     if "fp8" in format:
         other = wootz.Quantized(quantized.data, quantized.scales.contiguous(), dtype=x.dtype)
     else:
         other = wootz.quantize(x, wootz.Quantizer("nvfp4", swizzled=True))
-    assert_same_bits(wootz.linear(other, w), expected)
+    assert_same_bits(wootz.linear(other, w), unfused)
     with pytest.raises(ValueError, match="packed for 16-bit activations"):
         wootz.linear(quantized, make_weight(format.split()[0], 64, 384)[0])
 
@@ -244,7 +245,7 @@ def test_repacked_weights_are_used_at_once_and_by_graphs(gpu, format):
 
 def test_fence_orders_a_callers_own_write(gpu):
     x, weight, later = randn(1, 512), randn(256, 512), randn(256, 512)
-    w, expected = wootz.pack(weight), wootz.linear(x, later)
+    w, wanted = wootz.pack(weight), wootz.linear(x, later)
     torch.ops.wootz._late_copy([weight], [later])
     wootz.fence()
-    assert_same_bits(wootz.linear(x, w), expected)
+    assert_same_bits(wootz.linear(x, w), wanted)

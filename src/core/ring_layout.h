@@ -7,6 +7,9 @@ namespace wootz {
 
 inline constexpr int kKiB = 1024;
 
+/// Whether compute-sanitizer started this process.
+bool under_sanitizer();
+
 struct RingLayout {
   static constexpr int kMaxStages = 16;
   static constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
@@ -16,6 +19,9 @@ struct RingLayout {
   int stages;
   int stage_bytes;
   int barriers_offset;
+  /// One lane speaks for its warp, after `__syncwarp`. Racecheck cannot follow an order through two steps, so for it
+  /// all do.
+  int draining_lanes = under_sanitizer() ? 32 : 1;
 
   /// The barriers come last.
   int shared_memory() const { return barriers_offset + kBarrierBytes; }

@@ -8,6 +8,10 @@ namespace wootz {
 /// `__syncthreads` for `threads` of the block's threads, in whole warps.
 WOOTZ_DEVICE void sync_some(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
+/// Lets one half of `threads` go on once the other half has come, which does not wait.
+WOOTZ_DEVICE void await_other_half(int threads) { asm volatile("bar.sync 2, %0;" ::"r"(threads) : "memory"); }
+WOOTZ_DEVICE void signal_other_half(int threads) { asm volatile("bar.arrive 2, %0;" ::"r"(threads) : "memory"); }
+
 /// An mbarrier. A phase ends when the set number of arrivals and all expected bytes have come; the first has parity 0.
 struct Barrier {
   static constexpr int kBytes = 8;

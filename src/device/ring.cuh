@@ -39,11 +39,19 @@ struct Ring {
   }
 
   /// By one warp.
-  WOOTZ_DEVICE void init(int fillers, int drainers) const {
+  WOOTZ_DEVICE void init(int fillers, int draining_warps) const {
     if (const int slot = lane_index(); slot < layout.stages) {
       filled(slot).init(fillers);
-      drained(slot).init(drainers);
+      drained(slot).init(draining_warps * layout.draining_lanes);
     }
+  }
+
+  /// Whether this lane arrives when its warp is done with a stage.
+  WOOTZ_DEVICE bool drains() const { return lane_index() < layout.draining_lanes; }
+
+  WOOTZ_DEVICE void hand_back(int slot) const {
+    __syncwarp();
+    if (drains()) drained(slot).arrive();
   }
 
   /// A feed's loop, which holds its dependency wait. Weights that are `at_rest` are requested for a lap before it.

@@ -17,12 +17,13 @@ def weight_sets(format: str | None, n: int, k: int) -> list[wootz.PackedWeight]:
     def weight() -> wootz.PackedWeight:
         return wootz.pack(random(n, k, scale=k**-0.5), format, activations="fp8" if "fp8" in str(format) else "auto")
 
+    torch.manual_seed(1)  # Not that of x, which would then equal the first rows.
     first = weight()
     return [first, *(weight() for _ in range(sets_for(first.nbytes) - 1))]
 
 
 def product(format: str | None, tokens: int, n: int, k: int) -> Case:
-    weights, floats, out = weight_sets(format, n, k), random(tokens, k), random(tokens, n)
+    floats, out, weights = random(tokens, k), random(tokens, n), weight_sets(format, n, k)
     x = wootz.quantize(floats, format) if format and weights[0].quantizer else floats
 
     def call(i: int) -> torch.Tensor:

@@ -223,8 +223,7 @@ class StreamingBlock {
       ring.filled(at.slot).wait(at.parity);
 #pragma unroll
       for (int turn = 0; turn < kTurn; ++turn) multiply_chunk(ring.stage(at.slot), turn);
-      __syncwarp();
-      if (lane_index() == 0) ring.drained(at.slot).arrive();
+      ring.hand_back(at.slot);
     }
     // Only the last stage can be short, and nobody waits for its slot.
     if (kTurn > 1 && left > 0) {

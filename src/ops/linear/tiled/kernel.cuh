@@ -25,11 +25,10 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   const Ring ring{p.plan.ring};
   const bool sharing = kWhole && p.plan.sharing != Sharing::none;
   // A stage that two blocks fill together is free once both have drained it.
-  const SharedAddress elsewhere = sharing ? cluster::remote(ring.stage(0), lane_index() % 2) - ring.stage(0) : 0;
+  const SharedAddress elsewhere = sharing ? cluster::remote(ring.stage(0), 1 - blockIdx.x % 2) - ring.stage(0) : 0;
   auto release = [&](int slot) {
-    __syncwarp();
-    if (sharing && lane_index() < 2) cluster::signal(ring.drained(slot).address + elsewhere);
-    if (!sharing && lane_index() == 0) ring.drained(slot).arrive();
+    ring.hand_back(slot);
+    if (sharing && ring.drains()) cluster::signal(ring.drained(slot).address + elsewhere);
   };
 
   TileWalk<Product> walk(p);

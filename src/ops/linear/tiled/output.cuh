@@ -18,12 +18,14 @@ class TileOutput {
  public:
   /// Thread i loads for row i and token i. This part may come before the dependency wait.
   WOOTZ_DEVICE TileOutput(const TiledParams& params, Tile tile) : p(params), e(params.epilogue), tile(tile) {
+    if (!e.row_scales) return;
     const int pair = tile.first_pair + threadIdx.x / 2 % kPairs, side = threadIdx.x % 2;
     const int64_t row = min(row_of(e.spec, pair, side), e.spec.n - 1);
-    row_scale = e.row_scales ? e.row_scales[kShape.packed ? min(int64_t{2 * pair + side}, e.spec.n - 1) : row] : 1;
+    row_scale = e.row_scales[kShape.packed ? min(int64_t{2 * pair + side}, e.spec.n - 1) : row];
   }
 
   WOOTZ_DEVICE void load_inputs() {
+    if (!has_factors()) return;
     const int64_t row = min(row_of(e.spec, tile.first_pair + threadIdx.x / 2 % kPairs, threadIdx.x % 2), e.spec.n - 1);
     bias = e.bias ? reinterpret_cast<const uint16_t*>(e.bias)[row] : 0;
     token_scale = e.load_token_scale(min(tile.first_token + static_cast<int>(threadIdx.x), p.tokens - 1));
@@ -160,14 +162,17 @@ class TileOutput {
   }
   WOOTZ_DEVICE SharedAddress token_factor(int token) const { return row_factors(2 * kPairs) + 4 * token; }
 
+  WOOTZ_DEVICE bool has_factors() const { return e.row_scales || e.token_scales || e.bias; }
+
   WOOTZ_DEVICE void share_factors(bool biased) const {
+    if (!has_factors()) return;
     if (threadIdx.x < 2 * kPairs)
       shared<float2>(row_factors(threadIdx.x)) = {row_scale * Product::kFactor, biased ? e.widen(bias) : 0};
     if (threadIdx.x < kTokens) shared<float>(token_factor(threadIdx.x)) = token_scale;
   }
 
   WOOTZ_DEVICE void scale_and_bias(Product& product) const {
-    if (!e.row_scales && !e.token_scales && !e.bias) return;
+    if (!has_factors()) return;
     const SharedAddress rows_at = row_factors(2 * product.pair), tokens_at = token_factor(product.token);
     product.for_each([&](int token, int pair, float& first, float& second) {
       const float4 rows = shared<float4>(rows_at + 16 * pair);
@@ -222,8 +227,8 @@ class TileOutput {
   const TiledParams& p;
   const Epilogue& e;
   const Tile tile;
-  float row_scale, token_scale;
-  uint32_t bias;
+  float row_scale = 1, token_scale = 1;
+  uint32_t bias = 0;
 };
 
 }  // namespace wootz

@@ -45,9 +45,10 @@ class TileWalk {
   WOOTZ_DEVICE Tile tile() const {
     constexpr int kBandTokens = 2048;
     const bool two_token_tiles = plan_.sharing == Sharing::weights;
-    const int band = kBandTokens / kShape.tokens() >> two_token_tiles;
-    const int first = index_ / (band * plan_.row_tiles) * band, height = min(band, plan_.token_tiles - first);
-    const int within = index_ - first * plan_.row_tiles;
+    const unsigned band = kBandTokens / kShape.tokens() >> two_token_tiles;
+    const unsigned first = plan_.token_tiles > band ? index_ / (band * plan_.row_tiles) * band : 0;
+    const unsigned height = min(band, plan_.token_tiles - first);
+    const unsigned within = index_ - first * plan_.row_tiles;
     int token_tile = first + within % height, row_tile = within / height;
     if (two_token_tiles) token_tile = 2 * token_tile + rank();
     if (plan_.sharing == Sharing::x) row_tile = 2 * row_tile + rank();
@@ -57,7 +58,7 @@ class TileWalk {
   /// False after the last.
   WOOTZ_DEVICE bool next() {
     if (!kShape.whole_sm || !plan_.persistent) return false;
-    index_ += gridDim.x / plan_.cluster();
+    index_ += gridDim.x >> (plan_.sharing != Sharing::none);
     return index_ < plan_.token_tiles * plan_.row_tiles;
   }
 

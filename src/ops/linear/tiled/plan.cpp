@@ -62,7 +62,7 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   const double chunks = ceil_div(ceil_div(chunks_of(args.spec), shape.depth()), plan.splits) * shape.depth();
 
   // All counts up to 64 get one plan, and so one order of summation.
-  const double tokens = std::min<int64_t>(std::max<int64_t>(args.x.shape[0], shape.packed ? 1 : 64), shape.tokens());
+  const double tokens = std::min<int64_t>(shape.packed || args.x.shape[0] > 64 ? args.x.shape[0] : 64, shape.tokens());
   const double row_bytes = shape.weight_bytes() / double(shape.depth() * shape.rows());
   const double x_bytes = tokens * kRowBytes, weight_bytes = shape.rows() * row_bytes;
   const double tensor = shape.tokens() * shape.rows() / 32.0;

@@ -129,6 +129,10 @@ class RowMajorProduct {
       for (int i = 0; i < 2 * kSlabs; ++i) x_scales[i] = shared<float>(own + 4 * (i / 2 * wgmma::kRows + i % 2 * 8));
     };
     prepare(0);
+    // Two warpgroups that start together share the tensor cores, and then both leave them idle. So one starts a turn
+    // late.
+    constexpr bool kStaggered = kShape.whole_sm && kShape.groups == 2;
+    if (kStaggered && slab_token_ != 0) await_other_half(2 * wgmma::kThreads);
 #pragma unroll 1
     for (int done = 1; done <= stages; ++done) {
       const int slot = at.slot;
@@ -148,6 +152,7 @@ class RowMajorProduct {
         }
         wgmma::wait<0>();
         wgmma::hold(partial);
+        if (kStaggered && slab == 0 && done == 1 && slab_token_ == 0) signal_other_half(2 * wgmma::kThreads);
         if (slab == kSlabs - 1) release(slot);
 #pragma unroll
         for (int i = 0; i < kSums; ++i)
