@@ -45,8 +45,9 @@ TEST(Api, QuantisesPacksAndMultiplies) {
   const Tensor codes = on_cpu(code_bytes, DType::uint8, {kRows, kColumns / 2});
   const Tensor scales = on_cpu(scale_bytes, DType::float8_e4m3, {kRows, kColumns / 16});
   const Tensor packed = on_cpu(packed_bytes, DType::uint8, {packed_size(spec)});
-  quantize_nvfp4(
-      context, {.codes = codes, .scales = scales, .x = floats(weight, {kRows, kColumns}), .scale = floats(scale, {1})});
+  quantize(context, {.out = codes,
+                     .x = floats(weight, {kRows, kColumns}),
+                     .quantizer = {Quantization::nvfp4, scales, floats(scale, {1, 1})}});
   pack(context,
        {.out = packed, .spec = spec, .codes = codes, .scales = scales, .row_scales = floats(row_scales, {kRows})});
   linear(context, {.out = floats(out, {1, kRows}), .x = floats(x, {1, kColumns}), .weight = packed, .spec = spec});

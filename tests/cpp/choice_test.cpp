@@ -3,12 +3,14 @@
 #include "core/table.h"
 #include "ops/attention/plan.h"
 #include "ops/linear/streaming/tiling.h"
+#include "ops/linear/tiled/plan.h"
 #include "support.h"
 
 namespace wootz::test {
 namespace {
 
-constexpr Features kAmpere = feature::cuda, kLater = kAmpere | feature::pdl | feature::clusters | feature::bulk_copy;
+constexpr Features kAmpere = feature::cuda;
+constexpr Features kLater = kAmpere | feature::fp8_mma | feature::pdl | feature::clusters | feature::bulk_copy;
 
 TEST(Features, AreThoseOfTheCodeThatTheDriverLoads) {
   constexpr const char* kDefault = "compute_80 sm_80 sm_90a";
@@ -16,7 +18,8 @@ TEST(Features, AreThoseOfTheCodeThatTheDriverLoads) {
   EXPECT_EQ(features_of(90, kDefault), kLater | feature::wgmma);
   EXPECT_EQ(features_of(120, kDefault), kAmpere) << "sm_80's PTX has no dependency wait";
   EXPECT_EQ(features_of(120, "compute_80 compute_90 sm_90a"), kLater);
-  EXPECT_EQ(features_of(121, "sm_120f"), kLater);
+  EXPECT_EQ(features_of(121, "sm_120f"), kLater | feature::wide_access);
+  EXPECT_EQ(features_of(89, "sm_80 sm_89"), kAmpere | feature::fp8_mma);
 }
 
 TEST(Features, AreNoneWithoutCode) {
@@ -55,10 +58,10 @@ TEST(Table, SaysWhyACardHasNoKernel) {
 void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
   SCOPED_TRACE(concat("sm_", device.arch, ", ", spec.n, " x ", spec.k));
   const Tiling one = choose_tiling(spec, 1, device);
-  for (const int64_t tokens : {1, 8, 9, 16, 17, 64, 65, 4096}) {
+  for (const int64_t tokens : {1, 8, 9, 16, 17, 32, 33, 64, 65, 4096}) {
     const Tiling tiling = choose_tiling(spec, tokens, device);
-    EXPECT_LE(tiling.shared_memory, device.shared_memory);
-    EXPECT_GE(tiling.stages, 2);
+    EXPECT_LE(tiling.ring.shared_memory(), device.shared_memory);
+    EXPECT_GE(tiling.ring.stages, 2);
     EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
     EXPECT_GE(tiling.groups * tiling.row_warps, strips_of(spec));
     if (tokens > kFewTokens) continue;
@@ -68,12 +71,47 @@ void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
 
 TEST(Tiling, FitsEveryCard) {
   for (const DeviceInfo& device : all_cards()) {
-    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4}) {
+    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
       for (const int64_t n : {1, 256, 2112, 6144, 28672, 151936}) {
-        for (const int64_t k : {0, 80, 576, 4096, 28672}) check_tiling({format, n, k}, device);
+        for (const int64_t k : {0, 80, 576, 4096, 28672}) {
+          check_tiling({format, n, k}, device);
+          if (format >= WeightFormat::fp8) check_tiling({format, n, k, 0, Precision::fp8}, device);
+        }
       }
     }
   }
+}
+
+LinearArgs product(const WeightSpec& spec, int64_t tokens) {
+  auto shaped = [&](int64_t width) { return Tensor::dense(nullptr, DType::bfloat16, {}, {tokens, width}); };
+  return {.out = shaped(spec.n), .x = shaped(spec.k), .spec = spec};
+}
+
+void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
+  SCOPED_TRACE(concat(spec.n, " x ", spec.k, " in format ", static_cast<int>(spec.format)));
+  const bool packed = spec.format == WeightFormat::nvfp4;
+  for (const int64_t tokens : {1, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
+    const TilePlan plan = plan_tiles(product(spec, tokens), device);
+    const TileShape shape = packed ? kPackedShapes[plan.shape] : kRowMajorShapes[plan.shape];
+    EXPECT_LE(plan.ring.shared_memory(), device.shared_memory);
+    EXPECT_GE(int64_t{plan.token_tiles} * shape.tokens() * (plan.sharing == Sharing::weights ? 2 : 1), tokens);
+    EXPECT_GE(int64_t{plan.row_tiles} * shape.rows() * (plan.sharing == Sharing::x ? 2 : 1), spec.n);
+    if (packed || tokens > 64) continue;
+    EXPECT_EQ(plan.splits, plan_tiles(product(spec, 1), device).splits) << "the order of sums";
+  }
+}
+
+TEST(TilePlan, CoversTheProductAndFits) {
+  for (const DeviceInfo& device :
+       {card(90, 132, 227, "sm_90a"), card(90, 7, 99, "sm_90a"), card(90, 1, 227, "sm_90a")}) {
+    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
+      for (const int64_t n : {1, 256, 2112, 6144, 151936}) {
+        for (const int64_t k : {16, 576, 4096, 28672}) check_plans({.format = format, .n = n, .k = k}, device);
+      }
+    }
+  }
+  check_plans({.format = WeightFormat::fp8_block, .n = 960, .k = 576, .gated = 1, .block_rows = 32},
+              card(90, 132, 227, "sm_90a"));
 }
 
 TEST(AttentionPlan, AWorkspaceServesAllSmallerBatches) {
