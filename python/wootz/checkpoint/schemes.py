@@ -59,17 +59,14 @@ def _modelopt(config: dict[str, Any]) -> Scheme:
 
 def _compressed_group(group: dict[str, Any]) -> Activations:
     weights, inputs = group["weights"], group.get("input_activations")
+    bits = _expect("num_bits of weights", weights.get("num_bits", 8), 8, 4)
     for role, args in (("weights", weights), ("input_activations", inputs)):
         if args:
             _expect(f"the type of {role}", args.get("type", "int"), "float")
-            _expect(
-                f"num_bits of {role}",
-                args.get("num_bits", 8),
-                *((8, 4) if role == "weights" else (weights.get("num_bits", 8),)),
-            )
+            _expect(f"num_bits of {role}", args.get("num_bits", 8), bits)
             _expect(f"symmetric of {role}", args.get("symmetric", True), True)
     _expect("output_activations", group.get("output_activations"), None)
-    if weights.get("num_bits") == 4:
+    if bits == 4:
         _expect("the strategy of 4-bit weights", weights.get("strategy"), "tensor_group")
         _expect("group_size", weights.get("group_size"), 16)
     elif (
@@ -77,7 +74,9 @@ def _compressed_group(group: dict[str, Any]) -> Activations:
         == "block"
     ):
         _expect("block_structure", weights.get("block_structure"), [128, 128], "128x128")
-    return WEIGHT_ONLY if not inputs else DYNAMIC if inputs.get("dynamic") is True else STATIC
+    if not inputs:
+        return WEIGHT_ONLY
+    return DYNAMIC if _expect("dynamic", inputs.get("dynamic", False), True, False, "local") is True else STATIC
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Scheme:
