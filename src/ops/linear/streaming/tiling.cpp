@@ -48,33 +48,40 @@ int cluster_size(int64_t strips, int64_t chunks, const DeviceInfo& device) {
   return size;
 }
 
+/// Deals the strips to clusters of `cluster` blocks, at most `most_strips` to each. The other warps split K.
+Tiling with_warps(const WeightSpec& spec, int64_t token_blocks, int cluster, int most_strips, int consumers,
+                  int64_t sms) {
+  const int64_t strips = strips_of(spec), wave = std::max<int64_t>(sms / (cluster * token_blocks), 1);
+  Tiling t{};
+  t.cluster = cluster;
+  t.groups = static_cast<int>(std::min(round_up(ceil_div(strips, most_strips), wave), strips));
+  t.row_warps = static_cast<int>(ceil_div(strips, t.groups));
+  t.k_warps = static_cast<int>(
+      clamp<int64_t>(chunks_of(spec) / cluster, 1, std::min(consumers / t.row_warps, kMaxParts / cluster)));
+  return t;
+}
+
 }  // namespace
 
 Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device) {
-  const bool few = tokens <= kSomeTokens;
-  const int64_t strips = strips_of(spec), chunks = chunks_of(spec);
+  const bool few = tokens <= kSomeTokens, packed = spec.format == WeightFormat::nvfp4;
+  const int64_t token_blocks = ceil_div(tokens, kManyTokens);
+  const int cluster = token_blocks == 1 ? cluster_size(strips_of(spec), chunks_of(spec), device) : 1;
   // A warp that feeds scales takes a consumer's registers.
   const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
   // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
-  const int most_strips = few && spec.format != WeightFormat::nvfp4 ? consumers / 2 : consumers;
+  const int most_strips = few && !packed ? consumers / 2 : consumers;
 
-  Tiling t{};
-
-  t.cluster = tokens <= kManyTokens ? cluster_size(strips, chunks, device) : 1;
-  const int64_t token_blocks = ceil_div(tokens, kManyTokens);
-  const int64_t wave = std::max<int64_t>(device.sms / (t.cluster * token_blocks), 1);
-  t.groups = static_cast<int>(std::min(round_up(ceil_div(strips, most_strips), wave), strips));
-  t.row_warps = static_cast<int>(ceil_div(strips, t.groups));
-
-  // The other warps split K, as far as the ring keeps a few stages. The order of summation follows from `k_warps`, so
-  // that is settled for the most tokens that the kernel takes.
+  // The order of summation follows from the warps, so they are settled for the most tokens that the kernel takes.
   const int budget = few ? half_shared_memory(device) : static_cast<int>(device.shared_memory);
   const int most_tokens = tokens <= kFewTokens ? kFewTokens : (few ? kSomeTokens : kManyTokens);
-  t.k_warps =
-      static_cast<int>(clamp<int64_t>(chunks / t.cluster, 1, std::min(consumers / t.row_warps, kMaxParts / t.cluster)));
-  while (t.k_warps > 1 &&
-         with_ring(t, most_tokens, spec, budget).ring.stages < (spec.format == WeightFormat::nvfp4 ? 3 : 2))
-    --t.k_warps;
+  auto stages = [&](const Tiling& t) { return with_ring(t, most_tokens, spec, budget).ring.stages; };
+  Tiling t{};
+  for (int strips = most_strips; strips > 0; --strips) {
+    t = with_warps(spec, token_blocks, cluster, strips, consumers, device.sms);
+    while (t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
+    if (stages(t) >= 2) break;
+  }
   return with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget);
 }
 
