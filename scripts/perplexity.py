@@ -6,10 +6,10 @@ python scripts/perplexity.py [MODEL] [--text FILE] [--device DEVICE]
 import argparse
 from pathlib import Path
 
-import transformers
-import wootz
-
 import torch
+import transformers
+
+import wootz
 
 WINDOW = 512
 FUSED = {

@@ -3,12 +3,12 @@
 import json
 import shutil
 
-import oracles
 import tokenizers
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import torch
+import oracles
 
 TINY = {
     "vocab_size": 260, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4,

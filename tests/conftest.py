@@ -1,8 +1,8 @@
 import hypothesis
 import pytest
-import wootz
-
 import torch
+
+import wootz
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -13,7 +13,6 @@ hypothesis.settings.register_profile(
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
 )
 hypothesis.settings.register_profile("brief", hypothesis.settings.get_profile("seeded"), max_examples=8)
-hypothesis.settings.load_profile("seeded")
 
 # The card as it is, and as the poorest cards with and without the copy engine would be.
 TARGETS = {
@@ -28,6 +27,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu-only", action="store_true", help="run only the tests that use the GPU, and fail without one"
     )
+    parser.addoption("--brief", action="store_true", help="take fewer examples and tile shapes, as sanitizers need")
+
+
+def pytest_configure(config):
+    hypothesis.settings.load_profile("brief" if config.getoption("--brief") else "seeded")
 
 
 def pytest_collection_modifyitems(config, items):

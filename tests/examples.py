@@ -5,12 +5,12 @@ An example gives a function and its tensors by name. The function leaves its res
 
 from functools import partial
 
+import torch
+
 import oracles
 import wootz
 from support import int32, randn
 from wootz import _library
-
-import torch
 
 native = torch.ops.wootz
 

@@ -5,10 +5,10 @@ Each writer takes a 16-bit checkpoint and a folder to write, and gives the quant
 
 import shutil
 
-from checkpoints import edit_json, edit_tensors, reference
+import torch
 from safetensors.torch import load_file
 
-import torch
+from checkpoints import edit_json, edit_tensors, reference
 
 CALIBRATION = torch.arange(256).view(4, 64)
 

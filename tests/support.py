@@ -1,8 +1,7 @@
 """Inputs in awkward layouts, and comparisons whose tolerances follow from the number formats."""
 
-from hypothesis import strategies as st
-
 import torch
+from hypothesis import strategies as st
 
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32]

@@ -1,7 +1,10 @@
 import pytest
-import wootz
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import wootz
 from support import (
     FLOAT32_STEP,
     FLOATS,
@@ -12,9 +15,6 @@ from support import (
     nans,
     randn,
 )
-from torch.nn import functional as F
-
-import torch
 
 
 def gelu_tanh(x):

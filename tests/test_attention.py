@@ -1,11 +1,13 @@
 import itertools
 import math
 
-import oracles
 import pytest
-import wootz
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import oracles
+import wootz
 from support import (
     assert_rounded,
     assert_same_bits,
@@ -17,8 +19,6 @@ from support import (
     nans,
     randn,
 )
-
-import torch
 
 
 class Paged:
@@ -135,13 +135,11 @@ def test_lse_is_in_base_e(device):
     assert batch.run(return_lse=True)[1].flatten().tolist() == pytest.approx([math.log(4), 0], abs=1e-6)
 
 
-@pytest.mark.slow
 def test_a_long_context_keeps_its_precision(device):
     cache, table = torch.ones(1, 16, 1, 64).bfloat16(), torch.zeros(1, 8192, dtype=torch.int32)
     assert wootz.attention(torch.zeros(1, 1, 64).bfloat16(), cache, cache, table, int32([131_072])).eq(1).all()
 
 
-@pytest.mark.slow
 def test_more_requests_than_a_grid_has_layers(device):
     count, cache = 65_536, randn(1, 16, 1, 8)
     table, lengths = torch.zeros(count, 1, dtype=torch.int32), torch.ones(count, dtype=torch.int32)

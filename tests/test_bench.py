@@ -1,10 +1,10 @@
 import json
 
 import pytest
+import torch
+
 from wootz import cli
 from wootz.bench import case, driver
-
-import torch
 
 
 def test_rows_are_rewritten_in_place(tmp_path):

@@ -6,12 +6,12 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-import producers
 import pytest
+import torch
+
+import producers
 import wootz
 from checkpoints import assert_logits_match, edit_json, edit_tensors, reference, write_tiny
-
-import torch
 
 pytestmark = pytest.mark.slow
 

@@ -3,16 +3,16 @@
 import json
 import shutil
 
-import oracles
 import pytest
+import torch
 import transformers
+from safetensors.torch import save_file
+
+import oracles
 import wootz
 from checkpoints import declare_nvfp4, write_tokenizer
-from safetensors.torch import save_file
 from support import randn
 from wootz import cli
-
-import torch
 
 pytestmark = pytest.mark.slow
 

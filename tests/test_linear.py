@@ -1,8 +1,11 @@
-import oracles
 import pytest
-import wootz
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import oracles
+import wootz
 from support import (
     FLOAT32_STEP,
     HALVES,
@@ -15,9 +18,6 @@ from support import (
     nans,
     randn,
 )
-from torch.nn import functional as F
-
-import torch
 
 # Each is a format of weights, with the precision of its activations if they are quantised.
 FORMATS = ["plain", "dense", "nvfp4", "nvfp4 nvfp4", "rows", "rows fp8", "blocks", "blocks fp8"]
@@ -107,31 +107,34 @@ def test_models_shapes(gpu, format, n, k):
 
 
 @pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8"])
-@pytest.mark.parametrize("case", ["few", "residual", "gate", "float32"])
-def test_every_tile_shape(gpu, format, case):
+@pytest.mark.parametrize("case", ["few", "residual", "gate", "float32", "unstaged"])
+def test_every_tile_shape(gpu, format, case, pytestconfig):
     if "sm90a_linear" not in wootz.info()["ops"]["linear"]:
         pytest.skip("needs wgmma")
     dtype = torch.float16 if case == "residual" else torch.bfloat16
     tokens, n, k = (51, 72, 1040) if case == "few" else (530, 544, 1040) if case == "residual" else (270, 384, 336)
-    x, weight = randn(tokens, k, dtype=dtype), make_weight(format, n, k, dtype, gated=case in ("gate", "float32"))
+    x, weight = randn(tokens, k, dtype=dtype), make_weight(format, n, k, dtype, gated=case in ("gate", "unstaged"))
     options = {
         "few": {},
         "residual": {"bias": randn(n, dtype=dtype), "residual": randn(tokens, n, dtype=dtype, layout="padded")},
         "gate": {"bias": randn(n), "activation": "silu"},
         "float32": {"residual": randn(tokens, n)},
+        "unstaged": {"bias": randn(n), "residual": randn(tokens, n)},
     }[case]
 
     exact, slack = expected(x, *weight, **options)
     x = wootz.quantize(x, weight[0].quantizer) if weight[0].quantizer else x
-    outs, ran = nans(132, *exact.shape, dtype=torch.float32 if case == "float32" else dtype, layout="padded"), 0
-    for variant in range(1, len(outs) + 1):
+    variants = range(1, 400, 9 if pytestconfig.getoption("--brief") else 1)
+    outs = nans(len(variants), *exact.shape, dtype=torch.float32 if case == "float32" else dtype, layout="padded")
+    ran = 0
+    for variant in variants:
         with wootz.settings(kernel="sm90a_linear", variant=variant, max_sms=8):
             try:
                 wootz.linear(x, weight[0], out=outs[ran], **options)
                 ran += 1
             except RuntimeError as error:
                 assert "was forced" in str(error)
-    assert ran >= 8
+    assert ran >= len(variants) / 12
     assert_rounded(outs[:ran], exact.expand(ran, -1, -1), slack)
     assert_surroundings_untouched(outs)
 

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
+import torch
+
 import wootz
 from checkpoints import edit_json, edit_tensors, reference, write_nvfp4, write_tiny
 from wootz import cli, memory
-
-import torch
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,11 @@
 """The runner against transformers, on tiny models of each kind."""
 
 import pytest
+import torch
+
 import wootz
 from checkpoints import assert_logits_match, edit_json, reference, write_nvfp4, write_tiny
 from wootz import generation
-
-import torch
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"rope_theta": 10000.0, "original_max_position_embeddings": 64}

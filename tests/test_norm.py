@@ -1,7 +1,9 @@
-import oracles
-import wootz
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+
+import oracles
+import wootz
 from support import (
     FLOAT32_STEP,
     FLOATS,
@@ -12,8 +14,6 @@ from support import (
     nans,
     randn,
 )
-
-import torch
 
 
 def check(x, weight, residual=None, out=None):

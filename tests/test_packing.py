@@ -1,11 +1,11 @@
-import oracles
 import pytest
-import wootz
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FLOATS, assert_rounded, assert_same_bits, laid_out, layouts, matrix_dtypes, randn
 
-import torch
+import oracles
+import wootz
+from support import FLOATS, assert_rounded, assert_same_bits, laid_out, layouts, matrix_dtypes, randn
 
 
 def assert_holds(packed, *layers):

@@ -1,12 +1,12 @@
-import oracles
 import pytest
-import wootz
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+
+import oracles
+import wootz
 from support import FLOATS, HALVES, assert_same_bits, laid_out, layouts, randn
 from wootz import Quantizer
-
-import torch
 
 widths = st.integers(1, 300) | st.sampled_from([128, 1024, 2064])
 

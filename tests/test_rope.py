@@ -1,11 +1,11 @@
-import oracles
 import pytest
-import wootz
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, layouts, nans, randn
 
-import torch
+import oracles
+import wootz
+from support import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, layouts, nans, randn
 
 
 def table(positions, rotary_dim, dtype=torch.float32):

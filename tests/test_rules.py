@@ -5,12 +5,12 @@ import sys
 import threading
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
 import wootz
 from examples import EXAMPLES
 from support import assert_same_bits, int32, randn
-from torch.utils._python_dispatch import TorchDispatchMode
-
-import torch
 
 every_example = pytest.mark.parametrize("name", EXAMPLES)
 
@@ -96,7 +96,7 @@ def test_waits_for_the_kernel_before_it(gpu, name):
             assert_all_same(late, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.graphs
 def test_the_late_kernel_does_expose_an_early_read(gpu):
     if "pdl" not in wootz.info()["features"]:
         pytest.skip("kernels do not overlap on this card")
@@ -158,7 +158,6 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(device, name):
             assert_all_same(given, tensors | {key: bad})
 
 
-@pytest.mark.slow
 def test_more_rows_than_a_grid_has_layers(device):
     x, w = randn(1, 64), randn(2, 64)
     for op in (
@@ -174,7 +173,6 @@ def test_more_rows_than_a_grid_has_layers(device):
         torch.testing.assert_close(out[:1], op(x.clone()))
 
 
-@pytest.mark.slow
 def test_offsets_past_2_to_the_31(device):
     def far_apart(x):
         """Only the pages that are touched take memory on the CPU."""

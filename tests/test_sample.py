@@ -1,10 +1,10 @@
 import pytest
-import wootz
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import FLOATS, laid_out, layouts, randn
 
-import torch
+import wootz
+from support import FLOATS, laid_out, layouts, randn
 
 
 def probabilities(logits, temperature, top_k=0, top_p=1.0):
@@ -73,7 +73,6 @@ def test_rows_that_are_not_finite_give_valid_tokens(device, settings):
     assert wootz.sample(logits, **settings).tolist() == [0, 7, 0, 9, 100]
 
 
-@pytest.mark.slow
 def test_streams_do_not_disturb_each_other(gpu):
     logits, streams = randn(2, 4, 131_072), [torch.cuda.Stream(), torch.cuda.Stream()]
     serial = [wootz.sample(logits[i % 2], top_k=50, seeds=i) for i in range(200)]

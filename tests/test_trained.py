@@ -4,13 +4,13 @@ import os
 import time
 
 import pytest
+import torch
 import transformers
+
 import wootz
 from checkpoints import assert_logits_match, reference, write_nvfp4
 from wootz import cli
 from wootz.checkpoint.files import locate
-
-import torch
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
 from wootz.graphs import capture
 from wootz.models.batch import PagedCache, Span
 from wootz.models.llama import Llama

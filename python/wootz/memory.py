@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import torch
+
 from wootz.runtime import DeviceLike, resolve_device
 
 

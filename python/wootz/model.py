@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
 from wootz.checkpoint.config import ModelConfig, read_config
 from wootz.checkpoint.files import SafetensorsFolder, locate
 from wootz.checkpoint.schemes import read_scheme

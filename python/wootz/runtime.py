@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+
 from wootz._library import call, native
 
 DeviceLike = torch.device | str | None

@@ -50,6 +50,8 @@ T* data_of(const Tensor& tensor) {
 /// The bytes from one row of a matrix to the next.
 inline int64_t row_pitch(const Tensor& matrix) { return matrix.strides[0] * size_of(matrix.dtype); }
 
+inline int64_t row_bytes(const Tensor& matrix) { return matrix.shape[1] * size_of(matrix.dtype); }
+
 /// The same matrix, for a `View` whose stride counts bytes.
 inline Tensor bytes_of(Tensor matrix) {
   matrix.strides[0] = row_pitch(matrix);

@@ -5,12 +5,11 @@
 
 namespace wootz {
 
-/// `__syncthreads` for `threads` of the block's threads, in whole warps.
-WOOTZ_DEVICE void sync_some(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
-
-/// Lets one half of `threads` go on once the other half has come, which does not wait.
-WOOTZ_DEVICE void await_other_half(int threads) { asm volatile("bar.sync 2, %0;" ::"r"(threads) : "memory"); }
-WOOTZ_DEVICE void signal_other_half(int threads) { asm volatile("bar.arrive 2, %0;" ::"r"(threads) : "memory"); }
+/// `__syncthreads` for `threads` of the block's threads, in whole warps. Each kind of meeting has its own kName.
+template <int kName = 1>
+WOOTZ_DEVICE void sync_some(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+}
 
 /// An mbarrier. A phase ends when the set number of arrivals and all expected bytes have come; the first has parity 0.
 struct Barrier {
@@ -33,6 +32,16 @@ struct Barrier {
   /// Arrives, and holds the phase open for `bytes` of bulk copies or remote stores. Needs `feature::bulk_copy`.
   WOOTZ_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// Whether `wait` would return at once.
+  WOOTZ_DEVICE bool has_ended(uint32_t parity) const {
+    uint32_t ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return ended;
   }
 
   WOOTZ_DEVICE void wait(uint32_t parity) const {

@@ -30,11 +30,10 @@ WOOTZ_DEVICE void send(SharedAddress address, float2 value, SharedAddress barrie
                : "memory");
 }
 
-/// The same for a run of this block's shared memory, after `publish_shared`.
-WOOTZ_DEVICE void send(SharedAddress address, SharedAddress from, int bytes, SharedAddress barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+WOOTZ_DEVICE void send(SharedAddress address, float4 value, SharedAddress barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                :
-               : "r"(address), "r"(from), "r"(bytes), "r"(barrier)
+               : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
                : "memory");
 }
 

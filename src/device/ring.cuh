@@ -24,8 +24,9 @@ struct ChunkRange {
 
 struct Ring {
   const RingLayout& layout;
+  const SharedAddress base = dynamic_shared_memory();
 
-  WOOTZ_DEVICE SharedAddress stage(int slot) const { return dynamic_shared_memory() + slot * layout.stage_bytes; }
+  WOOTZ_DEVICE SharedAddress stage(int slot) const { return base + slot * layout.stage_bytes; }
   WOOTZ_DEVICE Barrier filled(int slot) const { return barrier(2 * slot + 1); }
   WOOTZ_DEVICE Barrier drained(int slot) const { return barrier(2 * slot + 2); }
 
@@ -84,9 +85,7 @@ struct Ring {
     return at;
   }
 
-  WOOTZ_DEVICE Barrier barrier(int i) const {
-    return {dynamic_shared_memory() + layout.barriers_offset + i * Barrier::kBytes};
-  }
+  WOOTZ_DEVICE Barrier barrier(int i) const { return {base + layout.barriers_offset + i * Barrier::kBytes}; }
 };
 
 }  // namespace wootz

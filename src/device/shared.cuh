@@ -28,8 +28,13 @@ WOOTZ_DEVICE int swizzled(int row, int piece, int row_bytes = 128) {
   return row * row_bytes + (piece ^ (row & 7)) * kPieceBytes;
 }
 
-/// The warp's index, in a way that tells the compiler that all lanes agree on it.
-WOOTZ_DEVICE int warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarp, 0); }
+/// Tells the compiler that all lanes agree on a value, and keeps it from working that out anew at each use.
+template <class T>
+WOOTZ_DEVICE T uniform(T value) {
+  return __shfl_sync(~0U, value, 0);
+}
+
+WOOTZ_DEVICE int warp_index() { return uniform(threadIdx.x / kWarp); }
 
 WOOTZ_DEVICE int lane_index() { return threadIdx.x % kWarp; }
 

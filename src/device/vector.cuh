@@ -73,7 +73,10 @@ struct Vector {
       std::array<typename Access<kBytes>::Word, sizeof(values) / kBytes> words = {};
       for (int i = 0; i < words.size() && column < width; ++i)
         words[i] = Access<kBytes>::load(row + column + i * (kBytes / sizeof(T)));
-      return bit_cast<Vector>(words);
+      // Or else the compiler parts the values inside the branch, and waits for them there.
+      auto packed = bit_cast<std::array<uint32_t, sizeof(values) / 4>>(words);
+      for (uint32_t& word : packed) pin(word);
+      return bit_cast<Vector>(packed);
     }
   }
 

@@ -22,6 +22,8 @@ class Operand {
     return moved;
   }
 
+  WOOTZ_DEVICE void pin() { wootz::pin(low_); }
+
   WOOTZ_DEVICE uint64_t descriptor() const { return uint64_t{0x40000040} << 32 | low_; }
 
  private:
@@ -46,6 +48,14 @@ WOOTZ_DEVICE void hold(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+/// The inverse of `load_matrices`.
+WOOTZ_DEVICE void store_matrices(SharedAddress row, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 /// Hands registers from one warpgroup of a block to the others.
 template <int kRegisters>
 WOOTZ_DEVICE void shrink_to() {
@@ -59,23 +69,42 @@ WOOTZ_DEVICE void grow_to() {
 
 // An instruction spells out each of its registers. These are the lists, by width.
 // clang-format off
-#define WOOTZ_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define WOOTZ_SUMS_32 WOOTZ_8(0), WOOTZ_8(8)
+#define WOOTZ_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define WOOTZ_8(i) WOOTZ_4(i), WOOTZ_4(i + 4)
+#define WOOTZ_SUMS_16 WOOTZ_8(0)
+#define WOOTZ_SUMS_32 WOOTZ_SUMS_16, WOOTZ_8(8)
 #define WOOTZ_SUMS_48 WOOTZ_SUMS_32, WOOTZ_8(16)
 #define WOOTZ_SUMS_64 WOOTZ_SUMS_48, WOOTZ_8(24)
 #define WOOTZ_SUMS_80 WOOTZ_SUMS_64, WOOTZ_8(32)
 #define WOOTZ_SUMS_96 WOOTZ_SUMS_80, WOOTZ_8(40)
-#define WOOTZ_SUMS_128 WOOTZ_SUMS_96, WOOTZ_8(48), WOOTZ_8(56)
-#define WOOTZ_SUMS_192 WOOTZ_SUMS_128, WOOTZ_8(64), WOOTZ_8(72), WOOTZ_8(80), WOOTZ_8(88)
-#define WOOTZ_TEXT_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define WOOTZ_SUMS_112 WOOTZ_SUMS_96, WOOTZ_8(48)
+#define WOOTZ_SUMS_128 WOOTZ_SUMS_112, WOOTZ_8(56)
+#define WOOTZ_SUMS_144 WOOTZ_SUMS_128, WOOTZ_8(64)
+#define WOOTZ_SUMS_160 WOOTZ_SUMS_144, WOOTZ_8(72)
+#define WOOTZ_SUMS_176 WOOTZ_SUMS_160, WOOTZ_8(80)
+#define WOOTZ_SUMS_192 WOOTZ_SUMS_176, WOOTZ_8(88)
+#define WOOTZ_SUMS_208 WOOTZ_SUMS_192, WOOTZ_8(96)
+#define WOOTZ_TEXT_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define WOOTZ_TEXT_32 WOOTZ_TEXT_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define WOOTZ_TEXT_48 WOOTZ_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define WOOTZ_TEXT_64 WOOTZ_TEXT_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define WOOTZ_TEXT_80 WOOTZ_TEXT_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define WOOTZ_TEXT_96 WOOTZ_TEXT_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define WOOTZ_TEXT_128 WOOTZ_TEXT_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WOOTZ_TEXT_192 WOOTZ_TEXT_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-                                      ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define WOOTZ_TEXT_112 WOOTZ_TEXT_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define WOOTZ_TEXT_128 WOOTZ_TEXT_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define WOOTZ_TEXT_144 WOOTZ_TEXT_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define WOOTZ_TEXT_160 WOOTZ_TEXT_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define WOOTZ_TEXT_176 WOOTZ_TEXT_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define WOOTZ_TEXT_192 WOOTZ_TEXT_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define WOOTZ_TEXT_208 WOOTZ_TEXT_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+
+// Each width, and the numbers of the operands that follow its sums.
+#define WOOTZ_WIDTHS(X) \
+  X(16, 8, 9, 10, 11, 12) X(32, 16, 17, 18, 19, 20) X(48, 24, 25, 26, 27, 28) \
+  X(64, 32, 33, 34, 35, 36) X(80, 40, 41, 42, 43, 44) X(96, 48, 49, 50, 51, 52) \
+  X(112, 56, 57, 58, 59, 60) X(128, 64, 65, 66, 67, 68) X(144, 72, 73, 74, 75, 76) \
+  X(160, 80, 81, 82, 83, 84) X(176, 88, 89, 90, 91, 92) X(192, 96, 97, 98, 99, 100) \
+  X(208, 104, 105, 106, 107, 108)
 
 #define WOOTZ_ISSUE(n, types, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" WOOTZ_TEXT_##n "}, " operands ";" \
@@ -85,18 +114,16 @@ WOOTZ_DEVICE void grow_to() {
 template <class T, bool kAdd = true, int kCount>
 WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
 #define WOOTZ_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd})
-#define WOOTZ_WIDTH(n, inputs) \
+#define WOOTZ_OPERANDS(a, b, add) "%" #a ", %" #b ", %" #add ", 1, 1"
+#define WOOTZ_WIDTH(n, a, b, add, ...) \
   if constexpr (2 * kCount == n) { \
-    if constexpr (sizeof(T) == 1) WOOTZ_ISSUE(n, "k32.f32.e4m3.e4m3", inputs ", 1, 1", WOOTZ_INPUTS); \
-    else if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", inputs ", 1, 1, 0, 0", WOOTZ_INPUTS); \
-    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 0, 0", WOOTZ_INPUTS); \
+    if constexpr (sizeof(T) == 1) WOOTZ_ISSUE(n, "k32.f32.e4m3.e4m3", WOOTZ_OPERANDS(a, b, add), WOOTZ_INPUTS); \
+    else if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", WOOTZ_OPERANDS(a, b, add) ", 0, 0", WOOTZ_INPUTS); \
+    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", WOOTZ_OPERANDS(a, b, add) ", 0, 0", WOOTZ_INPUTS); \
   } else
-  WOOTZ_WIDTH(64, "%32, %33, %34")
-  WOOTZ_WIDTH(96, "%48, %49, %50")
-  WOOTZ_WIDTH(128, "%64, %65, %66")
-  WOOTZ_WIDTH(192, "%96, %97, %98")
-  static_assert(kCount < 0, "this width has no list");
+  WOOTZ_WIDTHS(WOOTZ_WIDTH) static_assert(kCount < 0, "this width has no list");
 #undef WOOTZ_WIDTH
+#undef WOOTZ_OPERANDS
 #undef WOOTZ_INPUTS
 }
 
@@ -104,19 +131,15 @@ WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
 template <class T, int kCount>
 WOOTZ_DEVICE void multiply(float (&d)[kCount], const uint4& a, Operand b) {
 #define WOOTZ_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor())
-#define WOOTZ_WIDTH(n, inputs) \
+#define WOOTZ_OPERANDS(a0, a1, a2, a3, b) "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b ", 1, 1, 1, 0"
+#define WOOTZ_WIDTH(n, ...) \
   if constexpr (2 * kCount == n) { \
-    if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", inputs ", 1, 1, 1, 0", WOOTZ_INPUTS); \
-    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", WOOTZ_INPUTS); \
+    if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", WOOTZ_OPERANDS(__VA_ARGS__), WOOTZ_INPUTS); \
+    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", WOOTZ_OPERANDS(__VA_ARGS__), WOOTZ_INPUTS); \
   } else
-  WOOTZ_WIDTH(32, "{%16,%17,%18,%19}, %20")
-  WOOTZ_WIDTH(48, "{%24,%25,%26,%27}, %28")
-  WOOTZ_WIDTH(64, "{%32,%33,%34,%35}, %36")
-  WOOTZ_WIDTH(80, "{%40,%41,%42,%43}, %44")
-  WOOTZ_WIDTH(96, "{%48,%49,%50,%51}, %52")
-  WOOTZ_WIDTH(128, "{%64,%65,%66,%67}, %68")
-  static_assert(kCount < 0, "this width has no list");
+  WOOTZ_WIDTHS(WOOTZ_WIDTH) static_assert(kCount < 0, "this width has no list");
 #undef WOOTZ_WIDTH
+#undef WOOTZ_OPERANDS
 #undef WOOTZ_INPUTS
 }
 // clang-format on

@@ -89,14 +89,13 @@ LinearArgs product(const WeightSpec& spec, int64_t tokens) {
 
 void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
   SCOPED_TRACE(concat(spec.n, " x ", spec.k, " in format ", static_cast<int>(spec.format)));
-  const bool packed = spec.format == WeightFormat::nvfp4;
-  for (const int64_t tokens : {1, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
+  for (const int64_t tokens : {1, 7, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
     const TilePlan plan = plan_tiles(product(spec, tokens), device);
-    const TileShape shape = packed ? kPackedShapes[plan.shape] : kRowMajorShapes[plan.shape];
+    const TileShape shape = shapes_for(spec)[plan.shape];
     EXPECT_LE(plan.ring.shared_memory(), device.shared_memory);
-    EXPECT_GE(int64_t{plan.token_tiles} * shape.tokens() * (plan.sharing == Sharing::weights ? 2 : 1), tokens);
+    EXPECT_GE(int64_t{plan.token_tiles} * plan.tokens * (plan.sharing == Sharing::weights ? 2 : 1), tokens);
     EXPECT_GE(int64_t{plan.row_tiles} * shape.rows() * (plan.sharing == Sharing::x ? 2 : 1), spec.n);
-    if (packed || tokens > 64) continue;
+    if (tokens > kFewTokens) continue;
     EXPECT_EQ(plan.splits, plan_tiles(product(spec, 1), device).splits) << "the order of sums";
   }
 }
@@ -110,7 +109,7 @@ TEST(TilePlan, CoversTheProductAndFits) {
       }
     }
   }
-  check_plans({.format = WeightFormat::fp8_block, .n = 960, .k = 576, .gated = 1, .block_rows = 32},
+  check_plans({.format = WeightFormat::fp8_block, .n = 960, .k = 576, .gated = 1, .block_rows = 64},
               card(90, 132, 227, "sm_90a"));
 }
 

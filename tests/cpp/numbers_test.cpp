@@ -2,6 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <climits>
+
+#include "core/divisor.h"
+
 namespace wootz {
 namespace {
 
@@ -41,6 +45,17 @@ TEST(Numbers, BeyondTheRange) {
   EXPECT_EQ(rounded<E2M1>(-100), -6);
   for (const float nan : {rounded<BFloat16>(NAN), rounded<Float16>(NAN), rounded<E4M3>(NAN)}) {
     EXPECT_TRUE(std::isnan(nan));
+  }
+}
+
+TEST(Divisor, IsExactAroundEveryMultiple) {
+  constexpr uint32_t kMost = INT_MAX;
+  for (const uint32_t value : {1U, 2U, 3U, 7U, 132U, 641U, 65'537U, (1U << 30) + 1, kMost}) {
+    const Divisor divisor(value);
+    for (const uint32_t dividend : {0U, value - 1, value, kMost / value * value - 1, kMost / value * value, kMost}) {
+      EXPECT_EQ(dividend / divisor, dividend / value) << dividend << " / " << value;
+      EXPECT_EQ(dividend % divisor, dividend % value) << dividend << " % " << value;
+    }
   }
 }
 

@@ -2,12 +2,14 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
 from wootz.graphs import capture
 
 Call = Callable[[int], object]
@@ -15,6 +17,9 @@ Call = Callable[[int], object]
 # What an H100 SXM sustains.
 H100_BYTES_PER_US, H100_FLOPS_PER_US, H100_LAUNCH_US = 3.12e6, 790e6, 0.7
 H100_FP8_GAIN = 1475 / 790
+
+# A card lowers its clock for a while after heavy work. Without a rest, a long row's time depends on what ran before it.
+REST_S = 0.3
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def expect_close(got: Tensor, expected: Tensor, tolerance: float = 2**-8) -> Non
         raise RuntimeError(f"the result is wrong: its relative error is {error:.2g}, over {tolerance:.2g}")
 
 
-def _replay_us(call: Call, count: int, replays: int) -> float:
+def replay_us(call: Call, count: int, replays: int) -> float:
     def calls() -> None:
         for i in range(count):
             call(i)
@@ -74,4 +79,7 @@ def time_us(call: Call) -> float:
     """The median of 9 replays of a graph of 64 calls, or of 8 if they take over 100 us, divided by the calls."""
     call(0)
     torch.cuda.synchronize()
-    return _replay_us(call, 8 if _replay_us(call, 8, 1) > 100 else 64, 9)
+    first = replay_us(call, 8, 1)
+    if first > 50:
+        time.sleep(REST_S)
+    return replay_us(call, 8 if first > 100 else 64, 9)

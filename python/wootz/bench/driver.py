@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 import wootz
 from wootz.bench import linear, pointwise, step
 from wootz.bench.case import Row, time_us

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 import torch
+
 import wootz
 from wootz.bench.case import H100_FP8_GAIN, Case, Row, expect_close, random, sets_for
 

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import wootz
 from torch import Tensor
+
+import wootz
 from wootz.bench.case import Case, Row, expect_close, random, sets_for
 
 EPS = 1e-6

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterator
 
-from torch.nn import functional
-
 import torch
 from torch import Tensor
+from torch.nn import functional
+
 from wootz.bench.case import Case, Row, expect_close, random
 from wootz.checkpoint.config import ModelConfig
 from wootz.checkpoint.weights import WeightReader

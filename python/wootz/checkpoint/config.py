@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig
 
-import torch
 from wootz.checkpoint.files import CheckpointError, read_json
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")

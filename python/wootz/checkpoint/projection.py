@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
 from wootz.ops.activation import silu_and_mul
 from wootz.ops.linear import linear
 from wootz.ops.quantize import Quantized, Quantizer

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
 from wootz.checkpoint.files import CheckpointError, TensorSource
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.schemes import DYNAMIC, Activations, Scheme, weight_only

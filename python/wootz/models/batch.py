@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
 from wootz.checkpoint.config import ModelConfig
 from wootz.memory import require_memory
 

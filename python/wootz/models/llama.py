@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tqdm.auto import tqdm
-
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
+
 from wootz.checkpoint.config import ModelConfig
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.weights import Pending, WeightReader

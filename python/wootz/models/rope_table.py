@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
 from wootz.checkpoint.config import ModelConfig
 from wootz.checkpoint.files import CheckpointError
 

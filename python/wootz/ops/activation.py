@@ -6,9 +6,9 @@ The gated ones take [..., 2 * width] and round after the function and after the 
 
 from typing import Any, TypedDict
 
+from torch import Tensor
 from typing_extensions import Unpack
 
-from torch import Tensor
 from wootz._library import call, native
 from wootz.ops._tensors import expect_rows, rows
 from wootz.ops.quantize import Quantized, Quantizer, emit

@@ -2,6 +2,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense, result
 

@@ -1,5 +1,6 @@
 import torch
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 from wootz.ops.quantize import FP8, Quantized, new_fp8_scales, quantize, widen_nvfp4
@@ -10,9 +11,12 @@ _ACTIVATIONS |= {f"{name}_and_mul": code for name, code in _ACTIVATIONS.items() 
 
 
 def _laid_out(scales: Tensor) -> Tensor:
+    """Block scales as `quantize` writes them, which the fastest kernel needs."""
     if scales.dim() < 2:
         return scales.reshape(-1, 1)
-    if scales.dim() > 2 or scales.dtype != torch.float32 or scales.shape[1] < 2 or scales.stride(1) % 4 == 0:
+    if scales.dim() > 2 or scales.dtype != torch.float32 or scales.shape[1] < 2:
+        return scales
+    if scales.stride(1) % 4 == 0 and (scales.shape[0] == 1 or scales.stride(0) == 1):
         return scales
     return new_fp8_scales(scales, *scales.shape).copy_(scales)
 

@@ -1,6 +1,7 @@
 from typing import Any
 
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
 from wootz.ops.quantize import Quantized, Quantizer, emit

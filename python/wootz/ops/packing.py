@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense
 from wootz.ops.parts import FORMATS, Part, quantize_part, read_part

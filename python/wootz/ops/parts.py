@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
 from wootz.ops._tensors import expect_shape
 from wootz.ops.quantize import FP8, FP8_BLOCK, FP8_RANGE, NVFP4_GROUP, Quantizer, quantize
 from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4

@@ -1,4 +1,5 @@
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, result, rows, writable_rows, write_back
 

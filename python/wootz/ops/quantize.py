@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 

@@ -1,5 +1,6 @@
 import torch
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import dense, result
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
 from wootz._library import call, native
 from wootz.ops._tensors import result
 from wootz.ops.quantize import FP8_BLOCK, Quantizer

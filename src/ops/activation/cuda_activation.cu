@@ -1,6 +1,7 @@
 // Every activation and every quantiser. Bound by memory, or for few tokens by the launch, so a thread takes one vector
 // and even one row spreads over SMs. Only a scale for a whole token makes a block take all of its row, twice over.
 
+#include "core/divisor.h"
 #include "core/launch.cuh"
 #include "device/pdl.cuh"
 #include "ops/activation/kernels.h"
@@ -16,7 +17,7 @@ struct Params {
   View<const char> x;
   Activation activation;
   float alpha, limit;
-  unsigned row_blocks;
+  Divisor row_blocks;
 };
 
 /// silu_and_mul of 16-bit values, with a division that has no branch and so overlaps the others. It rounds to the same
@@ -49,13 +50,15 @@ WOOTZ_DEVICE Values compute(const Params& p, const typename Values::Value* x, in
   constexpr int kCount = Values::kCount;
 
   const int64_t width = p.recipe.width;
-  Values first, second = {};
-  if (inputs_of(p.activation) == Inputs::neighbours) {
-    const Values both[2] = {Values::load(x, 2 * column, 2 * width), Values::load(x, 2 * column + kCount, 2 * width)};
+  // With no branch between them, both loads are under way together.
+  const Inputs inputs = inputs_of(p.activation);
+  const int scale = inputs == Inputs::neighbours ? 2 : 1;
+  Values first = Values::load(x, scale * column, scale * width);
+  Values second = Values::load(inputs == Inputs::halves ? x + width : x, scale * column + (scale - 1) * kCount,
+                               inputs == Inputs::one ? 0 : scale * width);
+  if (inputs == Inputs::neighbours) {
+    const Values both[2] = {first, second};
     for (int i = 0; i < 2 * kCount; ++i) (i % 2 ? second : first)[i / 2] = both[i / kCount][i % kCount];
-  } else {
-    first = Values::load(x, column, width);
-    if (inputs_of(p.activation) == Inputs::halves) second = Values::load(x + width, column, width);
   }
   if constexpr (sizeof(T) == 2) {
     if (p.activation == Activation::silu && try_quick_silu(first, second)) return first;
@@ -107,7 +110,7 @@ void cuda_activate(Context& context, const ActivationArgs& args) {
                         args.activation,
                         static_cast<float>(args.alpha),
                         static_cast<float>(args.limit),
-                        static_cast<unsigned>(row_blocks)};
+                        Divisor(row_blocks)};
     launch<activation_kernel<Values, kQuantizes>>(
         context, {.blocks = recipe.scale_rows * row_blocks, .threads = threads}, params);
   };

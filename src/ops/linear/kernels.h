@@ -5,8 +5,6 @@
 
 namespace wootz {
 
-extern const Table<LinearArgs> kLinearKernels;
-
 void sm90a_linear(Context& context, const LinearArgs& args);
 void cublas_linear(Context& context, const LinearArgs& args);
 

@@ -3,6 +3,7 @@
 #include "ops/activation/functions.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/streaming/tiling.h"
+#include "ops/linear/tiled/shapes.h"
 
 namespace wootz {
 namespace {
@@ -33,8 +34,8 @@ bool suits_wgmma(const LinearArgs& args) {
   const int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
   if (!is_fp8(spec) && args.x.shape[0] <= few) return false;
   if (spec.format == WeightFormat::fp8_block) {
-    // Each side of a strip must have one scale, and the copy engine must be able to bring a chunk's scales of x.
-    if (spec.block_rows < kStripRows || (spec.gated && spec.n % kStripRows)) return false;
+    if (!has_one_scale(spec, kSlabRows)) return false;
+    // The copy engine must be able to bring a chunk's scales of x.
     const Tensor& scales = args.x_scales;
     const bool by_token = scales.shape[0] == args.x.shape[0] && (scales.shape[0] == 1 || scales.strides[0] == 1);
     const bool aligned = (reinterpret_cast<uintptr_t>(scales.data) | 4 * scales.strides[1]) % 16 == 0;
@@ -52,6 +53,19 @@ bool suits_cublas(const LinearArgs& args) {
          args.spec.k % 8 == 0 && args.spec.n % 8 == 0 && rows_aligned(16, args.x, args.weight, args.out, args.bias) &&
          apart(args.x) && apart(args.weight) && apart(args.out);
 }
+
+const Table<LinearArgs> kLinearKernels(
+    "linear",
+    {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<192, 1024>,
+      "as cublas_linear, with over 192 tokens and 1,024 rows"},
+     {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
+      "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4"},
+     {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
+      "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation"},
+     {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
+      "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N"},
+     {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
+     {"cpu_linear", feature::cpu, cpu_linear}});
 
 const Table<PackArgs> kPackKernels("pack", {{"cuda_pack", feature::cuda, WOOTZ_IF_CUDA(cuda_pack)},
                                             {"cpu_pack", feature::cpu, cpu_pack}});
@@ -108,19 +122,6 @@ DType check_x(const Check& check, const LinearArgs& args) {
 }
 
 }  // namespace
-
-const Table<LinearArgs> kLinearKernels(
-    "linear",
-    {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<128, 1024>,
-      "as cublas_linear, with over 128 tokens and 1,024 rows"},
-     {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4"},
-     {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
-      "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation"},
-     {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
-      "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N"},
-     {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
-     {"cpu_linear", feature::cpu, cpu_linear}});
 
 int64_t packed_size(const WeightSpec& spec) {
   const Check check("packed_size", Device::cpu());

@@ -17,7 +17,7 @@ class AsyncFeed {
     View<const char> view;
     int64_t bytes;
 
-    explicit Rows(const Tensor& tensor) : view(bytes_of(tensor)), bytes(tensor.shape[1] * size_of(tensor.dtype)) {}
+    explicit Rows(const Tensor& tensor) : view(bytes_of(tensor)), bytes(row_bytes(tensor)) {}
   };
 
  public:

@@ -9,21 +9,22 @@
 
 #include "core/launch.cuh"
 #include "ops/linear/tiled/feed.cuh"
-#include "ops/linear/tiled/output.cuh"
-#include "ops/linear/tiled/products.cuh"
+#include "ops/linear/tiled/gathered_output.cuh"
+#include "ops/linear/tiled/staged_output.cuh"
 
 namespace wootz {
 
-/// Registers move only between whole warpgroups, so where they do the feed has one.
-constexpr int tiled_threads(const TileShape& shape) {
-  return shape.groups * wgmma::kThreads + (shape.whole_sm ? wgmma::kThreads : kWarp);
+/// Registers move only between whole warpgroups, so where they do the feeds have one.
+template <class Product>
+constexpr int tiled_threads() {
+  const int feeds = Product::kShape.whole_sm() ? wgmma::kWarps : 1 + Product::kBlockScaled;
+  return Product::kShape.threads() + feeds * kWarp;
 }
 
 template <class Product>
 WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
-  constexpr bool kWhole = Product::kShape.whole_sm;
-  const Ring ring{p.plan.ring};
-  const bool sharing = kWhole && p.plan.sharing != Sharing::none;
+  const Ring ring{p.plan.ring, uniform(dynamic_shared_memory())};
+  const bool sharing = Product::kShape.whole_sm() && p.plan.sharing != Sharing::none;
   // A stage that two blocks fill together is free once both have drained it.
   const SharedAddress elsewhere = sharing ? cluster::remote(ring.stage(0), 1 - blockIdx.x % 2) - ring.stage(0) : 0;
   auto release = [&](int slot) {
@@ -32,36 +33,46 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   };
 
   TileWalk<Product> walk(p);
-  const ChunkRange chunks = walk.chunks(p.chunks);
+  const ChunkRange chunks = walk.chunks();
+  const int stages = (chunks.end - chunks.first) / chunks.step;
   RingCursor at;
-  Tile tile = walk.tile();
-  Product product(p, chunks, warp);
-  product.approach(tile);
-  for (bool more = true; more;) {
-    TileOutput<Product> output(p, tile);
-    pdl::wait();
-    output.load_inputs();
-    product.multiply(ring, at, (chunks.end - chunks.first) / chunks.step, release);
-    if (!kWhole || !p.plan.persistent) return output.reduce_and_store(product, walk.rank());
-    if ((more = walk.next())) product.approach(tile = walk.tile());
-    if constexpr (kWhole) output.store_behind(product);
-  }
+  Product product(p, warp);
 
-  if (threadIdx.x == 0) await_stores();
+  do {
+    const Tile tile = walk.tile();
+    TileFactors<Product> factors(p, tile);
+    pdl::wait();
+    factors.load_inputs();
+    if (Product::kShape.skips() && tile.first_token + warp / wgmma::kWarps * kSlabRows >= p.tokens) {
+      for (int left = stages; left > 0; --left, ring.advance(at))
+        ring.filled(at.slot).wait(at.parity), release(at.slot);
+    } else {
+      product.multiply(ring, at, stages, release);
+    }
+    if constexpr (!Product::kShape.bare()) {
+      if (!p.plan.staged) {
+        GatheredOutput<Product>(p, tile, walk.part()).store(product, factors, warp);
+        break;
+      }
+    }
+    StagedOutput<Product>(p, product, tile).store(factors);
+  } while (walk.next());
+
+  if (p.plan.staged && StagedOutput<Product>::stores()) await_stores();
   __syncwarp();
   if (sharing) cluster::arrive(), cluster::wait();  // The other block may still signal this one.
 }
 
 template <class Product>
-__global__ void __launch_bounds__(tiled_threads(Product::kShape), Product::kShape.whole_sm ? 1 : 2)
+__global__ void __launch_bounds__(tiled_threads<Product>(), Product::kShape.whole_sm() ? 1 : 2)
     tiled_kernel(const __grid_constant__ TiledParams p) {
   constexpr TileShape kShape = Product::kShape;
   constexpr int kConsumers = kShape.groups * wgmma::kWarps;
   const int warp = warp_index();
-  const bool sharing = kShape.whole_sm && p.plan.sharing != Sharing::none;
+  const bool sharing = Product::kShape.whole_sm() && p.plan.sharing != Sharing::none;
   if (warp == 0) {
     const Ring ring{p.plan.ring};
-    ring.init(1, sharing ? 2 * kConsumers : kConsumers);
+    ring.init(feed_arrivals<Product>(), sharing ? 2 * kConsumers : kConsumers);
     if (lane_index() == 0) ring.summed().init(1);
     publish_barriers();
   }
@@ -69,11 +80,15 @@ __global__ void __launch_bounds__(tiled_threads(Product::kShape), Product::kShap
   if (sharing) cluster::arrive(), cluster::wait();
 
   if (warp < kConsumers) {
-    if constexpr (kShape.whole_sm) wgmma::grow_to<kShape.groups == 2 ? 232 : 160>();
+    if constexpr (kShape.whole_sm()) wgmma::grow_to<kShape.registers()>();
     consume_tiles<Product>(p, warp);
   } else {
-    if constexpr (kShape.whole_sm) wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
-    if (warp == kConsumers && elect()) feed_operands<Product>(p);
+    if constexpr (kShape.whole_sm()) wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
+    if (warp == kConsumers) {
+      if (elect()) feed_operands<Product>(p);
+    } else if constexpr (Product::kBlockScaled) {
+      if (warp == kConsumers + 1) feed_scales<Product>(p);
+    }
   }
 }
 
@@ -84,7 +99,7 @@ void launch_tiled(Context& context, const LinearArgs& args, const TilePlan& plan
     if (plan.shape != kIndex) return;
     constexpr TileShape kShape = Product<kIndex>::kShape;
     const Grid grid{.blocks = plan.blocks,
-                    .threads = tiled_threads(kShape),
+                    .threads = tiled_threads<Product<kIndex>>(),
                     .shared_memory = plan.ring.shared_memory(),
                     .cluster = plan.cluster()};
     launch<tiled_kernel<Product<kIndex>>>(context, grid, TiledParams(args, plan, kShape));

@@ -1,28 +1,54 @@
 // What the tiled kernel is told, and which tiles a block takes.
 #pragma once
 
+#include "core/divisor.h"
 #include "device/bulk_copy.cuh"
+#include "device/mma.cuh"
 #include "device/ring.cuh"
 #include "ops/linear/epilogue.h"
 #include "ops/linear/tiled/plan.h"
 
 namespace wootz {
 
+/// The forms of results. The first two are 16-bit, with strides that fit 32 bits.
+enum class PairsBecome {
+  words,   ///< Two neighbours, as in the residual.
+  halves,  ///< One value, by way of the activation, with no residual.
+  anything,
+};
+
 struct TiledParams {
-  TensorMap x, weights, out;
+  TensorMap weights, out;
+  /// For whole tiles of tokens, and for a last short one. The copy engine is slow to fill a box with zeros, and what a
+  /// stage holds past the last token only reaches sums that are dropped.
+  TensorMap x[2];
+  int x_rows[2];
   TilePlan plan;
   Epilogue epilogue;
   BlockScales scales;
-  int tokens, chunks;
-  int stage_fill;         ///< The bytes of operands that the copy engine brings to a stage.
-  int splits_reciprocal;  ///< Times 2^16, rounded up.
-  bool vectors;           ///< `vector_output`.
+  int tokens, pairs, chunks;
+  bool has_factors;
+  PairsBecome pairs_become;
+  float one = 1;  ///< As a value that the compiler cannot know.
+  Divisor cluster, splits;
+  Divisor sharers;  ///< The warps that finish the sums of one.
+  Divisor band_tiles, band_height, last_band_height;
+
+  /// Two 16-bit results.
+  WOOTZ_DEVICE uint32_t narrow(float low, float high) const {
+    return epilogue.out_dtype == DType::float16 ? make_pair<Float16>(low, high) : make_pair<BFloat16>(low, high);
+  }
 
   TiledParams(const LinearArgs& args, const TilePlan& plan, const TileShape& shape);
 };
 
 struct Tile {
   int first_token, first_pair;
+};
+
+struct Place {
+  int token, pair;
+  WOOTZ_DEVICE Place(int token = 0, int pair = 0) : token(token), pair(pair) {}
 };
 
 /// A cluster's tiles: every so many, in an order that keeps what all clusters read at one time within L2.
@@ -32,39 +58,37 @@ class TileWalk {
 
  public:
   WOOTZ_DEVICE explicit TileWalk(const TiledParams& p)
-      : plan_(p.plan), index_(blockIdx.x / p.plan.cluster()), rank_(blockIdx.x - index_ * p.plan.cluster()) {}
+      : p_(p), index_(blockIdx.x / p.cluster), rank_(blockIdx.x % p.cluster) {}
 
-  WOOTZ_DEVICE int rank() const { return rank_; }
+  /// Of K.
+  WOOTZ_DEVICE int part() const { return p_.plan.splits > 1 ? rank_ : 0; }
 
-  WOOTZ_DEVICE ChunkRange chunks(int all) const {
-    const int stages = ceil_div(all, kShape.depth()), part = plan_.splits > 1 ? rank_ : 0;
-    return {stages * part / plan_.splits * kShape.depth(), stages * (part + 1) / plan_.splits * kShape.depth(),
+  WOOTZ_DEVICE ChunkRange chunks() const {
+    const unsigned stages = ceil_div(p_.chunks, kShape.depth());
+    return {stages * part() / p_.splits * kShape.depth(), stages * (part() + 1) / p_.splits * kShape.depth(),
             kShape.depth()};
   }
 
   WOOTZ_DEVICE Tile tile() const {
-    constexpr int kBandTokens = 2048;
-    const bool two_token_tiles = plan_.sharing == Sharing::weights;
-    const unsigned band = kBandTokens / kShape.tokens() >> two_token_tiles;
-    const unsigned first = plan_.token_tiles > band ? index_ / (band * plan_.row_tiles) * band : 0;
-    const unsigned height = min(band, plan_.token_tiles - first);
-    const unsigned within = index_ - first * plan_.row_tiles;
+    const unsigned within = index_ % p_.band_tiles;
+    const int first = index_ / p_.band_tiles * p_.plan.band;
+    const Divisor& height = first + p_.plan.band <= p_.plan.token_tiles ? p_.band_height : p_.last_band_height;
     int token_tile = first + within % height, row_tile = within / height;
-    if (two_token_tiles) token_tile = 2 * token_tile + rank();
-    if (plan_.sharing == Sharing::x) row_tile = 2 * row_tile + rank();
-    return {token_tile * kShape.tokens(), row_tile * (kShape.rows() / 2)};
+    if (p_.plan.sharing == Sharing::weights) token_tile = 2 * token_tile + rank_;
+    if (p_.plan.sharing == Sharing::x) row_tile = 2 * row_tile + rank_;
+    return {token_tile * p_.plan.tokens, row_tile * (kShape.rows() / 2)};
   }
 
   /// False after the last.
   WOOTZ_DEVICE bool next() {
-    if (!kShape.whole_sm || !plan_.persistent) return false;
-    index_ += gridDim.x >> (plan_.sharing != Sharing::none);
-    return index_ < plan_.token_tiles * plan_.row_tiles;
+    if (!kShape.lasts()) return false;
+    index_ += gridDim.x >> (p_.plan.sharing != Sharing::none);
+    return index_ < p_.plan.token_tiles * p_.plan.row_tiles;
   }
 
  private:
-  const TilePlan& plan_;
-  int index_;
+  const TiledParams& p_;
+  unsigned index_;
   const int rank_;
 };
 

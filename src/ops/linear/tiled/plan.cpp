@@ -1,10 +1,14 @@
 #include "ops/linear/tiled/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <climits>
+#include <numeric>
 #include <optional>
+#include <tuple>
 
 #include "core/view.h"
+#include "ops/linear/tiled/cost.h"
 
 namespace wootz {
 namespace {
@@ -16,131 +20,120 @@ constexpr int kL2Bytes = 20 * kKiB;
 /// starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
 int release_bytes(int64_t tokens) { return (tokens <= 32 ? 70 : 44) * kKiB; }
 
+/// The tokens that pass over the weight together. L2 holds them, and a few rounds' worth of weights.
+constexpr int kBandTokens = 2048;
+
 /// Shared memory's share of the plan. False if the shape does not fit.
 bool lay_out(TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
-  const int scales = args.spec.format == WeightFormat::fp8_block ? 4 * shape.tokens() : 0;
-  const int64_t lines = round_up(args.x.shape[0], 8);
-  const bool shortened = !shape.packed && plan.sharing != Sharing::x && lines < shape.tokens();
-  plan.weights_offset = shortened ? static_cast<int>(lines) * kRowBytes : shape.x_bytes();
-  const int out = plan.persistent ? 2 * shape.tokens() * shape.rows() : 0;
-  const int factors = 8 * shape.rows() + 4 * shape.tokens();
-  const int budget = shape.whole_sm ? static_cast<int>(device.shared_memory) : half_shared_memory(device);
+  const int scales = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * plan.tokens : 0;
+  plan.weights_offset = shape.depth() * plan.tokens * kRowBytes;
+
+  const bool stays = plan.blocks < int64_t{plan.token_tiles} * plan.row_tiles * plan.cluster();
+  const int warps = shape.threads() / 32, values = plan.tokens * shape.rows();
+  const int out = plan.staged ? 2 * values : 4 * values / warps * round_up(warps, plan.splits);
+  const int factors = 8 * shape.rows() + 4 * plan.tokens;
+  const int budget = shape.whole_sm() ? static_cast<int>(device.shared_memory) : half_shared_memory(device);
   RingLayout& ring = plan.ring;
-  ring.stage_bytes =
-      round_up(std::max(plan.weights_offset + shape.weight_bytes() + scales, shape.x_bytes()), RingLayout::kAlignment);
-  ring.stages =
-      std::min((budget - out - factors - RingLayout::kBarrierBytes) / ring.stage_bytes, RingLayout::kMaxStages);
-  plan.out_offset = ring.stages * ring.stage_bytes;
-  plan.factors_offset = plan.out_offset + out;
+  ring.stage_bytes = round_up(plan.weights_offset + shape.weight_bytes() + scales, RingLayout::kAlignment);
+  // A block's only tile leaves by way of the ring's memory.
+  ring.stages = std::min((budget - (stays ? out : 0) - factors - RingLayout::kBarrierBytes) / ring.stage_bytes,
+                         RingLayout::kMaxStages);
+  plan.out_offset = stays ? ring.stages * ring.stage_bytes : 0;
+  plan.factors_offset = std::max(plan.out_offset + out, ring.stages * ring.stage_bytes);
   ring.barriers_offset = plan.factors_offset + factors;
-  plan.l2_stages = shape.whole_sm ? 0 : kL2Bytes / shape.weight_bytes();
+  plan.l2_stages = shape.whole_sm() ? 0 : kL2Bytes / shape.weight_bytes();
   plan.release_chunks =
-      shape.whole_sm ? INT_MAX : release_bytes(args.x.shape[0]) * shape.depth() / shape.weight_bytes();
-  const int sums = (shape.tokens() + (plan.splits - 1) * ceil_div(shape.tokens(), plan.splits)) * shape.sums_pitch();
-  return ring.stages >= 3 && (plan.persistent || sums <= plan.out_offset);
+      shape.whole_sm() ? INT_MAX : release_bytes(args.x.shape[0]) * shape.depth() / shape.weight_bytes();
+
+  return ring.stages >= 3 && ring.shared_memory() <= budget;
 }
 
-/// A maximum with a rounded corner, because two bounds that are close overlap badly.
-double soft_max(double a, double b, double c) {
-  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
-}
-
-/// In cycles, with constants fitted to an H100's times for 1 to 4,096 tokens.
-double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
-  struct Overhead {
-    double busy, latency;  ///< For each product of 64 rows: unpacking or promotion.
-  };
-  const Overhead overhead = shape.packed ? Overhead{90, 240} : (is_fp8(args.spec) ? Overhead{27, 230} : Overhead{0, 0});
-  constexpr double kSmBytes = 42, kL2BytesPerSm = 53, kMemoryBytesPerSm = 12;  // In a cycle.
-
-  // Clusters lie within groups of about 16 SMs, and larger ones leave more of those unused.
-  const int cluster = plan.cluster();
-  const int64_t places =
-      std::max<int64_t>((device.sms - (cluster > 2 ? device.sms / 32 * (cluster - 1) : 0)) / cluster, 1);
-  const int64_t tiles = int64_t{plan.token_tiles} * plan.row_tiles, waves = ceil_div(tiles, places);
-  const double rounds = shape.whole_sm ? waves : ceil_div(waves, 2), neighbours = waves / rounds;
-  const double chunks = ceil_div(ceil_div(chunks_of(args.spec), shape.depth()), plan.splits) * shape.depth();
-
-  // All counts up to 64 get one plan, and so one order of summation.
-  const double tokens = std::min<int64_t>(shape.packed || args.x.shape[0] > 64 ? args.x.shape[0] : 64, shape.tokens());
-  const double row_bytes = shape.weight_bytes() / double(shape.depth() * shape.rows());
-  const double x_bytes = tokens * kRowBytes, weight_bytes = shape.rows() * row_bytes;
-  const double tensor = shape.tokens() * shape.rows() / 32.0;
-  const double chunk = soft_max(
-      neighbours * (tensor * (is_fp8(args.spec) && shape.whole_sm && shape.slabs == 1 ? 1.08 : 1) +
-                    shape.groups * shape.slabs * overhead.busy),
-      tensor / shape.groups + shape.slabs * overhead.latency + 85, neighbours * (x_bytes + weight_bytes) / kSmBytes);
-  const double loaded =
-      x_bytes / (plan.sharing == Sharing::x ? 2 : 1) + weight_bytes / (plan.sharing == Sharing::weights ? 2 : 1);
-  const double main = soft_max(rounds * chunks * chunk * (plan.sharing == Sharing::none ? 1 : 1.011),
-                               tiles * cluster * chunks * loaded / (device.sms * kL2BytesPerSm),
-                               chunks_of(args.spec) * args.spec.n * row_bytes / (device.sms * kMemoryBytesPerSm));
-
-  const double sums = tokens * shape.rows() / 64;
-  const double exchange =
-      plan.splits == 1 ? 0 : 1400 + 14 * (plan.splits - 1) + (plan.splits > 2 ? 930 * shape.groups : 0);
-  const double store = plan.persistent ? 4.5 * sums : 28 * sums / shape.groups + exchange;
-  return main + rounds * store + (shape.whole_sm || waves > 1 ? 3400 : 430);
-}
-
-/// Rules out what the cost model was not fitted to: tiles of mostly padding, and splits that overfill the card.
+/// Rules out what the cost model was not fitted to: needless padding, and splits that overfill the card.
 bool plausible(const TilePlan& plan, const TileShape& shape, int64_t tokens, const DeviceInfo& device) {
-  if (shape.tokens() > 64 && shape.tokens() >= 2 * tokens) return false;
-  if (plan.sharing != Sharing::none) return tokens > (plan.sharing == Sharing::x ? 96 : shape.tokens());
-  return plan.splits == 1 || plan.blocks <= device.sms * (shape.whole_sm || plan.splits > 3 ? 1 : 2);
+  const int64_t token_tiles = ceil_div(tokens, plan.tokens);
+  if (plan.tokens > shape.least_tokens() && token_tiles * (plan.tokens - kWidthStep) >= tokens) return false;
+  if (plan.tokens > 64 && plan.tokens >= 2 * tokens) return false;
+  if (token_tiles > 1 && plan.tokens < (token_tiles > 2 && plan.row_tiles > 4 ? 48 : 32)) return false;
+  if (plan.sharing != Sharing::none) return tokens > (plan.sharing == Sharing::x ? 96 : plan.tokens);
+  return plan.splits == 1 || plan.blocks <= device.sms * (shape.whole_sm() || plan.splits > 3 ? 1 : 2);
 }
 
-std::optional<TilePlan> candidate(int variant, const TileShape& shape, const LinearArgs& args,
-                                  const DeviceInfo& device) {
-  const int mode = variant % kModesPerShape;
-  TilePlan plan{.shape = variant / kModesPerShape,
-                .splits = mode < kMaxSplits ? mode + 1 : 1,
-                .sharing = static_cast<Sharing>(std::max(mode - kMaxSplits, 0)),
-                .persistent = mode >= kMaxSplits};
-  const int cluster = plan.cluster();
-  if (cluster > 1 && (!(device.features & feature::clusters) || cluster > device.sms)) return {};
-  if (plan.splits > ceil_div(chunks_of(args.spec), shape.depth())) return {};
-  if (const WeightSpec& spec = args.spec; spec.format == WeightFormat::fp8_block) {
-    if (spec.block_rows < shape.scale_rows() || (spec.gated && spec.n % shape.scale_rows())) return {};
-  }
-  if (plan.persistent) {
-    const bool activated = args.activation != Activation::none;
-    const bool whole_lines = shape.rows() / (activated ? 2 : 1) % kChunkColumns == 0;
-    if (!shape.whole_sm || !vector_output(args) || !whole_lines || (activated && args.residual)) return {};
-  }
-  if (!lay_out(plan, shape, args, device)) return {};
+/// Whether the copy engine can store the results, and the kernel has code to stage them.
+bool can_stage(const LinearArgs& args) {
+  const bool activated = args.activation != Activation::none;
+  if (args.out.dtype == DType::float32 || (activated ? bool(args.residual) : bool(args.spec.gated))) return false;
+  return row_bytes(args.out) % 16 == 0 && args.out.strides[0] > 0 && rows_aligned(16, args.out, args.residual);
+}
 
-  plan.token_tiles =
-      static_cast<int>(ceil_div(args.x.shape[0], shape.tokens() * (plan.sharing == Sharing::weights ? 2 : 1)));
+/// Completes a plan that has its tile and its mode. False if those do not suit the arguments.
+bool complete(TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int cluster = plan.cluster();
+  if (cluster > 1 && (!(device.features & feature::clusters) || cluster > device.sms)) return false;
+  if (plan.splits > ceil_div(chunks_of(args.spec), shape.depth())) return false;
+  if (args.spec.format == WeightFormat::fp8_block && !has_one_scale(args.spec, shape.unit_rows())) return false;
+
+  if (plan.sharing != Sharing::none && !shape.whole_sm()) return false;
+  const bool whole_lines = shape.rows() / (args.activation == Activation::none ? 1 : 2) % kChunkColumns == 0;
+  plan.staged = plan.splits == 1 && plan.tokens > kWidthStep && whole_lines && can_stage(args);
+  if (shape.bare() && !plan.staged) return false;
+
+  const int tokens = plan.tokens * (plan.sharing == Sharing::weights ? 2 : 1);
+  plan.token_tiles = static_cast<int>(ceil_div(args.x.shape[0], tokens));
   plan.row_tiles = static_cast<int>(ceil_div(args.spec.n, shape.rows() * (plan.sharing == Sharing::x ? 2 : 1)));
+  plan.band = std::min(kBandTokens / tokens, plan.token_tiles);
   const int64_t tiles = int64_t{plan.token_tiles} * plan.row_tiles;
   // As few blocks as take the same number of rounds, which leaves L2 less to hold.
-  plan.blocks = cluster * (plan.persistent ? ceil_div(tiles, ceil_div(tiles, device.sms / cluster)) : tiles);
-  plan.cycles = estimate(plan, shape, args, device);
-  return plan;
+  const int64_t rounds = shape.lasts() && plan.staged ? ceil_div(tiles, device.sms / cluster) : 1;
+  int64_t clusters = ceil_div(tiles, rounds);
+  // Each is to have its turn at the last, lighter tile of tokens.
+  while (shape.skips() && rounds > 1 && std::gcd(clusters, plan.band) > 1 && (clusters + 1) * cluster <= device.sms)
+    ++clusters;
+  plan.blocks = cluster * clusters;
+  return lay_out(plan, shape, args, device);
 }
 
-}  // namespace
-
-bool vector_output(const LinearArgs& args) {
-  const bool in_order = !args.spec.gated || args.activation != Activation::none;
-  return in_order && size_of(args.out.dtype) == 2 && args.out.shape[1] % 8 == 0 && args.out.strides[0] > 0 &&
-         rows_aligned(16, args.out, args.residual);
-}
-
-TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
-  using Shapes = std::span<const TileShape>;
-  const Shapes shapes = args.spec.format == WeightFormat::nvfp4 ? Shapes(kPackedShapes) : Shapes(kRowMajorShapes);
+TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
   std::optional<TilePlan> best;
-  for (int i = 0; i < std::ssize(shapes) * kModesPerShape; ++i) {
-    if (variant && variant != i + 1) continue;
-    const auto plan = candidate(i, shapes[i / kModesPerShape], args, device);
-    if (!plan || (!variant && !plausible(*plan, shapes[plan->shape], args.x.shape[0], device))) continue;
-    if (!best || plan->cycles < best->cycles) best = plan;
+  double fewest = 0;
+  int number = 0;
+  const auto shapes = shapes_for(args.spec);
+  for (int index = 0; index < std::ssize(shapes); ++index) {
+    const TileShape& shape = shapes[index];
+    for (int tokens = shape.least_tokens(); tokens <= shape.most_tokens(); tokens += kWidthStep) {
+      for (int mode = 0; mode < kModes; ++mode) {
+        if (++number != variant && variant) continue;
+        TilePlan plan{.shape = index,
+                      .tokens = tokens,
+                      .splits = mode < kMaxSplits ? mode + 1 : 1,
+                      .sharing = static_cast<Sharing>(std::max(mode + 1 - kMaxSplits, 0))};
+        if (!complete(plan, shape, args, device)) continue;
+        if (!variant && !plausible(plan, shape, args.x.shape[0], device)) continue;
+        if (const double cycles = estimate(plan, shape, args, device); !best || cycles < fewest)
+          best = plan, fewest = cycles;
+      }
+    }
   }
   if (!best)
     fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");
   return *best;
+}
+
+}  // namespace
+
+TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
+  // A search takes longer than a launch, and a model's layers repeat a few products.
+  const WeightSpec& spec = args.spec;
+  const auto key =
+      std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0], args.activation,
+                 can_stage(args), device.features, device.sms, device.shared_memory, variant);
+  thread_local std::array<std::pair<std::decay_t<decltype(key)>, TilePlan>, 16> recent{};
+  thread_local size_t searches = 0;
+  for (const auto& [known, plan] : recent) {
+    if (known == key) return plan;
+  }
+  const TilePlan plan = search(args, device, variant);
+  recent[searches++ % recent.size()] = {key, plan};
+  return plan;
 }
 
 }  // namespace wootz

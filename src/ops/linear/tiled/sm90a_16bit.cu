@@ -1,17 +1,18 @@
+#include "ops/linear/tiled/dense_product.cuh"
 #include "ops/linear/tiled/kernel.cuh"
 
 namespace wootz {
 namespace {
 
 template <int kIndex>
-using InFloat16 = RowMajorProduct<Float16, kIndex>;
+using InFloat16 = DenseProduct<Float16, kIndex>;
 template <int kIndex>
-using InBFloat16 = RowMajorProduct<BFloat16, kIndex>;
+using InBFloat16 = DenseProduct<BFloat16, kIndex>;
 
 }  // namespace
 
 void launch_tiled_16bit(Context& context, const LinearArgs& args, const TilePlan& plan) {
-  constexpr int kShapes = std::size(kRowMajorShapes);
+  constexpr int kShapes = std::size(k16BitShapes);
   if (args.x.dtype == DType::float16) return launch_tiled<InFloat16, kShapes>(context, args, plan);
   launch_tiled<InBFloat16, kShapes>(context, args, plan);
 }

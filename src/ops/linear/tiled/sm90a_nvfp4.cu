@@ -1,4 +1,5 @@
 #include "ops/linear/tiled/kernel.cuh"
+#include "ops/linear/tiled/packed_product.cuh"
 
 namespace wootz {
 namespace {

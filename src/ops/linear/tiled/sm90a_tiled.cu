@@ -4,8 +4,6 @@
 namespace wootz {
 namespace {
 
-int64_t row_bytes(const Tensor& matrix) { return matrix.shape[1] * size_of(matrix.dtype); }
-
 TensorMap map_rows(const Tensor& matrix, int rows) {
   return {matrix.data, row_bytes(matrix), {{matrix.shape[0], row_pitch(matrix), rows}, {}, {}}};
 }
@@ -26,22 +24,38 @@ TensorMap map_weights(const LinearArgs& args, int rows, int depth) {
   return {args.weight.data, row_bytes(args.weight), {{2, spec.n / 2 * pitch, 2}, {spec.n / 2, pitch, rows / 2}, {}}};
 }
 
+PairsBecome form_of_results(const LinearArgs& args) {
+  auto near = [](const Tensor& matrix) { return !matrix || std::abs(row_pitch(matrix)) <= INT_MAX; };
+  if (size_of(args.out.dtype) != 2 || !near(args.out) || !near(args.residual)) return PairsBecome::anything;
+  if (args.activation != Activation::none) return args.residual ? PairsBecome::anything : PairsBecome::halves;
+  const bool words = !args.spec.gated && args.spec.n % 2 == 0 && rows_aligned(4, args.out, args.residual);
+  return words ? PairsBecome::words : PairsBecome::anything;
+}
+
 }  // namespace
 
 TiledParams::TiledParams(const LinearArgs& args, const TilePlan& plan, const TileShape& shape)
     : weights(map_weights(args, shape.rows() / (plan.sharing == Sharing::weights ? 2 : 1), shape.depth())),
-      out(plan.persistent ? map_rows(args.out, shape.tokens()) : TensorMap{}),
+      out(plan.staged ? map_rows(args.out, shape.swapped() ? plan.tokens : kSlabRows / wgmma::kWarps) : TensorMap{}),
       plan(plan),
       epilogue(args),
       scales(args),
       tokens(static_cast<int>(args.x.shape[0])),
+      pairs(static_cast<int>(ceil_div(args.spec.n, 2))),
       chunks(static_cast<int>(chunks_of(args.spec))),
-      splits_reciprocal(ceil_div(1 << 16, plan.splits)),
-      vectors(vector_output(args)) {
-  // What a stage holds past the last token only reaches sums that are dropped.
-  const int copied = plan.sharing == Sharing::x ? shape.tokens() : std::min(tokens, shape.tokens());
-  x = map_rows(args.x, plan.sharing == Sharing::x ? copied / 2 : copied);
-  stage_fill = shape.depth() * copied * kRowBytes + shape.weight_bytes();
+      has_factors(epilogue.row_scales || epilogue.token_scales || epilogue.bias),
+      pairs_become(form_of_results(args)),
+      cluster(plan.cluster()),
+      splits(plan.splits),
+      sharers(shape.threads() / kWarp / ceil_div(shape.threads() / kWarp, plan.splits)),
+      band_tiles(plan.band * plan.row_tiles),
+      band_height(plan.band),
+      last_band_height(std::max(plan.token_tiles % plan.band, 1)) {
+  for (int last = 0; last < 2; ++last) {
+    const int rows = last ? tokens % plan.tokens : (tokens < plan.tokens ? 0 : plan.tokens);
+    x_rows[last] = plan.sharing == Sharing::x ? round_up(rows, 16) / 2 : rows;
+    if (rows) x[last] = map_rows(args.x, x_rows[last]);
+  }
 }
 
 void sm90a_linear(Context& context, const LinearArgs& args) {

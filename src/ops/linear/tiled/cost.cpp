@@ -1,0 +1,80 @@
+#include "ops/linear/tiled/cost.h"
+
+#include <cmath>
+
+namespace wootz {
+namespace {
+
+// Bytes in a cycle: into one SM, and an SM's share of what L2 and memory give to all.
+constexpr double kSmBytes = 74, kL2Bytes = 49, kMemoryBytes = 13;
+
+/// From handing a stage back to having it filled.
+constexpr double kRefill = 1400;
+
+/// A maximum with a rounded corner, because two bounds that are close overlap badly.
+template <class... Bounds>
+double soft_max(Bounds... bounds) {
+  return std::sqrt(std::sqrt(((bounds * bounds * bounds * bounds) + ...)));
+}
+
+/// What unpacking or promotion adds to one slab's product with one chunk.
+struct Overhead {
+  double rate = 1;     ///< A factor on the tensor cores' time.
+  double busy = 0;     ///< Cycles that no other warpgroup can use.
+  double latency = 0;  ///< Cycles that one can.
+};
+
+Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
+  if (shape.packed()) return {1, 86, 85};
+  if (!is_fp8(spec)) return {};
+  if (!shape.swapped()) return {1.093, 0, 85};
+  return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, 85};
+}
+
+/// The clusters that run at once, with an SM to each block. They lie within groups of about 16 SMs, and larger ones
+/// leave more of those unused.
+int64_t places_for(int cluster, int64_t sms) {
+  return std::max<int64_t>((sms - (cluster > 2 ? sms / 26 * (cluster - 1) : 0)) / cluster, 1);
+}
+
+}  // namespace
+
+double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int64_t tiles = int64_t{plan.token_tiles} * plan.row_tiles;
+  const int64_t waves = ceil_div(tiles, places_for(plan.cluster(), device.sms));
+  const double rounds = shape.whole_sm() ? waves : ceil_div(waves, 2);
+  // Where SMs are left empty, some come to hold two blocks of the next launch.
+  const bool sparse = !shape.whole_sm() && waves == 1 && 11 * plan.blocks < 10 * device.sms;
+  const double neighbours = waves / rounds + (sparse ? 0.13 : 0);
+
+  const int64_t all_tokens = round_up(args.x.shape[0], kWidthStep);
+  const double tokens = std::min<int64_t>(all_tokens, plan.tokens);
+  const double x_bytes = tokens * kRowBytes, weight_bytes = shape.weight_bytes() / shape.depth();
+  double tensor = plan.tokens * shape.rows() / 32.0;
+  if (shape.skips() && waves > 1 && plan.sharing != Sharing::weights) {
+    tensor *= ceil_div(all_tokens, kSlabRows) / double(shape.groups * plan.token_tiles);
+  }
+  const Overhead overhead = overhead_of(shape, args.spec);
+  const double chunk =
+      soft_max(neighbours * (tensor * overhead.rate + shape.groups * shape.slabs * overhead.busy),
+               tensor / shape.groups + shape.slabs * overhead.latency, neighbours * (x_bytes + weight_bytes) / kSmBytes,
+               kRefill / ((plan.ring.stages - 1) * shape.depth()));
+
+  const double chunks = ceil_div(ceil_div(chunks_of(args.spec), shape.depth()), plan.splits) * shape.depth();
+  const double loaded =
+      x_bytes / (plan.sharing == Sharing::x ? 2 : 1) + weight_bytes / (plan.sharing == Sharing::weights ? 2 : 1);
+  const double main = soft_max(rounds * chunks * chunk * (plan.sharing == Sharing::none ? 1 : 1.057),
+                               tiles * plan.cluster() * chunks * loaded / (device.sms * kL2Bytes));
+  double memory = chunks_of(args.spec) * args.spec.n * weight_bytes / shape.rows() / (device.sms * kMemoryBytes);
+  if (plan.token_tiles > 1) memory *= 1.15;                                   // L2 does not catch every second reading.
+  if (!shape.whole_sm() && 6 * plan.blocks < 5 * device.sms) memory *= 1.06;  // Too few rings to keep it busy.
+
+  const double sent = tokens * shape.rows() * sizeof(float) * (plan.splits - 1) / plan.splits;
+  const double restart = !shape.whole_sm() ? 540 : (shape.lasts() && plan.staged ? 0 : 5000);
+  const double between = rounds * (sent > 0 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
+  // Memory serves the next kernel during the start and the end of blocks that leave room for it.
+  if (!shape.whole_sm()) return soft_max(main + between + (waves > 1 ? 2500 : 1400), memory);
+  return soft_max(main, memory) + between + (shape.packed() ? 3100 : 3900);
+}
+
+}  // namespace wootz

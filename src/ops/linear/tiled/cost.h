@@ -1,0 +1,12 @@
+// The cost model that ranks the plans of the `wgmma` kernel.
+#pragma once
+
+#include "ops/linear/tiled/plan.h"
+
+namespace wootz {
+
+/// In cycles, with constants fitted to an H100's times for 1 to 4,096 tokens. Up to kWidthStep tokens it does not
+/// depend on their number, and so neither does the order of summation.
+double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device);
+
+}  // namespace wootz

@@ -1,0 +1,110 @@
+// The tiled kernel's main loop for NVFP4 weights, which are unpacked in registers.
+#pragma once
+
+#include "ops/linear/tiled/product.cuh"
+#include "ops/linear/unpack.cuh"
+
+namespace wootz {
+
+/// A warp has a tile of 8 pairs for each slab.
+template <class T, int kIndex>
+class PackedProduct : public TileSums<kPackedShapes[kIndex]> {
+  static constexpr int kSlabs = kPackedShapes[kIndex].slabs, kDepth = kPackedShapes[kIndex].depth();
+
+ public:
+  static constexpr bool kBlockScaled = false;
+  static constexpr float kFactor = nvfp4::kUnpackedScale;
+
+  WOOTZ_DEVICE PackedProduct(const TiledParams& params, int warp)
+      : PackedProduct::TileSums(params),
+        token(lane_index() % 4 * 2),
+        pair(warp * kSlabs * 8 + lane_index() / 4),
+        first_tile_(warp * kSlabs) {}
+
+  template <class Release>
+  WOOTZ_DEVICE void multiply(const Ring& ring, RingCursor& at, int stages, Release release) {
+    this->with_width([&]<int kWidth>(auto& sums) { multiply<kWidth>(sums, ring, at, stages, release); });
+  }
+
+  WOOTZ_DEVICE static void join_pairs() {}
+
+  template <bool kAll = false, class Visit>
+  WOOTZ_DEVICE void for_each(Visit visit) {
+    this->template walk<kAll>([&](int slab, int column, float* sums) {
+      for (int i = 0; i < 2; ++i) visit(column + i, 8 * slab, sums[i], sums[i + 2]);
+    });
+  }
+
+  WOOTZ_DEVICE static int own_sums() { return lane_index() * sizeof(float4); }
+
+  WOOTZ_DEVICE static void add_quad(float (&first)[2], float (&second)[2], SharedAddress from) {
+    const float4 quad = shared<float4>(from);
+    first[0] += quad.x, first[1] += quad.z, second[0] += quad.y, second[1] += quad.w;
+  }
+
+  WOOTZ_DEVICE static Place place(int warp, unsigned quad, int i) {
+    return Place(quad / kSlabs * 8 + lane_index() % 4 * 2 + i, (warp * kSlabs + quad % kSlabs) * 8 + lane_index() / 4);
+  }
+
+  const int token, pair;
+
+ private:
+  /// A stage is two turns, of a chunk or a slab each. One is unpacked while the other is multiplied.
+  template <int kWidth, class Release>
+  WOOTZ_DEVICE void multiply(float (&sums)[kSlabs][kWidth / 2], const Ring& ring, RingCursor& at, int stages,
+                             Release release) {
+    static_assert(kSlabs * kDepth == 2);
+    const int strip_at = kDepth * (kWidth * kRowBytes + first_tile_ / 2 * sizeof(nvfp4::Chunk));
+    const int codes_at = strip_at + nvfp4::codes_offset(first_tile_ % 2 * 8 + lane_index() % 8, lane_index() / 8);
+    const int scales_at = strip_at + offsetof(nvfp4::Chunk, scales) + lane_index() / 4 * 16;
+
+    uint4 codes, scales;
+    auto load = [&](int turn) {
+      const SharedAddress chunk = ring.stage(at.slot) + turn % kDepth * sizeof(nvfp4::Chunk);
+      if (turn == 0) ring.filled(at.slot).wait(at.parity);
+      codes = load_matrices(chunk + codes_at + nvfp4::codes_offset(8 * (turn % kSlabs), 0));
+      if (turn < kDepth) scales = shared<uint4>(chunk + scales_at);
+    };
+
+    for (auto& slab : sums) wgmma::hold(slab);
+    int previous = -1;
+    load(0);
+#pragma unroll 1
+    while (stages-- > 0) {
+      const int slot = at.slot;
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        const int slab = turn % kSlabs, tile = kSlabs == 2 ? slab : first_tile_ % 2;
+        uint4 a[kLineSteps] = {unpack(codes.x, scales.x, tile), unpack(codes.y, scales.y, tile),
+                               unpack(codes.z, scales.z, tile), unpack(codes.w, scales.w, tile)};
+        for (uint4& step : a) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
+        if (turn == 1) ring.advance(at);
+        if (turn == 0 || stages > 0) load(1 - turn);
+
+        const wgmma::Operand x = wgmma::Operand(ring.stage(slot)) + turn % kDepth * kWidth * kRowBytes;
+        wgmma::begin();
+#pragma unroll
+        for (int step = 0; step < kLineSteps; ++step)
+          wgmma::multiply<T>(sums[slab], a[step], x + step * wgmma::kDepthBytes);
+        wgmma::commit();
+        wgmma::wait<1>();
+        if (turn == 0 && previous >= 0) release(previous);
+      }
+      previous = slot;
+    }
+    wgmma::wait<0>();
+    for (auto& slab : sums) wgmma::hold(slab);
+    release(previous);
+  }
+
+  /// A scale group is one instruction's depth, and word t of a pair has just what lane 4g + t must hold.
+  WOOTZ_DEVICE static uint4 unpack(uint32_t word, uint32_t packed_scales, int tile) {
+    const uint32_t scales = nvfp4::unpack_scales<T>(packed_scales, tile);
+    return {nvfp4::scaled_field<T, 0>(word, 0, scales), nvfp4::scaled_field<T, 1>(word, 0, scales),
+            nvfp4::scaled_field<T, 0>(word, 1, scales), nvfp4::scaled_field<T, 1>(word, 1, scales)};
+  }
+
+  const int first_tile_;
+};
+
+}  // namespace wootz
