@@ -124,7 +124,7 @@ def test_every_tile_shape(gpu, format, case, pytestconfig):
 
     exact, slack = expected(x, *weight, **options)
     x = wootz.quantize(x, weight[0].quantizer) if weight[0].quantizer else x
-    variants = range(1, 400, 9 if pytestconfig.getoption("--brief") else 1)
+    variants = range(len(case), 420, 27) if pytestconfig.getoption("--brief") else range(1, 420)
     outs = nans(len(variants), *exact.shape, dtype=torch.float32 if case == "float32" else dtype, layout="padded")
     ran = 0
     for variant in variants:

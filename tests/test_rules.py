@@ -174,9 +174,10 @@ def test_more_rows_than_a_grid_has_layers(device):
 
 
 def test_offsets_past_2_to_the_31(device):
+    memory = torch.empty(2**31 + 256, dtype=torch.bfloat16)  # Only the pages that are touched take any on the CPU.
+
     def far_apart(x):
-        """Only the pages that are touched take memory on the CPU."""
-        return torch.empty(2**31 + x[0].numel(), dtype=x.dtype).as_strided(x.shape, (2**30, *x.stride()[1:])).copy_(x)
+        return memory.as_strided(x.shape, (2**30, 1)).copy_(x)
 
     x, w, cos_sin = randn(3, 256), randn(256, 256), randn(3, 64)
     for op in (

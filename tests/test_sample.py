@@ -73,12 +73,13 @@ def test_rows_that_are_not_finite_give_valid_tokens(device, settings):
     assert wootz.sample(logits, **settings).tolist() == [0, 7, 0, 9, 100]
 
 
-def test_streams_do_not_disturb_each_other(gpu):
+def test_streams_do_not_disturb_each_other(gpu, pytestconfig):
+    calls = 8 if pytestconfig.getoption("--brief") else 200
     logits, streams = randn(2, 4, 131_072), [torch.cuda.Stream(), torch.cuda.Stream()]
-    serial = [wootz.sample(logits[i % 2], top_k=50, seeds=i) for i in range(200)]
+    serial = [wootz.sample(logits[i % 2], top_k=50, seeds=i) for i in range(calls)]
     torch.cuda.synchronize()
     together = []
-    for i in range(200):
+    for i in range(calls):
         with torch.cuda.stream(streams[i % 2]):
             together.append(wootz.sample(logits[i % 2], top_k=50, seeds=i))
     torch.cuda.synchronize()

@@ -18,7 +18,12 @@ constexpr int kL2Bytes = 20 * kKiB;
 
 /// Memory idles while sums are stored and the next kernel's x arrives, unless that kernel's weights fill the gap. If it
 /// starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
-int release_bytes(int64_t tokens) { return (tokens <= 32 ? 70 : 44) * kKiB; }
+int release_bytes(const TilePlan& plan, int64_t tokens, const DeviceInfo& device) {
+  if (tokens <= 32) return 70 * kKiB;
+  // With an early start, SMs that this kernel leaves empty take two blocks of the next.
+  const bool safe = plan.blocks >= device.sms || (tokens <= 64 && plan.splits == 1);
+  return (safe ? 56 : 44) * kKiB;
+}
 
 /// The tokens that pass over the weight together. L2 holds them, and a few rounds' worth of weights.
 constexpr int kBandTokens = 2048;
@@ -43,7 +48,7 @@ bool lay_out(TilePlan& plan, const TileShape& shape, const LinearArgs& args, con
   ring.barriers_offset = plan.factors_offset + factors;
   plan.l2_stages = shape.whole_sm() ? 0 : kL2Bytes / shape.weight_bytes();
   plan.release_chunks =
-      shape.whole_sm() ? INT_MAX : release_bytes(args.x.shape[0]) * shape.depth() / shape.weight_bytes();
+      shape.whole_sm() ? INT_MAX : release_bytes(plan, args.x.shape[0], device) * shape.depth() / shape.weight_bytes();
 
   return ring.stages >= 3 && ring.shared_memory() <= budget;
 }
