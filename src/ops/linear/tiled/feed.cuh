@@ -71,6 +71,15 @@ constexpr int feed_arrivals() {
   return Product::kBlockScaled ? 2 + 2 * Product::kShape.units() : 1;
 }
 
+/// By all threads, before the block's first barrier. Scales of x that do not change along K are left to the epilogue.
+template <class Product>
+WOOTZ_DEVICE void preset_scales(const TiledParams& p) {
+  if (!Product::kBlockScaled || p.scales.x || threadIdx.x >= p.plan.tokens) return;
+  const int own = p.plan.weights_offset + Product::kShape.weight_bytes() + kRowScaleBytes + 4 * threadIdx.x;
+#pragma unroll 1
+  for (int slot = 0; slot < p.plan.ring.stages; ++slot) shared<float>(Ring{p.plan.ring}.stage(slot) + own) = 1;
+}
+
 /// By one warp. A stage has a scale for each side of each unit of rows, and then one for each token.
 template <class Product>
 WOOTZ_DEVICE void feed_scales(const TiledParams& p) {
@@ -104,11 +113,6 @@ WOOTZ_DEVICE void feed_scales(const TiledParams& p) {
               token_bytes, ring.filled(slot), Eviction::normal);
   };
 
-  // Scales of x that do not change along K are left to the epilogue.
-  for (int slot = 0; !p.scales.x && slot < p.plan.ring.stages; ++slot) {
-    for (int i = lane; i < p.plan.tokens; i += kWarp)
-      shared<float>(ring.stage(slot) + scales_at + kRowScaleBytes + 4 * i) = 1;
-  }
   enter_tile();
   RingCursor at = ring.fill(
       chunks, /*at_rest=*/true, copy_weights, [](int) {}, copy_x);

@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(tiled_threads<Product>(), Product::kShape.whol
     if (lane_index() == 0) ring.summed().init(1);
     publish_barriers();
   }
+  preset_scales<Product>(p);
   __syncthreads();
   if (sharing) cluster::arrive(), cluster::wait();
 
