@@ -56,8 +56,8 @@ bool suits_cublas(const LinearArgs& args) {
 
 const Table<LinearArgs> kLinearKernels(
     "linear",
-    {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<192, 1024>,
-      "as cublas_linear, with over 192 tokens and 1,024 rows"},
+    {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<512, 1024>,
+      "as cublas_linear, with over 512 tokens and 1,024 rows"},
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
       "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4"},
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,

@@ -26,7 +26,7 @@ struct Overhead {
 
 Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
   if (shape.packed()) return {1, 86, 85};
-  if (!is_fp8(spec)) return {};
+  if (!is_fp8(spec)) return {shape.groups > 2 ? 1.2 : 1};  // Its ring is short.
   if (!shape.swapped()) return {1.093, 0, 85};
   return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, 85};
 }
@@ -63,8 +63,10 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   const double chunks = ceil_div(ceil_div(chunks_of(args.spec), shape.depth()), plan.splits) * shape.depth();
   const double loaded =
       x_bytes / (plan.sharing == Sharing::x ? 2 : 1) + weight_bytes / (plan.sharing == Sharing::weights ? 2 : 1);
-  const double main = soft_max(rounds * chunks * chunk * (plan.sharing == Sharing::none ? 1 : 1.057),
-                               tiles * plan.cluster() * chunks * loaded / (device.sms * kL2Bytes));
+  // Two blocks that share wait for each other, which only a 16-bit product has the slack for.
+  const double lockstep = plan.sharing == Sharing::none || overhead.latency == 0 ? 1 : 1.057;
+  const double main =
+      soft_max(rounds * chunks * chunk * lockstep, tiles * plan.cluster() * chunks * loaded / (device.sms * kL2Bytes));
   double memory = chunks_of(args.spec) * args.spec.n * weight_bytes / shape.rows() / (device.sms * kMemoryBytes);
   if (plan.token_tiles > 1) memory *= 1.15;                                   // L2 does not catch every second reading.
   if (!shape.whole_sm() && 6 * plan.blocks < 5 * device.sms) memory *= 1.06;  // Too few rings to keep it busy.

@@ -69,8 +69,7 @@ struct TileShape {
 inline constexpr TileShape k16BitShapes[] = {{Slabs::weights, 1, 1, 16, 128, Tenure::half},
                                              {Slabs::weights, 2, 1, 16, 64, Tenure::half},
                                              {Slabs::weights, 2, 1, 64, 208, Tenure::lasting},
-                                             {Slabs::weights, 3, 1, 64, 128, Tenure::lasting},
-                                             {Slabs::weights, 2, 2, 64, 128, Tenure::lasting}};
+                                             {Slabs::weights, 3, 1, 64, 128, Tenure::lasting}};
 
 inline constexpr TileShape kFp8Shapes[] = {
     {Slabs::weights, 1, 1, 16, 128, Tenure::half},    {Slabs::weights, 2, 1, 16, 64, Tenure::half},
