@@ -10,6 +10,8 @@ namespace {
 constexpr int kL2Bytes = 40 * kKiB;
 /// One thread adds up the partial sums of a value.
 constexpr int kMaxParts = 32;
+/// With deeper stages, x would take too much of the ring from the weights.
+constexpr int kMaxUnpackedDepth = 4;
 
 /// Fills in the ring and the rest of shared memory, for a tiling whose warps are set.
 Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget) {
@@ -35,7 +37,7 @@ Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget)
   const int block_bytes = t.row_warps * chunk_bytes(packed);
   const bool is_short = !packed && needed * t.depth * block_bytes <= 2 * (budget + kL2Bytes);
   t.release_chunks = is_short ? kL2Bytes / block_bytes : INT_MAX;
-  t.l2_stages = (kL2Bytes + (packed ? 0 : t.x_offset / 2)) / t.x_offset;
+  t.l2_stages = (packed ? kL2Bytes : (kL2Bytes + t.x_offset) / 2) / t.x_offset;
   return t;
 }
 
@@ -79,6 +81,7 @@ Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& d
   Tiling t{};
   for (int strips = most_strips; strips > 0; --strips) {
     t = with_warps(spec, token_blocks, cluster, strips, consumers, device.sms);
+    if (few && !packed) t.k_warps = std::min(t.k_warps, kMaxUnpackedDepth);
     while (t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
     if (stages(t) >= 2) break;
   }

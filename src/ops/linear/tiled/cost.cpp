@@ -68,14 +68,16 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   const double main =
       soft_max(rounds * chunks * chunk * lockstep, tiles * plan.cluster() * chunks * loaded / (device.sms * kL2Bytes));
   double memory = chunks_of(args.spec) * args.spec.n * weight_bytes / shape.rows() / (device.sms * kMemoryBytes);
-  if (plan.token_tiles > 1) memory *= 1.15;                                   // L2 does not catch every second reading.
-  if (!shape.whole_sm() && 6 * plan.blocks < 5 * device.sms) memory *= 1.06;  // Too few rings to keep it busy.
+  if (plan.token_tiles > 1) memory *= 1.15;  // L2 does not catch every second reading.
+  // Too few rings do not keep it busy. With the fewest tokens, any empty SM delays the next kernel's start.
+  const int64_t enough = all_tokens == kWidthStep ? device.sms : device.sms * 5 / 6;
+  if (!shape.whole_sm() && plan.blocks < enough) memory *= 1.06;
 
   const double sent = tokens * shape.rows() * sizeof(float) * (plan.splits - 1) / plan.splits;
   const double restart = !shape.whole_sm() ? 540 : (shape.lasts() && plan.staged ? 0 : 5000);
   const double between = rounds * (sent > 0 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
   // Memory serves the next kernel during the start and the end of blocks that leave room for it.
-  if (!shape.whole_sm()) return soft_max(main + between + (waves > 1 ? 2500 : 1400), memory);
+  if (!shape.whole_sm()) return soft_max(main + between + (plan.blocks > device.sms ? 2500 : 1400), memory);
   return soft_max(main, memory) + between + (shape.packed() ? 3100 : 3900);
 }
 

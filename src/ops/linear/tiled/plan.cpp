@@ -19,14 +19,16 @@ constexpr int kL2Bytes = 20 * kKiB;
 /// Memory idles while sums are stored and the next kernel's x arrives, unless that kernel's weights fill the gap. If it
 /// starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
 int release_bytes(const TilePlan& plan, int64_t tokens, const DeviceInfo& device) {
-  if (tokens <= 32) return 70 * kKiB;
   // With an early start, SMs that this kernel leaves empty take two blocks of the next.
-  const bool safe = plan.blocks >= device.sms || (tokens <= 64 && plan.splits == 1);
-  return (safe ? 56 : 44) * kKiB;
+  const bool full = plan.blocks >= device.sms;
+  if (tokens <= 32) return (full ? 86 : 70) * kKiB;
+  return (full || (tokens <= 64 && plan.splits == 1) ? 56 : 44) * kKiB;
 }
 
-/// The tokens that pass over the weight together. L2 holds them, and a few rounds' worth of weights.
-constexpr int kBandTokens = 2048;
+/// The tokens that pass over the weight together: what L2 holds beside the weights, or enough for a square round.
+int64_t band_tokens(const WeightSpec& spec) {
+  return std::max<int64_t>(12 * kKiB * kKiB / (chunks_of(spec) * kRowBytes), 2048);
+}
 
 /// Shared memory's share of the plan. False if the shape does not fit.
 bool lay_out(TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
@@ -85,7 +87,7 @@ bool complete(TilePlan& plan, const TileShape& shape, const LinearArgs& args, co
   const int tokens = plan.tokens * (plan.sharing == Sharing::weights ? 2 : 1);
   plan.token_tiles = static_cast<int>(ceil_div(args.x.shape[0], tokens));
   plan.row_tiles = static_cast<int>(ceil_div(args.spec.n, shape.rows() * (plan.sharing == Sharing::x ? 2 : 1)));
-  plan.band = std::min(kBandTokens / tokens, plan.token_tiles);
+  plan.band = static_cast<int>(std::min<int64_t>(band_tokens(args.spec) / tokens, plan.token_tiles));
   const int64_t tiles = int64_t{plan.token_tiles} * plan.row_tiles;
   // As few blocks as take the same number of rounds, which leaves L2 less to hold.
   const int64_t rounds = shape.lasts() && plan.staged ? ceil_div(tiles, device.sms / cluster) : 1;
