@@ -49,7 +49,7 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
 
   const int64_t all_tokens = round_up(args.x.shape[0], kWidthStep);
   const double tokens = std::min<int64_t>(all_tokens, plan.tokens);
-  const double x_bytes = tokens * kRowBytes, weight_bytes = shape.weight_bytes() / shape.depth();
+  const double x_bytes = tokens * kRowBytes, weight_bytes = shape.weight_bytes() / double(shape.depth());
   double tensor = plan.tokens * shape.rows() / 32.0;
   if (shape.skips() && waves > 1 && plan.sharing != Sharing::weights) {
     tensor *= ceil_div(all_tokens, kSlabRows) / double(shape.groups * plan.token_tiles);
