@@ -69,8 +69,8 @@ WOOTZ_DEVICE void grow_to() {
 
 // An instruction spells out each of its registers. These are the lists, by width.
 // clang-format off
-#define WOOTZ_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define WOOTZ_8(i) WOOTZ_4(i), WOOTZ_4(i + 4)
+#define WOOTZ_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define WOOTZ_SUMS_16 WOOTZ_8(0)
 #define WOOTZ_SUMS_32 WOOTZ_SUMS_16, WOOTZ_8(8)
 #define WOOTZ_SUMS_48 WOOTZ_SUMS_32, WOOTZ_8(16)

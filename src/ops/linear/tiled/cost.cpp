@@ -19,16 +19,18 @@ double soft_max(Bounds... bounds) {
 
 /// What unpacking or promotion adds to one slab's product with one chunk.
 struct Overhead {
-  double rate = 1;     ///< A factor on the tensor cores' time.
-  double busy = 0;     ///< Cycles that no other warpgroup can use.
-  double latency = 0;  ///< Cycles that one can.
+  double rate = 1;      ///< A factor on the tensor cores' time.
+  double busy = 0;      ///< Cycles that no other warpgroup can use.
+  double latency = 0;   ///< Cycles that one can.
+  double lockstep = 1;  ///< A factor for two blocks that share an operand, and so wait for each other.
 };
 
 Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
-  if (shape.packed()) return {1, 86, 85};
+  constexpr double kLatency = 85, kLockstep = 1.057;
+  if (shape.packed()) return {1, 86, kLatency, kLockstep};
   if (!is_fp8(spec)) return {shape.groups > 2 ? 1.2 : 1};  // Its ring is short.
-  if (!shape.swapped()) return {1.093, 0, 85};
-  return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, 85};
+  if (!shape.swapped()) return {1.093, 0, kLatency, kLockstep};
+  return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, kLatency, kLockstep};
 }
 
 /// The clusters that run at once, with an SM to each block. They lie within groups of about 16 SMs, and larger ones
@@ -63,8 +65,7 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   const double chunks = ceil_div(ceil_div(chunks_of(args.spec), shape.depth()), plan.splits) * shape.depth();
   const double loaded =
       x_bytes / (plan.sharing == Sharing::x ? 2 : 1) + weight_bytes / (plan.sharing == Sharing::weights ? 2 : 1);
-  // Two blocks that share wait for each other, which only a 16-bit product has the slack for.
-  const double lockstep = plan.sharing == Sharing::none || overhead.latency == 0 ? 1 : 1.057;
+  const double lockstep = plan.sharing == Sharing::none ? 1 : overhead.lockstep;
   const double main =
       soft_max(rounds * chunks * chunk * lockstep, tiles * plan.cluster() * chunks * loaded / (device.sms * kL2Bytes));
   double memory = chunks_of(args.spec) * args.spec.n * weight_bytes / shape.rows() / (device.sms * kMemoryBytes);
