@@ -64,6 +64,18 @@ def rope():
     return wootz.rope, tensors | {name: randn(64) for name in ("q_weight", "k_weight")}
 
 
+def write_cache():
+    tensors = {name: randn(2, 2, 64) for name in ("k", "v")} | {"slots": int32([5, 2])}
+    tensors |= {name: randn(2, 4, 2, 64) for name in ("k_cache", "v_cache")}
+    return wootz.write_cache, tensors | {"k_scale": torch.tensor([0.5]), "v_scale": torch.tensor([0.3, 2])}
+
+
+def mla_rope():
+    tensors = {"positions": int32([3, 1]), "slots": int32([5, 2]), "cos_sin": randn(4, 16), "q_rope": randn(2, 4, 16)}
+    tensors |= {"latent": randn(2, 32), "k_rope": randn(2, 16), "cache": randn(2, 4, 48), "weight": randn(32)}
+    return wootz.mla_rope, tensors
+
+
 def linear(format, tokens):
     tensors = {"x": randn(tokens, 1024), "bias": randn(96), "residual": randn(tokens, 96), "out": randn(tokens, 96)}
     if format == "plain":
@@ -79,11 +91,35 @@ def linear(format, tokens):
     return call, tensors | {"x": x, "scales": scales.T.contiguous()}
 
 
+def requests(queries):
+    tensors = {"page_table": torch.randperm(24).int().view(2, 12), "kv_lens": int32([190, 77])}
+    return tensors | ({"q_starts": int32([0, queries, 2 * queries])} if queries > 1 else {})
+
+
 def attention(queries):
     tensors = {name: randn(2 * queries, 4, 64) for name in ("q", "out")}
     tensors |= {name: randn(24, 16, 2, 64) for name in ("k_cache", "v_cache")}
-    tensors |= {"page_table": torch.randperm(24).int().view(2, 12), "kv_lens": int32([190, 77])}
-    return wootz.attention, tensors | ({"q_starts": int32([0, queries, 2 * queries])} if queries > 1 else {})
+    tensors |= {"k_scale": torch.tensor([0.5, 0.7]), "v_scale": torch.tensor([0.9]), "sinks": randn(4)}
+    return wootz.attention, tensors | requests(queries)
+
+
+def mla_attention(queries):
+    tensors = {"q": randn(2 * queries, 16, 576), "out": randn(2 * queries, 16, 512), "cache": randn(24, 16, 576)}
+    return partial(wootz.mla_attention, scale=0.04), tensors | requests(queries)
+
+
+def attention_plan():
+    return wootz.attention_plan, {"kv_lens": int32([190, 77]), "q_starts": int32([0, 1, 4]), "out": torch.arange(3)}
+
+
+def merge_attn_states():
+    tensors = {name: randn(3, 4, 64) for name in ("a", "b", "out")}
+    return wootz.merge_attn_states, tensors | {name: torch.randn(4, 3) for name in ("a_lse", "b_lse")}
+
+
+def gather_cache():
+    tensors = {"cache": randn(4, 16, 2, 64), "page_table": int32([[3, 1], [0, 2]]), "starts": int32([0, 20, 25])}
+    return partial(wootz.gather_cache, tokens=25), tensors | {"offsets": int32([2, 15]), "out": randn(25, 2, 64)}
 
 
 def sample():
@@ -113,4 +149,7 @@ for name, op in (("quantize", wootz.quantize), ("rms_norm", norm_then_quantize))
     EXAMPLES |= {f"{name}-{format}": partial(quantizing, op, format) for format in ("fp8", "nvfp4")}
 for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (4, 72)}
-EXAMPLES |= {f"attention-{queries}": partial(attention, queries) for queries in (1, 30)}
+EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache)}
+EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope}
+for make in attention, mla_attention:
+    EXAMPLES |= {f"{make.__name__}-{queries}": partial(make, queries) for queries in (1, 3, 30)}

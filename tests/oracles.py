@@ -107,14 +107,17 @@ def rope(x, cos_sin, interleaved=False):
     return out, size
 
 
-def attention(q, k, v, scale=None, causal=True, window=None, softcap=None):
+def attention(q, k, v, scale=None, causal=True, window=None, softcap=None, sinks=None):
     """One request, whose queries are its last positions. Gives the output, the same of |v|, and the log-sum-exp."""
-    group = q.shape[1] // k.shape[1]
-    q, k, v = q.double().transpose(0, 1), *(x.double().transpose(0, 1).repeat_interleave(group, 0) for x in (k, v))
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    queries, keys, v = len(q), len(k), v.double()
+    scores = torch.einsum("thgd,khd->hgtk", q.double().unflatten(1, (k.shape[1], -1)), k.double())
+    scores *= q.shape[-1] ** -0.5 if scale is None else scale
     if softcap:
         scores = softcap * (scores / softcap).tanh()
-    age = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
+    age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
     scores = scores.masked_fill((age < 0) & causal | (age >= (window or 2**40)), -torch.inf)
-    weights = scores.softmax(-1).nan_to_num()
-    return (weights @ v).transpose(0, 1), (weights @ v.abs()).transpose(0, 1), scores.logsumexp(-1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double().view(k.shape[1], -1, 1, 1).expand(-1, -1, queries, 1)], -1)
+    weights = scores.softmax(-1).nan_to_num()[..., :keys]
+    out, size = (torch.einsum("hgtk,khd->thgd", weights, values).flatten(1, 2) for values in (v, v.abs()))
+    return out, size, scores.logsumexp(-1).flatten(0, 1)

@@ -41,7 +41,7 @@ def assert_rounded(got, exact, slack=0.0, roundings=1):
     assert got.shape == exact.shape
     format = torch.finfo(got.dtype)
     allowed = slack + roundings * format.eps / 2 * (exact.abs() + slack + format.smallest_normal)
-    wrong = ~(((got.double() - exact).abs() <= allowed) | (got == exact))
+    wrong = ~(((got.double() - exact).abs() <= allowed) | (got.double() == exact))
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
         raise AssertionError(f"{int(wrong.sum())} of {got.numel()} are wrong; at {at}: {got[at]}, expected {exact[at]}")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import oracles
 import wootz
-from support import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, layouts, nans, randn
+from support import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, int32, layouts, nans, randn
 
 
 def table(positions, rotary_dim, dtype=torch.float32):
@@ -34,6 +34,41 @@ def test_matches_float64(device, data, tokens, dim, dtype, layout):
     for cache, x in ((k_cache, k), (v_cache, v)):
         assert_same_bits(cache[slots // 3, slots % 3], x)
         assert int((~cache.isnan()).sum()) == x.numel()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.uint8])
+@pytest.mark.parametrize("rotates", [True, False])
+def test_quantises_what_it_caches(device, dtype, stored, rotates):
+    q, k, v = randn(5, 4, 48, dtype=dtype), randn(5, 2, 48, dtype=dtype), randn(5, 2, 32, dtype=dtype, scale=3)
+    caches = {name: torch.full((2, 4, 2, x.shape[2]), 127).byte() for name, x in (("k_cache", k), ("v_cache", v))}
+    scales = {"k_scale": torch.tensor([0.013, 0.3]), "v_scale": torch.tensor(0.01)}  # The second saturates.
+    slots, views = torch.tensor([6, -1, 0, 3, -1]), {name: cache.view(stored) for name, cache in caches.items()}
+    if rotates:
+        wootz.rope(torch.arange(5), q, k, table(5, 48), v=v, slots=slots, k_weight=k[0, 0].clone(), **views, **scales)
+    else:
+        wootz.write_cache(k, v, slots=slots, **views, **scales)
+    for cache, x, scale in zip(caches.values(), (k, v), scales.values(), strict=True):
+        expected = torch.full_like(cache, 127).flatten(0, 1)
+        expected[slots[slots >= 0]] = oracles.to_fp8(x.float() / scale.view(-1, 1)).view(torch.uint8)[slots >= 0]
+        assert_same_bits(cache.flatten(0, 1), expected)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_mla_caches_the_normalised_latent_and_the_rotated_key(device, fp8):
+    q, (latent, k), weight = randn(3, 4, 192)[..., 128:], randn(3, 576).split([512, 64], 1), randn(512)
+    cos_sin, slots, scale = table(3, 64), int32([5, -1, 2]), torch.tensor([0.25]) if fp8 else None
+    cache, before = nans(2, 4, 576, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16), latent.clone()
+    expected = [oracles.rope(x, cos_sin, interleaved=True) for x in (q, k[:, None])]
+    wootz.mla_rope(torch.arange(3), q, latent, k, cos_sin, cache, slots, weight=weight, cache_scale=scale)
+
+    for got, (exact, size) in zip((q, k[:, None]), expected, strict=True):
+        assert_rounded(got, exact, 2 * FLOAT32_STEP * size)
+    assert_same_bits(latent, before)
+    exact = torch.cat([oracles.rms_norm(latent, weight, 1e-6), k], 1)[[0, 2]] * (4 if fp8 else 1)
+    rows = cache.view(8, 576)
+    assert_rounded(torch.stack([rows[5], rows[2]]), exact, exact.abs() * (2**-8 if fp8 else 8 * FLOAT32_STEP))
+    assert int((~cache.float().isnan()).sum()) == 2 * 576
 
 
 def test_rotates_q_alone_in_any_layout(device):

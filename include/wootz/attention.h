@@ -6,21 +6,28 @@ namespace wootz {
 
 struct AttentionArgs {
   size_t size = sizeof(AttentionArgs);
-  Tensor out;         ///< [tokens, heads, dim]. A query with no keys, or of no request, gets 0.
-  Tensor lse;         ///< Optional out: [heads, tokens] float32, the log-sum-exp in base e. No keys give -inf.
-  Tensor q;           ///< [tokens, heads, dim], dim <= 256: float16 or bfloat16; on the CPU, float32 too.
-  Tensor k_cache;     ///< [pages, page_size, kv_heads, dim]
-  Tensor v_cache;     ///< Likewise.
-  Tensor page_table;  ///< [batch, pages per request] int32. A page outside the cache reads as zeros.
-  Tensor kv_lens;     ///< [batch] int32, counting the queries, which are a request's last positions.
-  Tensor q_starts;    ///< Optional [batch + 1] int32, rising from 0. By default each request has one query.
-  Tensor workspace;   ///< uint8 [workspace_size], aligned to 16 bytes. It may hold anything.
-  double scale = 0;   ///< Multiplies q . k; usually 1 / sqrt(dim).
+  Tensor out;      ///< [tokens, heads, value_dim]. A query with no keys, or of no request, gets 0.
+  Tensor lse;      ///< Optional out: [heads, tokens] float32, the log-sum-exp in base e. No keys give -inf.
+  Tensor q;        ///< [tokens, heads, dim], dim <= 256: float16 or bfloat16; on the CPU, float32 too.
+  Tensor k_cache;  ///< [pages, page_size, kv_heads, dim], in the dtype of `q` or float8_e4m3.
+  Tensor v_cache;  ///< [pages, page_size, kv_heads, value_dim], value_dim <= 256, in the dtype of `k_cache`.
+  /// [batch, pages per request] int32. A page outside the cache reads as zeros. If absent, request i has page i, or
+  /// with `kv_starts` a part of the only page.
+  Tensor page_table;
+  Tensor kv_lens;    ///< [batch] int32, counting the queries, which are a request's last positions.
+  Tensor q_starts;   ///< Optional [batch + 1] int32, rising from 0. By default each request has one query.
+  Tensor workspace;  ///< uint8 [workspace_size], aligned to 16 bytes. It may hold anything.
+  double scale = 0;  ///< Multiplies q . k; usually 1 / sqrt(dim).
   int64_t causal = 1;
   int64_t window = 0;     ///< If set, a query sees no key that is so many positions or more before its own.
   double softcap = 0;     ///< If set, scores become softcap * tanh(score / softcap).
   int64_t max_q_len = 0;  ///< The most queries of one request, if known. It only affects speed.
   int64_t split_len = 0;  ///< If set, keys are split every so many (a multiple of 64), whatever else is in the batch.
+  Tensor k_scale;         ///< Optional float32 [1] or [kv_heads]: a key is what is stored times this.
+  Tensor v_scale;         ///< Likewise.
+  Tensor sinks;           ///< Optional [heads], float32 or the dtype of `q`: one more score, whose value is 0.
+  Tensor kv_starts;       ///< Optional [batch] int32, in place of `page_table`: where each request's keys begin.
+  Tensor plan;            ///< Optional, from `attention_plan`. It only affects speed, even if made for other lengths.
 };
 
 /// The bytes of workspace that these arguments need, and any that differ only in having fewer tokens or requests.
@@ -28,5 +35,29 @@ WOOTZ_API int64_t workspace_size(const Context& context, const AttentionArgs& ar
 
 /// softmax(scale * q k^T) v over a paged cache. Query head h reads KV head h / (heads / kv_heads).
 WOOTZ_API void attention(Context& context, const AttentionArgs& args);
+
+struct AttentionPlanArgs {
+  size_t size = sizeof(AttentionPlanArgs);
+  Tensor plan;  ///< Out: [batch + 1] int64.
+  Tensor kv_lens;
+  Tensor q_starts;
+  int64_t window = 0;
+};
+
+/// Measures a batch once for all the layers of a step, so that `attention` and `mla_attention` need not.
+WOOTZ_API void attention_plan(Context& context, const AttentionPlanArgs& args);
+
+struct MergeStatesArgs {
+  size_t size = sizeof(MergeStatesArgs);
+  Tensor out;    ///< [tokens, heads, dim]: float32, float16 or bfloat16. It may be `a` or `b`.
+  Tensor lse;    ///< Optional out: [heads, tokens] float32. It may be `a_lse` or `b_lse`.
+  Tensor a;      ///< Attention over some keys.
+  Tensor a_lse;  ///< Where this is infinite, of either sign, `a` has no effect.
+  Tensor b;      ///< Attention of the same queries over other keys.
+  Tensor b_lse;
+};
+
+/// Attention over both sets of keys.
+WOOTZ_API void merge_attn_states(Context& context, const MergeStatesArgs& args);
 
 }  // namespace wootz

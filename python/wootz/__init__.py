@@ -14,13 +14,14 @@ from wootz.ops.activation import (
     silu_and_mul,
     swigluoai_and_mul,
 )
-from wootz.ops.attention import attention
+from wootz.ops.attention import attention, attention_plan, merge_attn_states, mla_attention
+from wootz.ops.cache import gather_cache, write_cache
 from wootz.ops.linear import linear
 from wootz.ops.norm import rms_norm
 from wootz.ops.packing import pack
 from wootz.ops.permute import permute_cols
 from wootz.ops.quantize import Quantized, Quantizer, quantize
-from wootz.ops.rope import rope
+from wootz.ops.rope import mla_rope, rope
 from wootz.ops.sample import sample
 from wootz.ops.weights import PackedWeight, WeightSpec
 from wootz.runtime import fence, info, settings
@@ -37,9 +38,11 @@ __all__ = [
     "Quantizer",
     "WeightSpec",
     "attention",
+    "attention_plan",
     "fatrelu_and_mul",
     "fence",
     "free_memory",
+    "gather_cache",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",
@@ -47,6 +50,9 @@ __all__ = [
     "gelu_tanh_and_mul",
     "info",
     "linear",
+    "merge_attn_states",
+    "mla_attention",
+    "mla_rope",
     "mul_and_silu",
     "pack",
     "permute_cols",
@@ -57,6 +63,7 @@ __all__ = [
     "settings",
     "silu_and_mul",
     "swigluoai_and_mul",
+    "write_cache",
 ]
 
 

@@ -18,6 +18,7 @@ def _generate(args: argparse.Namespace) -> None:
         dtype=args.dtype,
         quantize=args.quantize,
         activations=args.activations,
+        kv_cache=args.kv_cache,
         progress=sys.stderr.isatty(),
     )
     from wootz.text import TextStream
@@ -77,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         help="quantise 16-bit weights while loading: fp8, fp8-tensor, fp8-block or nvfp4",
     )
     generate.add_argument("--activations", default="auto", help="of quantised layers: auto, 16bit or quantized")
+    generate.add_argument("--kv-cache", default="auto", help="fp8, or auto for the dtype of activations")
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="(default: 256)")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
     generate.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")

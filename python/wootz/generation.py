@@ -43,7 +43,8 @@ class Generation:
 
     def __init__(self, model: Llama, lengths: Sequence[int], new_tokens: int, sampling: Sampling) -> None:
         self.model, self.lengths, self.new_tokens, self.sampling = model, lengths, new_tokens, sampling
-        self.cache = PagedCache(model.config, [length + new_tokens for length in lengths], model.device, model.dtype)
+        capacities = [length + new_tokens for length in lengths]
+        self.cache = PagedCache(model.config, capacities, model.device, model.cache_dtype)
         self.cos_sin = model.rope_table.build(max(lengths) + new_tokens, model.device)
         # The prompts' last tokens, until the first step.
         self.batch, self.cursor = self.cache.decode([length - 1 for length in lengths])

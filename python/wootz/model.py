@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wootz.checkpoint.config import ModelConfig, read_config
 from wootz.checkpoint.files import SafetensorsFolder, locate
-from wootz.checkpoint.schemes import read_scheme
+from wootz.checkpoint.schemes import check_cache_scheme, read_scheme
 from wootz.checkpoint.weights import WeightReader
 from wootz.generation import Generation, Sampling
 from wootz.models.llama import Llama
@@ -23,6 +23,7 @@ from wootz.runtime import DeviceLike, resolve_device
 from wootz.text import TextStream, Tokenizer
 
 ACTIVATIONS = ("auto", "16bit", "quantized")
+KV_CACHES = ("auto", "fp8")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -135,6 +136,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
     activations: str = "auto",
+    kv_cache: str = "auto",
     max_context: int | None = None,
     progress: bool = False,
 ) -> Model:
@@ -146,6 +148,7 @@ def load(
         quantize: A format of `wootz.pack`, for the layers' 16-bit weights as they are read.
         activations: "auto" quantises them where the checkpoint does and the device has tensor cores for it, "quantized"
             wherever the checkpoint does, and "16bit" nowhere.
+        kv_cache: "fp8" halves the cache, with the checkpoint's scales or else 1. With "auto" it is in `dtype`.
         max_context: A limit below the model's own on the tokens of a prompt and its continuation.
         progress: Show a progress bar on stderr.
     """
@@ -153,11 +156,14 @@ def load(
         raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(FORMATS)}")
     if activations not in ACTIVATIONS:
         raise ValueError(f"activations is {activations!r}, expected one of {', '.join(ACTIVATIONS)}")
+    if kv_cache not in KV_CACHES:
+        raise ValueError(f"kv_cache is {kv_cache!r}, expected one of {', '.join(KV_CACHES)}")
     device, folder = resolve_device(device), locate(name_or_folder)
     config, scheme = read_config(folder), read_scheme(folder)
     if max_context is not None and not 0 < max_context <= config.max_context:
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
-    reader = WeightReader(
-        SafetensorsFolder(folder), device, _choose_dtype(dtype, config, device), quantize, scheme, activations
-    )
+    if kv_cache == "fp8":
+        check_cache_scheme(folder)
+    dtype = _choose_dtype(dtype, config, device)
+    reader = WeightReader(SafetensorsFolder(folder), device, dtype, quantize, scheme, activations, kv_cache == "fp8")
     return Model(Llama(config, reader, progress), folder, max_context or config.max_context)

@@ -62,6 +62,10 @@ class Check {
     if (given) tensor(name, given, dtypes, shape);
   }
 
+  void cache_scale(const char* name, const Tensor& scale, int64_t heads) const {
+    optional(name, scale, DType::float32, {scale.shape[0] == 1 ? 1 : heads});
+  }
+
   /// For the buffers that only the library reads.
   void aligned(const char* name, const Tensor& tensor) const {
     that(reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0, name, " has address ", tensor.data,

@@ -8,7 +8,9 @@ namespace wootz {
 /// Exact for dividends and divisors below 2^31.
 class Divisor {
  public:
-  explicit Divisor(int64_t value = 1)
+  Divisor() : Divisor(1) {}
+
+  explicit Divisor(int64_t value)
       : value_(static_cast<uint32_t>(value)),
         shift_(31 + std::bit_width(value_ - 1)),
         multiplier_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, value_))) {}

@@ -52,10 +52,10 @@ inline int64_t row_pitch(const Tensor& matrix) { return matrix.strides[0] * size
 
 inline int64_t row_bytes(const Tensor& matrix) { return matrix.shape[1] * size_of(matrix.dtype); }
 
-/// The same matrix, for a `View` whose stride counts bytes.
-inline Tensor bytes_of(Tensor matrix) {
-  matrix.strides[0] = row_pitch(matrix);
-  return matrix;
+/// The same tensor, for a `View` whose strides count bytes.
+inline Tensor bytes_of(Tensor tensor) {
+  for (int d = 0; d + 1 < tensor.dims; ++d) tensor.strides[d] *= size_of(tensor.dtype);
+  return tensor;
 }
 
 /// Whether every row of every tensor starts on a multiple of `bytes`. Absent tensors do.

@@ -11,6 +11,15 @@ WOOTZ_DEVICE void sync_some(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
 }
 
+/// The same for a name that varies, and its half that does not wait.
+WOOTZ_DEVICE void sync_some(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+WOOTZ_DEVICE void arrive_for_some(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 /// An mbarrier. A phase ends when the set number of arrivals and all expected bytes have come; the first has parity 0.
 struct Barrier {
   static constexpr int kBytes = 8;
@@ -32,6 +41,11 @@ struct Barrier {
   /// Arrives, and holds the phase open for `bytes` of bulk copies or remote stores. Needs `feature::bulk_copy`.
   WOOTZ_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// The same without arriving.
+  WOOTZ_DEVICE void expect(int bytes) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
   /// Whether `wait` would return at once.

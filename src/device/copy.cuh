@@ -10,7 +10,23 @@ WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPi
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// The same for any address and any `bytes`. Unless both are `aligned`, it is slow, and done on return.
+/// The same for 8 or 16 bytes. Unless they are `real`, the source is not read.
+template <int kBytes>
+WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real) {
+#define WOOTZ_COPY(level)                                                                                    \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." level ".shared.global [%0], [%1], %3, p; }" \
+               :                                                                                             \
+               : "r"(to), "l"(from), "r"(int{real}), "n"(kBytes)                                             \
+               : "memory")
+  if constexpr (kBytes == kPieceBytes) {
+    WOOTZ_COPY("cg");
+  } else {
+    WOOTZ_COPY("ca");
+  }
+#undef WOOTZ_COPY
+}
+
+/// `copy_async` for any address and any `bytes`. Unless both are `aligned`, it is slow, and done on return.
 WOOTZ_DEVICE void copy_piece(SharedAddress to, const void* from, int bytes, bool aligned) {
   if (aligned) return copy_async(to, from, bytes);
 #pragma unroll 1

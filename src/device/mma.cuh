@@ -18,7 +18,7 @@ inline constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
 
 /// c += a b
 template <class T>
-WOOTZ_DEVICE void mma(float (&c)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+WOOTZ_DEVICE void mma(float* c, const uint4& a, uint32_t b0, uint32_t b1) {
 #define WOOTZ_MMA(type)                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -60,6 +60,12 @@ WOOTZ_DEVICE uint32_t make_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+/// 2^x in one instruction. Subnormal results become 0.
+WOOTZ_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 WOOTZ_DEVICE uint16_t make_e4m3_pair(float low, float high) {

@@ -27,6 +27,16 @@ WOOTZ_DEVICE T warp_reduce(T value, Combine combine) {
   return value;
 }
 
+/// The sum over this lane and those before it.
+template <class T>
+WOOTZ_DEVICE T warp_scan(T value) {
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T before = __shfl_up_sync(~0U, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 /// Over a block of whole warps, where zero changes nothing. Once in a kernel, or with a barrier between calls.
 template <class T, class Combine>
 WOOTZ_DEVICE T block_reduce(T value, Combine combine) {

@@ -22,6 +22,15 @@ WOOTZ_DEVICE T& shared(SharedAddress address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// nvcc 13.0 may never finish if this is a plain load.
+WOOTZ_DEVICE void load_two(float* to, SharedAddress from) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(to[0]), "=f"(to[1]) : "r"(from) : "memory");
+}
+
+WOOTZ_DEVICE void store_four(SharedAddress to, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+}
+
 /// The byte offset of a 16-byte piece of a row, in the copy engine's 128-byte swizzle. The same piece of 8 rows then
 /// falls on 8 different banks.
 WOOTZ_DEVICE int swizzled(int row, int piece, int row_bytes = 128) {

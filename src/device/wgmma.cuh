@@ -13,7 +13,9 @@ inline constexpr int kRows = 64, kDepthBytes = 32, kWarps = 4, kThreads = kWarps
 /// An operand in shared memory: `swizzled` rows of 128 bytes, from a multiple of 1,024.
 class Operand {
  public:
-  WOOTZ_DEVICE explicit Operand(SharedAddress address) : low_((address & 0x3FFFF) >> 4 | 1 << 16) {}
+  /// One that is read by columns has a panel of such rows for each 64 of them.
+  WOOTZ_DEVICE explicit Operand(SharedAddress address, int panel_bytes = 16)
+      : low_((address & 0x3FFFF) >> 4 | panel_bytes << 12) {}
 
   /// Further along the rows, or by eights of rows.
   WOOTZ_DEVICE Operand operator+(int bytes) const {
@@ -84,6 +86,7 @@ WOOTZ_DEVICE void grow_to() {
 #define WOOTZ_SUMS_176 WOOTZ_SUMS_160, WOOTZ_8(80)
 #define WOOTZ_SUMS_192 WOOTZ_SUMS_176, WOOTZ_8(88)
 #define WOOTZ_SUMS_208 WOOTZ_SUMS_192, WOOTZ_8(96)
+#define WOOTZ_SUMS_256 WOOTZ_SUMS_208, WOOTZ_8(104), WOOTZ_8(112), WOOTZ_8(120)
 #define WOOTZ_TEXT_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define WOOTZ_TEXT_32 WOOTZ_TEXT_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define WOOTZ_TEXT_48 WOOTZ_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -97,29 +100,33 @@ WOOTZ_DEVICE void grow_to() {
 #define WOOTZ_TEXT_176 WOOTZ_TEXT_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define WOOTZ_TEXT_192 WOOTZ_TEXT_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
 #define WOOTZ_TEXT_208 WOOTZ_TEXT_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define WOOTZ_TEXT_256 WOOTZ_TEXT_208 ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
+                                      ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 // Each width, and the numbers of the operands that follow its sums.
 #define WOOTZ_WIDTHS(X) \
-  X(16, 8, 9, 10, 11, 12) X(32, 16, 17, 18, 19, 20) X(48, 24, 25, 26, 27, 28) \
-  X(64, 32, 33, 34, 35, 36) X(80, 40, 41, 42, 43, 44) X(96, 48, 49, 50, 51, 52) \
-  X(112, 56, 57, 58, 59, 60) X(128, 64, 65, 66, 67, 68) X(144, 72, 73, 74, 75, 76) \
-  X(160, 80, 81, 82, 83, 84) X(176, 88, 89, 90, 91, 92) X(192, 96, 97, 98, 99, 100) \
-  X(208, 104, 105, 106, 107, 108)
+  X(16, 8, 9, 10, 11, 12, 13, 14) X(32, 16, 17, 18, 19, 20, 21, 22) \
+  X(48, 24, 25, 26, 27, 28, 29, 30) X(64, 32, 33, 34, 35, 36, 37, 38) \
+  X(80, 40, 41, 42, 43, 44, 45, 46) X(96, 48, 49, 50, 51, 52, 53, 54) \
+  X(112, 56, 57, 58, 59, 60, 61, 62) X(128, 64, 65, 66, 67, 68, 69, 70) \
+  X(144, 72, 73, 74, 75, 76, 77, 78) X(160, 80, 81, 82, 83, 84, 85, 86) \
+  X(176, 88, 89, 90, 91, 92, 93, 94) X(192, 96, 97, 98, 99, 100, 101, 102) \
+  X(208, 104, 105, 106, 107, 108, 109, 110) X(256, 128, 129, 130, 131, 132, 133, 134)
 
 #define WOOTZ_ISSUE(n, types, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" WOOTZ_TEXT_##n "}, " operands ";" \
                : WOOTZ_SUMS_##n : __VA_ARGS__)
 
-/// sums += a b^T, or without kAdd, sums = a b^T.
-template <class T, bool kAdd = true, int kCount>
+/// sums += a b^T, or without kAdd, sums = a b^T. With kByColumns, a 16-bit b is not transposed: it has 16 rows.
+template <class T, bool kAdd = true, bool kByColumns = false, int kCount>
 WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
-#define WOOTZ_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd})
+#define WOOTZ_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kByColumns})
 #define WOOTZ_OPERANDS(a, b, add) "%" #a ", %" #b ", %" #add ", 1, 1"
-#define WOOTZ_WIDTH(n, a, b, add, ...) \
+#define WOOTZ_WIDTH(n, a, b, add, by, ...) \
   if constexpr (2 * kCount == n) { \
     if constexpr (sizeof(T) == 1) WOOTZ_ISSUE(n, "k32.f32.e4m3.e4m3", WOOTZ_OPERANDS(a, b, add), WOOTZ_INPUTS); \
-    else if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", WOOTZ_OPERANDS(a, b, add) ", 0, 0", WOOTZ_INPUTS); \
-    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", WOOTZ_OPERANDS(a, b, add) ", 0, 0", WOOTZ_INPUTS); \
+    else if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", WOOTZ_OPERANDS(a, b, add) ", 0, %" #by, WOOTZ_INPUTS); \
+    else WOOTZ_ISSUE(n, "k16.f32.bf16.bf16", WOOTZ_OPERANDS(a, b, add) ", 0, %" #by, WOOTZ_INPUTS); \
   } else
   WOOTZ_WIDTHS(WOOTZ_WIDTH) static_assert(kCount < 0, "this width has no list");
 #undef WOOTZ_WIDTH
@@ -128,10 +135,10 @@ WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
 }
 
 /// With A in registers, as for `mma.sync`. They must not change until the product has ended.
-template <class T, int kCount>
+template <class T, bool kAdd = true, bool kByColumns = false, int kCount>
 WOOTZ_DEVICE void multiply(float (&d)[kCount], const uint4& a, Operand b) {
-#define WOOTZ_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor())
-#define WOOTZ_OPERANDS(a0, a1, a2, a3, b) "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b ", 1, 1, 1, 0"
+#define WOOTZ_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kByColumns})
+#define WOOTZ_OPERANDS(a0, a1, a2, a3, b, add, by) "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b ", %" #add ", 1, 1, %" #by
 #define WOOTZ_WIDTH(n, ...) \
   if constexpr (2 * kCount == n) { \
     if constexpr (kIsFloat16<T>) WOOTZ_ISSUE(n, "k16.f32.f16.f16", WOOTZ_OPERANDS(__VA_ARGS__), WOOTZ_INPUTS); \

@@ -9,12 +9,19 @@ namespace wootz {
 template <class T>
 inline constexpr float kWidenedScale = kIsFloat16<T> ? 256 : 1;
 
-/// Bytes 2 * half and the next, by moving their bits. NaN's code becomes a finite number.
+/// Two of the bytes, by moving their bits. NaN's code becomes a finite number.
+template <class T, int kLow, int kHigh>
+WOOTZ_DEVICE uint32_t widen(uint32_t bytes) {
+  uint32_t extended;  // By their signs.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "n"(0x8080 | kLow * 0x11 | kHigh * 0x1100));
+  if constexpr (kIsFloat16<T>) return extended << 7 & 0xBF80BF80;
+  return scale_pair<T, 0>(extended << 4 & 0x87F087F0, 0x7B80);  // Times 2^120.
+}
+
+/// Bytes 2 * half and the next.
 template <class T>
 WOOTZ_DEVICE uint32_t widen_pair(uint32_t bytes, int half) {
-  const uint32_t spread = __byte_perm(bytes, 0, half ? 0x3424 : 0x1404);
-  const uint32_t moved = (spread & 0x80008000) | (spread & 0x7F007F00) >> (kIsFloat16<T> ? 1 : 4);
-  return kIsFloat16<T> ? moved : scale_pair<T, 0>(moved, 0x7B80);  // Times 2^120.
+  return half ? widen<T, 2, 3>(bytes) : widen<T, 0, 1>(bytes);
 }
 
 /// The A operand whose rows g and g + 8 have these four values each.
@@ -25,7 +32,7 @@ WOOTZ_DEVICE uint4 widen_operand(uint32_t first, uint32_t second) {
 
 /// As for 16-bit values, but 32 deep, with four values to a register.
 template <>
-WOOTZ_DEVICE void mma<E4M3>(float (&c)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+WOOTZ_DEVICE void mma<E4M3>(float* c, const uint4& a, uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 890
   asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

@@ -5,7 +5,8 @@ namespace {
 
 void rope(const TorchTensor& positions, const TorchTensor& q, const MaybeTensor& k, const TorchTensor& cos_sin,
           bool interleaved, const MaybeTensor& v, const MaybeTensor& k_cache, const MaybeTensor& v_cache,
-          const MaybeTensor& slots, const MaybeTensor& q_weight, const MaybeTensor& k_weight, double eps) {
+          const MaybeTensor& slots, const MaybeTensor& q_weight, const MaybeTensor& k_weight, double eps,
+          const MaybeTensor& k_scale, const MaybeTensor& v_scale) {
   wootz::rope(context_of(q), {.positions = view(positions),
                               .q = view(q),
                               .k = view(k),
@@ -17,13 +18,49 @@ void rope(const TorchTensor& positions, const TorchTensor& q, const MaybeTensor&
                               .slots = view(slots),
                               .q_weight = view(q_weight),
                               .k_weight = view(k_weight),
-                              .eps = eps});
+                              .eps = eps,
+                              .k_scale = view(k_scale),
+                              .v_scale = view(v_scale)});
 }
 
-const Op kOp(
-    "rope(Tensor positions, Tensor(a!) q, Tensor(b!)? k, Tensor cos_sin, bool interleaved, Tensor? v, "
-    "Tensor(c!)? k_cache, Tensor(d!)? v_cache, Tensor? slots, Tensor? q_weight, Tensor? k_weight, float eps) -> ()",
-    WOOTZ_BOX(rope));
+void write_cache(const TorchTensor& k, const TorchTensor& v, const TorchTensor& k_cache, const TorchTensor& v_cache,
+                 const TorchTensor& slots, const MaybeTensor& k_scale, const MaybeTensor& v_scale) {
+  wootz::rope(context_of(k), {.k = view(k),
+                              .v = view(v),
+                              .k_cache = view(k_cache),
+                              .v_cache = view(v_cache),
+                              .slots = view(slots),
+                              .k_scale = view(k_scale),
+                              .v_scale = view(v_scale)});
+}
+
+void mla_rope(const TorchTensor& positions, const TorchTensor& q_rope, const TorchTensor& latent,
+              const TorchTensor& k_rope, const TorchTensor& cos_sin, bool interleaved, const TorchTensor& cache,
+              const TorchTensor& slots, const MaybeTensor& weight, double eps, const MaybeTensor& cache_scale) {
+  wootz::mla_rope(context_of(q_rope), {.positions = view(positions),
+                                       .q_rope = view(q_rope),
+                                       .latent = view(latent),
+                                       .k_rope = view(k_rope),
+                                       .cos_sin = view(cos_sin),
+                                       .interleaved = interleaved,
+                                       .cache = view(cache),
+                                       .slots = view(slots),
+                                       .weight = view(weight),
+                                       .eps = eps,
+                                       .cache_scale = view(cache_scale)});
+}
+
+const Op kOps[] = {
+    {"rope(Tensor positions, Tensor(a!) q, Tensor(b!)? k, Tensor cos_sin, bool interleaved, Tensor? v, "
+     "Tensor(c!)? k_cache, Tensor(d!)? v_cache, Tensor? slots, Tensor? q_weight, Tensor? k_weight, float eps, "
+     "Tensor? k_scale, Tensor? v_scale) -> ()",
+     WOOTZ_BOX(rope)},
+    {"write_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, "
+     "Tensor? v_scale) -> ()",
+     WOOTZ_BOX(write_cache)},
+    {"mla_rope(Tensor positions, Tensor(a!) q_rope, Tensor latent, Tensor(b!) k_rope, Tensor cos_sin, "
+     "bool interleaved, Tensor(c!) cache, Tensor slots, Tensor? weight, float eps, Tensor? cache_scale) -> ()",
+     WOOTZ_BOX(mla_rope)}};
 
 }  // namespace
 }  // namespace wootz::binding

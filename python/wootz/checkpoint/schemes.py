@@ -8,9 +8,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from wootz.checkpoint.files import CheckpointError, read_json
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -110,21 +112,42 @@ _METHODS = {
 }
 
 
-def read_scheme(folder: Path) -> Scheme:
-    """Refuses a scheme that Wootz lacks, by name."""
+def _read(folder: Path, interpret: Callable[[dict[str, Any]], T], otherwise: T) -> T:
     if (path := folder / "hf_quant_config.json").exists():
         config: Any = read_json(path)
     else:
         stored = read_json(path := folder / "config.json")
         config = stored.get("quantization_config") or stored.get("compression_config")
-    if config is None:
-        return weight_only
     try:
-        method = _expect(
-            "the quantisation method", str(config.get("quant_method", "modelopt")).replace("ed_t", "ed-t"), *_METHODS
-        )
-        return _METHODS[method](config.get("quantization", config))
+        return otherwise if config is None else interpret(config)
     except ValueError as error:
         raise CheckpointError(f"{path}: {error}") from error
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise CheckpointError(f"{path}: the quantisation config is malformed: {error!r}") from error
+
+
+def read_scheme(folder: Path) -> Scheme:
+    """Refuses a scheme that Wootz lacks, by name."""
+
+    def interpret(config: dict[str, Any]) -> Scheme:
+        method = _expect(
+            "the quantisation method", str(config.get("quant_method", "modelopt")).replace("ed_t", "ed-t"), *_METHODS
+        )
+        return _METHODS[method](config.get("quantization", config))
+
+    return _read(folder, interpret, weight_only)
+
+
+def check_cache_scheme(folder: Path) -> None:
+    """Refuses a checkpoint whose cache scales are for another format than FP8."""
+
+    def check(config: dict[str, Any]) -> None:
+        config = config.get("quantization", config)
+        _expect("kv_cache_quant_algo", config.get("kv_cache_quant_algo") or "none", "FP8", "none")
+        if isinstance(scheme := config.get("kv_cache_scheme") or "FP8", str):
+            _expect("kv_cache_scheme", scheme, "FP8")
+        else:
+            _expect("the type of kv_cache_scheme", scheme.get("type", "int"), "float")
+            _expect("num_bits of kv_cache_scheme", scheme.get("num_bits", 8), 8)
+
+    _read(folder, check, None)

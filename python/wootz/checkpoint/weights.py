@@ -55,6 +55,7 @@ class WeightReader:
     quantize: str | None = None  # For the layers that are stored as floats.
     scheme: Scheme = weight_only
     activations: str = "auto"  # Or "16bit", or "quantized" for the scheme's precision on any device.
+    fp8_cache: bool = False
 
     def _check_floats(self, name: str, *shape: int) -> None:
         found = self.source.peek(name)
@@ -68,6 +69,25 @@ class WeightReader:
         nbytes = torch.Size(shape).numel() * self.dtype.itemsize
         # Always a copy, so that nothing depends on the file once the model is loaded.
         return Pending(nbytes, lambda: self.source.read(name).to(self.device, self.dtype, copy=True))
+
+    def cache_scale(self, attention: str, side: str, kv_heads: int) -> Pending[Tensor | None]:
+        """Of the cached keys ("k") or values ("v"). None stands for 1."""
+        names = (f"{side}_proj.{side}_scale", f"{side}_scale", f"attn.{side}_scale", "kv_scale")
+        name = next((full for name in names if (full := f"{attention}.{name}") in self.source), None)
+        if name is None or not self.fp8_cache:
+            return Pending(0, lambda: None)
+        shape = self.source.peek(name).shape
+        if shape.numel() not in (1, kv_heads):
+            raise CheckpointError(f"the tensor {name} has shape {list(shape)}, expected 1 value or {kv_heads}")
+        self._check_floats(name, *shape)
+
+        def read() -> Tensor:
+            scale = self.source.read(name).float().flatten()
+            if not (scale.isfinite() & (scale > 0)).all():
+                raise CheckpointError(f"the tensor {name} is {scale.tolist()}, expected positive numbers")
+            return scale.to(self.device, copy=True)
+
+        return Pending(4 * shape.numel(), read)
 
     def _check_layer(self, layer: str, n: int, k: int) -> _Layer:
         for tensor, method in _FOREIGN.items():

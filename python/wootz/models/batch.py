@@ -1,6 +1,6 @@
 """What a forward pass needs besides weights: the paged cache, and where the tokens of a batch belong in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wootz.checkpoint.config import ModelConfig
 from wootz.memory import require_memory
+from wootz.ops.attention import UNPLANNED_REQUESTS, attention_plan
 
 PAGE_SIZE = 16
 
@@ -30,6 +31,12 @@ class Batch:
     kv_lens: Tensor
     q_starts: Tensor | None = None  # Absent when each request has one token.
     max_q_len: int = 1
+
+    def plans(self, windows: Iterable[int | None]) -> dict[int | None, Tensor]:
+        """By window, for a batch that is large enough to gain from them."""
+        if len(self.kv_lens) <= UNPLANNED_REQUESTS:
+            return {}
+        return {window: attention_plan(self.kv_lens, q_starts=self.q_starts, window=window) for window in windows}
 
 
 class PagedCache:

@@ -29,6 +29,8 @@ class Layer:
     down: Projection
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
 
 def _name_layer(reader: WeightReader, c: ModelConfig, prefix: str) -> dict[str, Pending[Any]]:
@@ -43,12 +45,14 @@ def _name_layer(reader: WeightReader, c: ModelConfig, prefix: str) -> dict[str, 
         "gate_up": reader.projection(gate_up, c.hidden, bias=c.mlp_bias, gated=True),
         "down": reader.projection({f"{mlp}.down_proj": c.hidden}, c.intermediate, bias=c.mlp_bias),
         **{norm: reader.tensor(f"{attn}.{norm}.weight", c.head_dim) for norm in ("q_norm", "k_norm") if c.qk_norm},
+        **{f"{side}_scale": reader.cache_scale(attn, side, c.kv_heads) for side in "kv"},
     }
 
 
 class Llama:
     def __init__(self, config: ModelConfig, reader: WeightReader, progress: bool = False) -> None:
         self.config, self.device, self.dtype = config, reader.device, reader.dtype
+        self.cache_dtype = torch.float8_e4m3fn if reader.fp8_cache else self.dtype
         self.rope_table = RopeTable(config)
 
         layers = [_name_layer(reader, config, f"model.layers.{i}") for i in range(config.layers)]
@@ -81,16 +85,18 @@ class Llama:
         """Runs the layers, and writes the tokens' keys and values to the cache."""
         c = self.config
         hidden = self.embedding.index_select(0, tokens)
+        plans = batch.plans({c.windows.get(index) for index in range(c.layers)})
         for index, (layer, (k_cache, v_cache)) in enumerate(zip(self.layers, cache.layers, strict=True)):
             qkv = layer.qkv(rms_norm(hidden, layer.attention_norm, c.eps, quantize=layer.qkv.quantizer))
             q, k, v = qkv.unflatten(1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
             rope(
                 batch.positions, q, k, cos_sin, v=v, k_cache=k_cache, v_cache=v_cache, slots=batch.slots,
-                q_weight=layer.q_norm, k_weight=layer.k_norm, eps=c.eps,
+                q_weight=layer.q_norm, k_weight=layer.k_norm, eps=c.eps, k_scale=layer.k_scale, v_scale=layer.v_scale,
             )  # fmt: skip
             x = attention(
                 q, k_cache, v_cache, batch.page_table, batch.kv_lens,
-                q_starts=batch.q_starts, max_q_len=batch.max_q_len, window=c.windows.get(index),
+                q_starts=batch.q_starts, max_q_len=batch.max_q_len, window=(window := c.windows.get(index)),
+                k_scale=layer.k_scale, v_scale=layer.v_scale, plan=plans.get(window),
             )  # fmt: skip
             layer.out.add_to(hidden, x.flatten(1))
             x = rms_norm(hidden, layer.mlp_norm, c.eps, quantize=layer.gate_up.quantizer)

@@ -17,6 +17,19 @@ def dense(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.dim() == 0 or x.stride(-1) == 1 else x.contiguous()
 
 
+def flat(scale: Tensor | None) -> Tensor | None:
+    return scale[None] if scale is not None and scale.dim() == 0 else dense(scale)
+
+
+@overload
+def stored(cache: Tensor) -> Tensor: ...
+@overload
+def stored(cache: Tensor | None) -> Tensor | None: ...
+def stored(cache: Tensor | None) -> Tensor | None:
+    """Engines keep FP8 caches as bytes."""
+    return cache.view(torch.float8_e4m3fn) if cache is not None and cache.dtype == torch.uint8 else cache
+
+
 def rows(x: Tensor) -> Tensor:
     """`x` as [tokens, width]."""
     return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
@@ -39,6 +52,11 @@ def expect_shape(op: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
     if x.shape != tuple(shape):
         raise ValueError(f"{op}: {name} has shape {list(x.shape)}, expected {list(shape)}")
     return x
+
+
+def expect_dims(op: str, name: str, x: Tensor, *dims: str) -> None:
+    if x.dim() != len(dims):
+        raise ValueError(f"{op}: {name} has shape {list(x.shape)}, expected [{', '.join(dims)}]")
 
 
 def expect_rows(op: str, x: Tensor) -> None:

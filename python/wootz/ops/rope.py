@@ -1,7 +1,13 @@
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense
+from wootz.ops._tensors import dense, flat, stored
+
+
+def _write_back(*pairs: tuple[Tensor | None, Tensor | None]) -> None:
+    for given, rotated in pairs:
+        if given is not None and rotated is not None and rotated is not given:
+            given.copy_(rotated)
 
 
 def rope(
@@ -18,6 +24,8 @@ def rope(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     eps: float = 1e-6,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None:
     """Rotates the first rotary_dim values of each head of `q` and `k` in place.
 
@@ -28,14 +36,46 @@ def rope(
         interleaved: Whether pairs are neighbours, rather than rotary_dim / 2 apart.
         v, k_cache, v_cache, slots: All or none. The rotated `k`, and `v`, are copied to the caches
             [pages, page_size, kv_heads, dim] at `slots` (page * page_size + offset). A slot outside them is skipped.
+            The caches are in the dtype of `k`, or in FP8, which saturates.
         q_weight, k_weight, eps: An RMS norm of each head, before the rotation.
+        k_scale, v_scale: What is stored is divided by these: float32, one or one for each KV head.
     """
     dense_q, dense_k = dense(q), dense(k)
     call(
         native.rope,
-        dense(positions), dense_q, dense_k, dense(cos_sin), interleaved,
-        dense(v), k_cache, v_cache, dense(slots), dense(q_weight), dense(k_weight), eps,
+        dense(positions), dense_q, dense_k, dense(cos_sin), interleaved, dense(v), stored(k_cache), stored(v_cache),
+        dense(slots), dense(q_weight), dense(k_weight), eps, flat(k_scale), flat(v_scale),
     )  # fmt: skip
-    for given, rotated in ((q, dense_q), (k, dense_k)):
-        if given is not None and rotated is not None and rotated is not given:
-            given.copy_(rotated)
+    _write_back((q, dense_q), (k, dense_k))
+
+
+def mla_rope(
+    positions: Tensor,
+    q_rope: Tensor,
+    latent: Tensor,
+    k_rope: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    interleaved: bool = True,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    cache_scale: Tensor | None = None,
+) -> None:
+    """`rope` for MLA: rotates `q_rope` and `k_rope` in place, and writes `latent` and `k_rope` to the cache.
+
+    Args:
+        q_rope: [tokens, heads, 64].
+        latent, k_rope: [tokens, 512] and [tokens, 64].
+        cache: [pages, page_size, 576], in their dtype or in FP8.
+        weight, eps: An RMS norm of `latent`. Only the cache gets the result.
+        cache_scale: One float32, which divides what is stored.
+    """
+    dense_q, dense_k = dense(q_rope), dense(k_rope)
+    call(
+        native.mla_rope,
+        dense(positions), dense_q, dense(latent), dense_k, dense(cos_sin), interleaved, stored(cache), dense(slots),
+        dense(weight), eps, flat(cache_scale),
+    )  # fmt: skip
+    _write_back((q_rope, dense_q), (k_rope, dense_k))

@@ -1,66 +1,59 @@
-#include "core/check.h"
 #include "core/table.h"
-#include "ops/attention/plan.h"
+#include "ops/attention/kernels.h"
 
 namespace wootz {
 namespace {
 
 constexpr int64_t kMaxDim = 256;
 
-const Table<AttentionArgs> kKernels("attention", {{"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_attention)},
-                                                  {"cpu_attention", feature::cpu, cpu_attention}});
+bool prefills(const Attention& a) { return in_eights(a) && !a.split_len && !passes_of(a).front().balanced; }
 
-void check_inputs(const Check& check, const AttentionArgs& args) {
-  check.tensor("q", args.q, check.matrix_dtypes(), {kAny, kAny, kAny});
-  const int64_t tokens = args.q.shape[0], heads = args.q.shape[1], dim = args.q.shape[2];
-  check.that(dim > 0 && dim <= kMaxDim, "q has heads of ", dim, " values, expected 1 to ", kMaxDim);
-  check.that(tokens * heads <= kMaxPositions, "q has ", tokens * heads, " heads in all, expected under 2^30");
-  check.tensor("k_cache", args.k_cache, args.q.dtype, {kAny, kAny, kAny, dim});
-  const int64_t kv_heads = args.k_cache.shape[2];
-  check.tensor("v_cache", args.v_cache, args.q.dtype, {args.k_cache.shape[0], args.k_cache.shape[1], kv_heads, dim});
-  check.that(kv_heads > 0 && heads % kv_heads == 0, "q has ", heads, " heads, expected a multiple of k_cache's ",
-             kv_heads);
+const Table<Attention> kKernels(
+    "attention",
+    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(sm90a_attention), prefills,
+      "rows of aligned eights of values, a request that may have over 8 queries, and no split_len"},
+     {"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_attention), in_eights, "rows of aligned eights of values"},
+     {"cuda_scalar_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention)},
+     {"cpu_attention", feature::cpu, cpu_attention}});
 
-  check.tensor("kv_lens", args.kv_lens, DType::int32, {args.q_starts ? kAny : tokens});
-  const int64_t requests = args.kv_lens.shape[0];
-  check.that(requests <= kMaxPositions, "kv_lens has ", requests, " requests, expected under 2^30");
-  check.tensor("page_table", args.page_table, DType::int32, {requests, kAny});
-  check.optional("q_starts", args.q_starts, DType::int32, {requests + 1});
+const Table<AttentionPlanArgs> kPlanners("attention_plan",
+                                         {{"cuda_attention_plan", feature::cuda, WOOTZ_IF_CUDA(cuda_attention_plan)},
+                                          {"cpu_attention_plan", feature::cpu, cpu_attention_plan}});
 
-  check.that(std::isfinite(args.scale), "scale is ", args.scale, ", expected a finite number");
-  check.that(args.softcap >= 0 && std::isfinite(args.softcap), "softcap is ", args.softcap, ", expected 0 or more");
-  check.that(args.window >= 0, "window is ", args.window, ", expected 0 or more");
-  check.that(args.max_q_len >= 0, "max_q_len is ", args.max_q_len, ", expected 0 or more");
-  check.that(args.split_len >= 0 && args.split_len <= kMaxPositions && args.split_len % kTileKeys == 0, "split_len is ",
-             args.split_len, ", expected a multiple of ", kTileKeys, " under 2^30");
-}
-
-int64_t bytes_needed(const Context& context, const AttentionArgs& args) {
-  if (!context.device().is_cuda()) return 0;
-  return most_partial_rows(args, context.info()) * (args.q.shape[2] + 1) * size_of(DType::float32);
+Attention checked(const Check& check, const AttentionArgs& given) {
+  const Attention a{upgrade(given)};
+  check.tensor("q", a.q, check.matrix_dtypes(), {kAny, kAny, kAny});
+  check.tensor("k_cache", a.k_cache, DTypes(a.q.dtype) | DType::float8_e4m3, {kAny, kAny, kAny, a.q.shape[2]});
+  check.tensor("v_cache", a.v_cache, a.k_cache.dtype, {a.k_cache.shape[0], a.k_cache.shape[1], a.kv_heads(), kAny});
+  for (const auto& [name, dim] : {std::pair("q", a.dim()), std::pair("v_cache", a.value_dim())}) {
+    check.that(dim > 0 && dim <= kMaxDim, name, " has heads of ", dim, " values, expected 1 to ", kMaxDim);
+  }
+  check.that(a.kv_heads() > 0 && a.heads() % a.kv_heads() == 0, "q has ", a.heads(),
+             " heads, expected a multiple of k_cache's ", a.kv_heads());
+  check.cache_scale("k_scale", a.k_scale, a.kv_heads());
+  check.cache_scale("v_scale", a.v_scale, a.kv_heads());
+  check_inputs(check, a);
+  return a;
 }
 
 }  // namespace
 
-int64_t workspace_size(const Context& context, const AttentionArgs& given) {
-  const auto args = upgrade(given);
-  check_inputs(Check("attention", context.device()), args);
-  return bytes_needed(context, args);
+int64_t workspace_size(const Context& context, const AttentionArgs& args) {
+  return workspace_bytes(checked(Check("attention", context.device()), args), context.info());
 }
 
-void attention(Context& context, const AttentionArgs& given) {
-  const auto args = upgrade(given);
+void attention(Context& context, const AttentionArgs& args) {
   const Check check("attention", context.device());
-  check_inputs(check, args);
-  const int64_t tokens = args.q.shape[0], heads = args.q.shape[1];
-  check.tensor("out", args.out, args.q.dtype, {tokens, heads, args.q.shape[2]});
-  check.optional("lse", args.lse, DType::float32, {heads, tokens});
-  if (const int64_t bytes = bytes_needed(context, args)) {
-    check.tensor("workspace", args.workspace, DType::uint8, {kAny});
-    check.that(args.workspace.shape[0] >= bytes, "workspace has ", args.workspace.shape[0], " bytes, expected ", bytes);
-    check.aligned("workspace", args.workspace);
-  }
-  if (tokens && heads) kKernels.run(context, args);
+  const Attention a = checked(check, args);
+  if (check_outputs(check, a, context.info())) kKernels.run(context, a);
+}
+
+void attention_plan(Context& context, const AttentionPlanArgs& given) {
+  const auto args = upgrade(given);
+  const Check check("attention_plan", context.device());
+  check_lengths(check, args.kv_lens, args.q_starts, kAny, args.window);
+  check.tensor("plan", args.plan, DType::int64, {args.kv_lens.shape[0] + 1});
+  kPlanners.run(context, args);
 }
 
 }  // namespace wootz

@@ -19,55 +19,69 @@ float dot(const float* a, const T* b, int64_t count) {
   return total;
 }
 
-template <class T>
-void attend(const AttentionArgs& args, const PagedBatch& batch, int request, int token, int64_t head) {
-  const int64_t dim = args.q.shape[2], kv_head = head / (args.q.shape[1] / args.k_cache.shape[2]);
-  const int keys = batch.keys(request);
-  const Range visible = batch.visible(keys - (batch.queries(request).end - token), keys);
-  auto cached = [&](const Tensor& cache, int key) -> const T* {
-    const Slot slot = batch.slot(request, key);
-    return slot.page < 0 ? nullptr : View<const T, 4>(cache).row(slot.page, slot.offset, kv_head);
+template <class T, class Cached>
+void attend(const Attention& a, const Batch& batch, int request, int token, int head) {
+  const int kv_head = static_cast<int>(head / a.group()), keys = batch.keys(request);
+  const Range visible = batch.visible(keys - (batch.tokens(request).end - token), keys);
+  const PageTable pages = a.pages();
+  auto cached = [&](const View<const Cached, 4>& cache, int key) {
+    return pages.row(cache, pages.slot(request, key), kv_head);
   };
 
-  std::vector<float> q(dim), sums(dim), scores;
-  for (int64_t i = 0; i < dim; ++i) q[i] = float(View<const T, 3>(args.q).row(token, head)[i]);
-  float largest = -INFINITY;
+  const Queries<T> queries(a);
+  std::vector<float> q(a.dim()), sums(a.value_dim()), scores;
+  for (int i = 0; i < queries.dim; ++i) q[i] = float(*queries.at(token, head, i));
+  const float sink = Sinks<T>(a)[head];
+  const double scale = a.scale * CacheScale(a.k_scale)[kv_head];
+  float largest = sink;
   for (int key = visible.begin; key < visible.end; ++key) {
-    const T* k = cached(args.k_cache, key);
-    const double score = k ? dot(q.data(), k, dim) * args.scale : 0;
-    scores.push_back(static_cast<float>(args.softcap > 0 ? args.softcap * std::tanh(score / args.softcap) : score));
+    const Cached* k = cached(a.k_cache, key);
+    const double score = k ? dot(q.data(), k, a.dim()) * scale : 0;
+    scores.push_back(static_cast<float>(a.softcap > 0 ? a.softcap * std::tanh(score / a.softcap) : score));
     largest = std::max(largest, scores.back());
   }
 
-  double total = 0;
+  const float shift = largest == -INFINITY ? 0 : largest;
+  double total = std::exp(sink - shift);
   for (int key = visible.begin; key < visible.end; ++key) {
-    const float weight = std::exp(scores[key - visible.begin] - largest);
+    const float weight = std::exp(scores[key - visible.begin] - shift);
     total += weight;
-    const T* v = cached(args.v_cache, key);
-    for (int64_t i = 0; v && i < dim; ++i) sums[i] += weight * float(v[i]);
+    const Cached* v = cached(a.v_cache, key);
+    for (size_t i = 0; v && i < sums.size(); ++i) sums[i] += weight * float(v[i]);
   }
-  T* out = View<T, 3>(args.out).row(token, head);
-  for (int64_t i = 0; i < dim; ++i) out[i] = T(total == 0 ? 0 : static_cast<float>(sums[i] / total));
-  if (args.lse) View<float>(args.lse).row(head)[token] = static_cast<float>(largest + std::log(total));
+  T* out = View<T, 3>(a.out).row(token, head);
+  const double factor = total == 0 ? 0 : CacheScale(a.v_scale)[kv_head] / total;
+  for (size_t i = 0; i < sums.size(); ++i) out[i] = T(static_cast<float>(sums[i] * factor));
+  if (a.lse) View<float>(a.lse).row(head)[token] = static_cast<float>(shift + std::log(total));
+}
+
+template <class T, class Cached>
+void attend_all(Context& context, const Attention& a) {
+  const Batch batch(a);
+  for (int request = 0; request <= batch.count(); ++request) {
+    const Range queries = batch.tokens(request);
+    const int64_t count = std::max(queries.size(), 0), work = count * a.heads() * batch.keys(request) * a.dim();
+    // By head first, because later queries have more keys.
+    parallel_for(context, a.heads() * count, work, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        attend<T, Cached>(a, batch, request, queries.begin + static_cast<int>(i % count), static_cast<int>(i / count));
+      }
+    });
+  }
 }
 
 }  // namespace
 
-void cpu_attention(Context& context, const AttentionArgs& args) {
-  const PagedBatch batch(args);
-  const int64_t heads = args.q.shape[1];
-  with_float_type(args.q.dtype, [&]<class T>() {
-    for (int request = 0; request <= batch.requests(); ++request) {
-      const Range queries = batch.queries(request);
-      const int64_t count = std::max(queries.size(), 0), work = count * heads * batch.keys(request) * args.q.shape[2];
-      // By head first, because later queries have more keys.
-      parallel_for(context, heads * count, work, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          attend<T>(args, batch, request, queries.begin + static_cast<int>(i % count), i / count);
-        }
-      });
-    }
+void cpu_attention(Context& context, const Attention& a) {
+  with_float_type(a.q.dtype, [&]<class T>() {
+    with_cached_type<T>(a.k_cache, [&]<class Cached>() { attend_all<T, Cached>(context, a); });
   });
+}
+
+void cpu_attention_plan(Context&, const AttentionPlanArgs& args) {
+  const Batch batch(args);
+  int64_t sum = 0;
+  for (int i = 0; i <= batch.count(); ++i) data_of<int64_t>(args.plan)[i] = sum += batch.decoded_keys(i);
 }
 
 }  // namespace wootz

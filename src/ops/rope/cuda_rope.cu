@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 
-template <class T>
-__global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant__ RopeParams<T> params) {
-  const unsigned token = blockIdx.x / params.heads, head = blockIdx.x % params.heads;
+template <class Params>
+__global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant__ Params params, Divisor heads) {
+  const int token = blockIdx.x / heads, head = blockIdx.x % heads;
   pdl::release_and_wait();
   params.process(token, head, threadIdx.x, blockDim.x, [](float part) { return block_reduce(part, Sum{}); });
 }
@@ -20,10 +20,11 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
 }  // namespace
 
 void cuda_rope(Context& context, const RopeArgs& args) {
-  with_float_type(args.q.dtype, [&]<class T>() {
-    const RopeParams<T> params(args);
-    const int threads = std::min(round_up(params.dim, kWarp), kMaxThreads);
-    launch<rope_kernel<T>>(context, {.blocks = args.q.shape[0] * params.heads, .threads = threads}, params);
+  with_rope_params(args, [&]<class Params>(const Params& params) {
+    const int threads =
+        clamp(round_up(std::max({params.q.dim, params.k.dim, params.v.dim}), kWarp), kWarp, kMaxThreads);
+    launch<rope_kernel<Params>>(context, {.blocks = tokens_of(args) * params.heads(), .threads = threads}, params,
+                                Divisor(std::max(params.heads(), 1)));
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/view.h"
+#include "core/paging.h"
 #include "wootz/rope.h"
 
 namespace wootz {
@@ -9,80 +9,99 @@ void cuda_rope(Context& context, const RopeArgs& args);
 void cpu_rope(Context& context, const RopeArgs& args);
 
 /// The arguments as both kernels read them. A token's heads are numbered through q, then k, then v.
-template <class T>
+template <class T, class Cached>
 struct RopeParams {
-  View<T, 3> q, k, v;
-  View<T, 4> k_cache, v_cache;
+  /// One of q, k and v.
+  struct Kind {
+    View<T, 3> x;
+    const T* weight;
+    View<Cached, 4> cache;
+    CacheScale scale;
+    int heads, dim;
+
+    Kind(const Tensor& x, const Tensor& weight, const Tensor& cache = {}, const Tensor& scale = {})
+        : x(x),
+          weight(data_of<const T>(weight)),
+          cache(cache),
+          scale(scale),
+          heads(static_cast<int>(x.shape[1])),
+          dim(static_cast<int>(x.shape[2])) {}
+  };
+
+  Kind q, k, v;
   View<const T> cos_sin;
   View<const float> wide_cos_sin;  ///< Used instead, if the table is float32.
   Indices positions, slots;
-  const T *q_weight, *k_weight;
   int64_t last_position, cache_slots, page_size;
-  int q_heads, kv_heads, heads, dim, half;
+  int half;
   bool interleaved;
   float eps;
 
   explicit RopeParams(const RopeArgs& args)
-      : q(args.q),
-        k(args.k),
-        v(args.v),
-        k_cache(args.k_cache),
-        v_cache(args.v_cache),
+      : q(args.q, args.q_weight),
+        k(args.k, args.k_weight, args.k_cache, args.k_scale),
+        v(args.v, args.v_weight, args.v_cache, args.v_scale),
         cos_sin(args.cos_sin),
         wide_cos_sin(args.cos_sin.dtype == DType::float32 ? args.cos_sin : Tensor{}),
         positions(args.positions),
         slots(args.slots),
-        q_weight(data_of<const T>(args.q_weight)),
-        k_weight(data_of<const T>(args.k_weight)),
         last_position(args.cos_sin.shape[0] - 1),
-        cache_slots(args.slots ? args.k_cache.shape[0] * args.k_cache.shape[1] : 0),
+        cache_slots(args.k_cache.shape[0] * args.k_cache.shape[1]),
         page_size(args.k_cache.shape[1]),
-        q_heads(static_cast<int>(args.q.shape[1])),
-        kv_heads(args.k ? static_cast<int>(args.k.shape[1]) : 0),
-        heads(q_heads + (args.v ? 2 : 1) * kv_heads),
-        dim(static_cast<int>(args.q.shape[2])),
         half(static_cast<int>(args.cos_sin.shape[1] / 2)),
         interleaved(args.interleaved != 0),
         eps(static_cast<float>(args.eps)) {}
 
+  WOOTZ_INLINE int heads() const { return q.heads + k.heads + v.heads; }
+
   /// Does the share of one head that falls to `lane` of `lanes`. `total` sums a number over those lanes.
   template <class Total>
   WOOTZ_INLINE void process(int64_t token, int head, int lane, int lanes, Total total) const {
-    const bool is_q = head < q_heads, is_v = head >= q_heads + kv_heads;
-    const int index = is_q ? head : head - q_heads - (is_v ? kv_heads : 0);
-    T* x = (is_q ? q : is_v ? v : k).row(token, index);
-    const T* weight = is_q ? q_weight : is_v ? nullptr : k_weight;
-    const int64_t slot = is_q || !cache_slots ? -1 : slots[token];
-    const int64_t position = clamp<int64_t>(positions[token], 0, last_position);
-    auto cached = [&]() -> T* {
-      if (slot < 0 || slot >= cache_slots) return nullptr;
-      return (is_v ? v_cache : k_cache).row(slot / page_size, slot % page_size, index);
+    const bool is_q = head < q.heads, is_v = head >= q.heads + k.heads;
+    const Kind& kind = is_q ? q : is_v ? v : k;
+    head -= is_q ? 0 : q.heads + (is_v ? k.heads : 0);
+    T* x = kind.x.row(token, head);
+    const int pairs = is_v ? 0 : half;
+    const int64_t slot = kind.cache ? slots[token] : -1;
+    const int64_t position = pairs ? clamp<int64_t>(positions[token], 0, last_position) : 0;
+    const float cache_scale = kind.scale[head];
+    auto store = [&](int i, T value, bool changed) {
+      if (changed && !is_v) x[i] = value;
+      if (slot < 0 || slot >= cache_slots) return;
+      Cached& cached = kind.cache.row(slot / page_size, slot % page_size, head)[i];
+      if constexpr (std::is_same_v<T, Cached>) {
+        cached = cache_scale == 1 ? value : T(float(value) / cache_scale);
+      } else {
+        cached = Cached(float(value) / cache_scale);
+      }
     };
 
     float scale = 1;
-    if (weight) {
+    if (kind.weight) {
       float squares = 0;
-      for (int i = lane; i < dim; i += lanes) squares += float(x[i]) * float(x[i]);
-      scale = 1 / sqrtf(total(squares) / static_cast<float>(dim) + eps);
+      for (int i = lane; i < kind.dim; i += lanes) squares += float(x[i]) * float(x[i]);
+      scale = 1 / sqrtf(total(squares) / static_cast<float>(kind.dim) + eps);
     }
-    auto normalised = [&](int i) { return weight ? T(float(x[i]) * scale * float(weight[i])) : x[i]; };
-    auto load = [&](int i) { return weight ? float(x[i]) * scale * float(weight[i]) : float(x[i]); };
+    auto load = [&](int i) { return kind.weight ? float(x[i]) * scale * float(kind.weight[i]) : float(x[i]); };
     auto table = [&](int i) { return wide_cos_sin ? wide_cos_sin.row(position)[i] : float(cos_sin.row(position)[i]); };
 
-    const int pairs = is_v ? 0 : half;
     for (int i = lane; i < pairs; i += lanes) {
       const int first = interleaved ? 2 * i : i, second = interleaved ? first + 1 : first + half;
       const float a = load(first), b = load(second), cos = table(i), sin = table(half + i);
-      const T rotated[2] = {T(a * cos - b * sin), T(b * cos + a * sin)};
-      x[first] = rotated[0], x[second] = rotated[1];
-      if (T* cache = cached()) cache[first] = rotated[0], cache[second] = rotated[1];
+      store(first, T(a * cos - b * sin), true), store(second, T(b * cos + a * sin), true);
     }
-    for (int i = 2 * pairs + lane; i < dim; i += lanes) {
-      const T value = normalised(i);
-      if (weight) x[i] = value;
-      if (T* cache = cached()) cache[i] = value;
-    }
+    for (int i = 2 * pairs + lane; i < kind.dim; i += lanes) store(i, kind.weight ? T(load(i)) : x[i], kind.weight);
   }
 };
+
+/// Calls `body(params)`.
+template <class Body>
+void with_rope_params(const RopeArgs& args, Body&& body) {
+  with_float_type(args.q ? args.q.dtype : args.k.dtype, [&]<class T>() {
+    with_cached_type<T>(args.k_cache, [&]<class Cached>() { body(RopeParams<T, Cached>(args)); });
+  });
+}
+
+inline int64_t tokens_of(const RopeArgs& args) { return (args.q ? args.q : args.k).shape[0]; }
 
 }  // namespace wootz

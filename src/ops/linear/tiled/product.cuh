@@ -79,15 +79,6 @@ class TileSums {
   const TiledParams& p_;
 };
 
-/// nvcc 13.0 may never finish if this is a plain load.
-WOOTZ_DEVICE void load_two(float* to, SharedAddress from) {
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(to[0]), "=f"(to[1]) : "r"(from) : "memory");
-}
-
-WOOTZ_DEVICE void store_four(SharedAddress to, float4 v) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
-}
-
 /// Adds the two sides of a pair, which lie `apart`, for each of two tokens.
 WOOTZ_DEVICE void add_sides(float (&first)[2], float (&second)[2], SharedAddress from, int apart) {
   for (int side = 0; side < 2; ++side) {

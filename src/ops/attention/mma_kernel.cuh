@@ -1,0 +1,229 @@
+// Flash attention on `mma.sync`, for every card. Decoding is bound by reading the cache, prefill by the tensor cores.
+//
+// A block has a warp for each 16 rows of its tile, so a decoding block is a lone warp, and an SM holds several that
+// hide one another's waits. Queries stay in registers. Where a warp could not hold a row's sums, several take a slice
+// of the columns each, and add up their scores through shared memory.
+#pragma once
+
+#include <array>
+
+#include "device/barrier.cuh"
+#include "device/pdl.cuh"
+#include "ops/attention/softmax.cuh"
+#include "ops/attention/tile.cuh"
+
+namespace wootz {
+
+template <class T>
+struct MmaParams : AttentionParams<T> {
+  int stages;
+};
+
+/// Rows are padded with zeros to kDim and kValueDim.
+template <class T, class Cached, int kDim, int kValueDim, int kSlices>
+class MmaBlock {
+  /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
+  static constexpr bool kLatent = kSlices > 1;
+
+ public:
+  static constexpr int kKeys = kWarp, kMostStages = 4, kMostWarps = kLatent ? 2 * kSlices : 4;
+
+ private:
+  using Tile = RowTile<kKeys>;
+  static constexpr bool kFp8 = sizeof(Cached) == 1;
+  static constexpr int kKeyBytes = kDim * sizeof(Cached), kValueBytes = kValueDim * sizeof(Cached);
+  static constexpr int kValuesAt = kLatent ? 0 : Tile::bytes(kKeyBytes);
+
+  // A slice's, in sixteens of columns.
+  static constexpr int kDepth = kDim / kSlices / 16, kWidth = kValueDim / kSlices / 16;
+
+  using Scores = float[kKeys / 2];
+  using Sums = float[kWidth * 8];
+
+ public:
+  static constexpr int kStageBytes = Tile::bytes(kKeyBytes) + (kLatent ? 0 : Tile::bytes(kValueBytes));
+  static constexpr int kWarpBytes = kLatent ? kWarp * sizeof(Scores) : 0;  ///< After the stages.
+
+  WOOTZ_DEVICE MmaBlock(const MmaParams<T>& params, const Piece& piece)
+      : p(params),
+        piece(piece),
+        warp(warp_index()),
+        slice(warp % kSlices),
+        warp_row(warp / kSlices * kWarpRows),
+        memory(uniform(dynamic_shared_memory())) {}
+
+  WOOTZ_DEVICE void run() {
+    int ahead = piece.first_key<kKeys>();
+    Slot slot = piece.look_up(p, ahead + lane_index());
+    load_queries();
+    Softmax<T> softmax(p, piece, warp_row);
+    Sums sums = {};
+
+    // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
+#pragma unroll 1
+    for (int step = -p.stages, stage = 0; step < piece.steps; ++step, ahead += kKeys) {
+      const Tile keys{memory + stage * kStageBytes}, values{keys.address + kValuesAt};
+      if (step >= 0) {
+        p.stages == 2 ? await_copies<1>() : p.stages == 3 ? await_copies<2>() : await_copies<kMostStages - 1>();
+        __syncthreads();
+        if (warp_row < piece.rows) {
+          Scores scores = {};
+          multiply_keys(scores, keys);
+          if constexpr (kLatent) add_slices(scores);
+          softmax.weigh(scores, ahead - p.stages * kKeys).apply(sums);
+          multiply_values(sums, scores, values);
+        }
+        __syncthreads();
+      }
+      if (step + p.stages < piece.steps) {
+        const Slot own = slot;
+        slot = piece.look_up(p, ahead + kKeys + lane_index());
+        fetch(keys, values, own);
+      }
+      commit_copies();
+      stage = stage + 1 < p.stages ? stage + 1 : 0;
+    }
+    store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0));
+  }
+
+ private:
+  /// Each lane has the slot of one key.
+  WOOTZ_DEVICE void fetch(Tile keys, Tile values, Slot slot) const {
+    const char *key = p.pages.row(p.k.rows, slot, piece.kv_head), *value = p.pages.row(p.v.rows, slot, piece.kv_head);
+    const int stride = blockDim.x / kLinePieces;
+#pragma unroll 1
+    for (int first = warp * kCopiedRows; first < kKeys; first += stride) {
+      const int row = first + lane_index() / kLinePieces;
+      copy_row<kKeyBytes, kFp8>(p.k, pointer_of(row, key), [&](int i) { return keys.at(row, i); });
+      if constexpr (!kLatent) {
+        copy_row<kValueBytes, kFp8>(p.v, pointer_of(row, value), [&](int i) { return values.at(row, i); });
+      }
+    }
+  }
+
+  /// Which sixteen of a key's columns is the slice's i-th. It has those of its values, and a share of the rest.
+  WOOTZ_DEVICE int sixteen(int i) const {
+    return i < kWidth ? slice * kWidth + i : kSlices * kWidth + slice * (kDepth - kWidth) + i - kWidth;
+  }
+
+  /// A lane gets four neighbouring values of an FP8 key, so it takes the same of the query.
+  WOOTZ_DEVICE void load_queries() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row(warp_row, half), dim = row < piece.rows ? p.q.dim : 0;
+      const Head at(piece, p.schedule.group, row);
+      auto pair = [&](int column) -> uint32_t {
+        const T* from = kLatent ? p.q.at(at.token, at.head, column) : p.q.first.row(at.token, at.head) + column;
+        return column < dim ? *reinterpret_cast<const uint32_t*>(from) : 0;
+      };
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        const int column = 16 * sixteen(i) + lane_index() % 4 * (kFp8 ? 4 : 2);
+        (half ? queries[i].y : queries[i].x) = pair(column);
+        (half ? queries[i].w : queries[i].z) = pair(column + (kFp8 ? 2 : 8));
+      }
+    }
+  }
+
+  WOOTZ_DEVICE void multiply_keys(Scores& scores, Tile keys) const {
+    const int lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      if constexpr (kFp8) {
+        const auto k = bit_cast<std::array<uint32_t, 4>>(load_matrices(keys.at(lane, sixteen(i))));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) mma<T>(scores + 4 * j, queries[i], widen<T, 0, 1>(k[j]), widen<T, 2, 3>(k[j]));
+      } else {
+#pragma unroll
+        for (int key = 0; key < kKeys; key += 16) {
+          const uint4 k = load_matrices(keys.at(key + lane / 16 * 8 + lane % 8, 2 * sixteen(i) + lane / 8 % 2));
+          mma<T>(scores + key / 2, queries[i], k.x, k.y);
+          mma<T>(scores + key / 2 + 4, queries[i], k.z, k.w);
+        }
+      }
+    }
+  }
+
+  /// Every slice adds in the same order, so all get the same weights.
+  WOOTZ_DEVICE void add_slices(Scores& scores) const {
+    auto place = [&](int of, int i) {
+      return memory + p.stages * kStageBytes + of * kWarpBytes + (i / 4 * kWarp + lane_index()) * sizeof(float4);
+    };
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 4) {
+      store_four(place(warp, i), {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
+    }
+    warp_row ? sync_some<2>(kSlices * kWarp) : sync_some<1>(kSlices * kWarp);
+#pragma unroll
+    for (int other = 0; other < kSlices; ++other) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; i += 4) {
+        const auto part = bit_cast<std::array<float, 4>>(float4(shared<float4>(place(warp - slice + other, i))));
+        for (int j = 0; j < 4; ++j) scores[i + j] = other ? scores[i + j] + part[j] : part[j];
+      }
+    }
+  }
+
+  WOOTZ_DEVICE void multiply_values(Sums& sums, const Scores& scores, Tile values) const {
+    const int lane = lane_index();
+    const uint4 weights[2] = {weights_operand<T>(scores), weights_operand<T>(scores + 8)};
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      if constexpr (kFp8) {
+        // A register has two columns of two keys.
+        const auto v = bit_cast<std::array<uint32_t, 4>>(load_matrices_transposed(values.at(lane, sixteen(i))));
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          mma<T>(sums + 8 * i, weights[j], widen<T, 0, 2>(v[2 * j]), widen<T, 0, 2>(v[2 * j + 1]));
+          mma<T>(sums + 8 * i + 4, weights[j], widen<T, 1, 3>(v[2 * j]), widen<T, 1, 3>(v[2 * j + 1]));
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const uint4 v = load_matrices_transposed(values.at(16 * j + lane % 16, 2 * sixteen(i) + lane / 16));
+          mma<T>(sums + 8 * i, weights[j], v.x, v.y);
+          mma<T>(sums + 8 * i + 4, weights[j], v.z, v.w);
+        }
+      }
+    }
+  }
+
+  const MmaParams<T>& p;
+  const Piece& piece;
+  const int warp, slice, warp_row;
+  const SharedAddress memory;
+  uint4 queries[kDepth];
+};
+
+template <class T, class Block>
+__global__ void __launch_bounds__(Block::kMostWarps* kWarp)
+    mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
+  pdl::release_and_wait();
+  Walk<T, /*kClaims=*/false> walk(p);
+  for (Piece piece; walk.next(piece);) Block(p, piece).run();
+}
+
+template <int kDim, int kValueDim, int kSlices = 1>
+void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
+  with_16bit_type(a.q.dtype, [&]<class T>() {
+    with_cached_type<T>(a.k_cache, [&]<class Cached>() {
+      using Block = MmaBlock<T, Cached, kDim, kValueDim, kSlices>;
+      const DeviceInfo& device = context.info();
+      const int warps = std::min(ceil_div(pass.rows, kWarpRows) * kSlices, Block::kMostWarps);
+      const int stages = KNOB("ST", 2);
+      const int bytes = stages * Block::kStageBytes + warps * Block::kWarpBytes;
+      const int64_t on_sm =
+          std::min<int64_t>((device.shared_memory + 1024) / (bytes + 1024), KNOB("W", kSmBlocks) / warps);
+      const Team team{.rows = warps / kSlices * kWarpRows,
+                      .keys = Block::kKeys,
+                      .blocks = static_cast<int>(std::max<int64_t>(on_sm, 1) * device.sms),
+                      .overhead = KNOB("OV", 1),
+                      .least = pass.balanced ? KNOB("LE", 1) : 8};
+      const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages};
+      const Grid grid{.blocks = params.schedule.blocks, .threads = warps * kWarp, .shared_memory = bytes};
+      launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
+    });
+  });
+}
+
+}  // namespace wootz

@@ -1,0 +1,137 @@
+#include "ops/attention/passes.h"
+
+namespace wootz {
+namespace {
+
+constexpr int kAllQueries = INT32_MAX;
+
+/// The most rows that a request can have for a KV head.
+int64_t most_rows(const Attention& a) { return (a.q_starts ? a.tokens() : 1) * a.group(); }
+
+int64_t fixed_splits(const Attention& a) { return std::max<int64_t>(ceil_div(a.pages().capacity(), a.split_len), 1); }
+
+/// The most tiles of a batch, for all KV heads.
+int64_t most_tiles(const Attention& a, int64_t rows) {
+  const int64_t ragged = a.tokens() * a.group() / rows + std::min(a.requests() + 1, a.tokens());
+  return a.kv_heads() * (a.q_starts ? ragged : a.tokens() * ceil_div(a.group(), rows));
+}
+
+/// Hands out a workspace in aligned parts.
+class Carver {
+ public:
+  explicit Carver(void* workspace) : workspace_(static_cast<char*>(workspace)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    T* taken = workspace_ ? reinterpret_cast<T*>(workspace_ + bytes_) : nullptr;
+    bytes_ += round_up(count * int64_t{sizeof(T)}, 128);
+    return taken;
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  char* workspace_;
+  int64_t bytes_ = 0;
+};
+
+/// Returns the bytes used.
+int64_t lay_out(Schedule& s, const Attention& a, void* workspace, int64_t slots, int64_t rows) {
+  Carver carver(workspace);
+  s.claimed = carver.take<int>(1);
+  s.sums = carver.take<int64_t>(a.requests() + 1);
+  s.parts = carver.take<Part>(slots);
+  s.log_sums = carver.take<float>(rows);
+  s.partials = carver.take<float>(rows * a.value_dim());
+  return carver.bytes();
+}
+
+/// Returns the slots needed.
+int64_t balance(Schedule& s, const Attention& a) {
+  const int64_t most_keys = a.requests() * a.pages().capacity();
+  s.unit_shift = std::countr_zero(static_cast<unsigned>(s.team.keys));
+  while (most_keys >> s.unit_shift > kMaxPositions) ++s.unit_shift;
+  s.gang_tiles = ceil_div(s.pass.rows, s.team.rows);
+  const int64_t gang_blocks = s.gang_tiles * a.kv_heads();
+  const int64_t most_units = (most_keys >> s.unit_shift) + int64_t{s.requests} * s.team.overhead;
+  const int64_t gangs = clamp<int64_t>(s.team.blocks / gang_blocks, 1, ceil_div(most_units, s.team.least));
+  s.gangs = Divisor(gangs), s.gang_blocks = Divisor(gang_blocks);
+  s.blocks = gangs * gang_blocks;
+  s.slot_rows = std::min(s.team.rows, static_cast<int>(most_rows(a)));
+  return gangs > 1 ? 2 * s.blocks : 0;  // A share may end one request and begin another.
+}
+
+int64_t queue(Schedule& s, const Attention& a) {
+  constexpr int64_t kL2Bytes = int64_t{16} << 20;
+  s.l2_keys = static_cast<int>(kL2Bytes / ((a.dim() + a.value_dim()) * size_of(a.k_cache.dtype)));
+  s.slot_rows = std::min(s.team.rows, static_cast<int>(most_rows(a)));
+  const int64_t tiles = most_tiles(a, s.team.rows);
+  s.most_tiles = position_count(tiles);
+  if (a.split_len) {
+    s.split_len = static_cast<int>(a.split_len);
+    s.most_splits = static_cast<int>(fixed_splits(a));
+    s.blocks = tiles * s.most_splits;
+    return s.most_splits > 1 ? s.blocks : 0;
+  }
+  const int64_t fewest_tiles = a.kv_heads() * ceil_div(s.pass.rows, s.team.rows);
+  const int64_t worthwhile = a.pages().capacity() / (s.team.keys * s.team.least);
+  s.most_splits = static_cast<int>(std::max<int64_t>(std::min(s.team.blocks / fewest_tiles, worthwhile), 1));
+  const int64_t slots = s.most_splits > 1 ? std::min<int64_t>(tiles * s.most_splits, s.team.blocks) : 0;
+  s.blocks = std::max(tiles, slots);
+  return slots;
+}
+
+}  // namespace
+
+std::vector<Pass> passes_of(const Attention& a) {
+  auto rows = [&](int64_t queries) { return static_cast<int>(std::max<int64_t>(queries * a.group(), 1)); };
+  const int64_t longest = !a.q_starts ? 1 : std::min(a.max_q_len ? a.max_q_len : a.tokens(), a.tokens());
+  const bool decodes = longest <= kMostDecoded && !a.split_len;
+  if (decodes || a.split_len || a.tokens() == a.requests() * longest) {
+    return {{decodes, {1, kAllQueries}, rows(longest)}};
+  }
+  // A gang's spare tiles would idle, so a batch that may be mixed is given few, unless its mean suggests drafts.
+  const int64_t mean = ceil_div(a.tokens(), std::max<int64_t>(a.requests(), 1));
+  const int64_t drafts = !a.max_q_len && mean <= kMostDecoded ? mean : 1;
+  const int few = static_cast<int>(clamp<int64_t>(32 / rows(1), drafts, kMostDecoded));
+  return {{false, {few + 1, kAllQueries}, rows(a.max_q_len ? longest : std::max<int64_t>(mean, few + 1))},
+          {true, {1, few + 1}, rows(few)}};
+}
+
+Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
+  Schedule s{.pass = pass,
+             .team = team,
+             .requests = static_cast<int>(a.requests() + (a.q_starts ? 1 : 0)),
+             .group = Divisor(a.group()),
+             .kv_heads = Divisor(a.kv_heads()),
+             .first_stride = 1};
+  while (s.first_stride * 32 < s.requests) s.first_stride *= 32;
+  const int64_t slots = pass.balanced ? balance(s, a) : queue(s, a);
+  if (s.blocks > kMaxPositions) {
+    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, expected under 2^30");
+  }
+  s.slots = static_cast<int>(slots);
+  lay_out(s, a, a.workspace.data, slots, slots * s.slot_rows);
+  if (pass.balanced && s.first_stride == 1) {
+    s.sums = nullptr;
+  } else if (pass.balanced && a.plan) {
+    s.sums = data_of<const int64_t>(a.plan);
+  }
+  return s;
+}
+
+int64_t workspace_bytes(const Attention& a, const DeviceInfo& device) {
+  if (!device.sms || !a.tokens()) return 0;
+  int64_t slots = 2 * device.sms * kSmBlocks, rows = std::min(2 * device.sms * sm_rows(a), slots * most_rows(a));
+  if (a.split_len) {
+    slots = rows = 0;
+    for (int64_t tile_rows = 16; tile_rows <= 64 && fixed_splits(a) > 1; tile_rows += 16) {
+      const int64_t pieces = most_tiles(a, tile_rows) * fixed_splits(a);
+      slots = std::max(slots, pieces), rows = std::max(rows, pieces * std::min(tile_rows, most_rows(a)));
+    }
+  }
+  Schedule unused{};
+  return lay_out(unused, a, nullptr, slots, rows);
+}
+
+}  // namespace wootz

@@ -1,0 +1,14 @@
+#include "ops/attention/mma_kernel.cuh"
+#include "ops/mla/kernels.h"
+
+namespace wootz {
+
+void cuda_mla_pass(Context& context, const Attention& a, const Pass& pass) {
+  launch_mma_pass<kLatentDim + kRopeDim, kLatentDim, /*kSlices=*/4>(context, a, pass);
+}
+
+void cuda_mla(Context& context, const Attention& a) {
+  for (const Pass& pass : passes_of(a)) cuda_mla_pass(context, a, pass);
+}
+
+}  // namespace wootz
