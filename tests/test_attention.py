@@ -198,7 +198,7 @@ def test_a_plan_adds_up_the_keys_of_decoding_requests(device):
     queries, lengths = torch.randint(0, 12, (700,)), torch.randint(0, 5000, (700,))
     starts = torch.cat([queries[:1] * 0, queries.cumsum(0)]).int()
     sums = (lengths.clamp(max=3000) * ((queries > 0) & (queries <= 8))).cumsum(0).tolist()
-    assert wootz.attention_plan(lengths.int(), q_starts=starts, window=3000).tolist() == [*sums, sums[-1]]
+    assert wootz.attention_plan(lengths.int(), q_starts=starts, window=3000).tolist() == [*sums, 3000]
 
 
 @both

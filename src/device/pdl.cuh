@@ -30,3 +30,17 @@ WOOTZ_DEVICE void release_and_wait() {
 }
 
 }  // namespace wootz::pdl
+
+namespace wootz {
+
+/// For before the wait. The first read of each line of a kernel's parameters takes as long as one from L2.
+template <class Params>
+WOOTZ_DEVICE void warm_parameters(const Params& params) {
+  constexpr int kLineWords = 16;
+  uint32_t all = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(Params) / 4; i += kLineWords) all += reinterpret_cast<const uint32_t*>(&params)[i];
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9E3779B9; @p nanosleep.u32 0; }" ::"r"(all) : "memory");
+}
+
+}  // namespace wootz

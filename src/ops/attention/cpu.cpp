@@ -80,8 +80,13 @@ void cpu_attention(Context& context, const Attention& a) {
 
 void cpu_attention_plan(Context&, const AttentionPlanArgs& args) {
   const Batch batch(args);
-  int64_t sum = 0;
-  for (int i = 0; i <= batch.count(); ++i) data_of<int64_t>(args.plan)[i] = sum += batch.decoded_keys(i);
+  auto* plan = data_of<int64_t>(args.plan);
+  int64_t sum = 0, most = 0;
+  for (int i = 0; i < batch.count(); ++i) {
+    plan[i] = sum += batch.decoded_keys(i);
+    most = std::max<int64_t>(most, batch.decoded_keys(i));
+  }
+  plan[batch.count()] = most;
 }
 
 }  // namespace wootz

@@ -1,108 +1,153 @@
 // Merges the parts of split tiles. It is bound by the latency of L2, so all of a tile's slots share its work: one with
-// many parts then has many warps, and each thread has one round of loads.
+// many parts then has many warps, and each thread has about one round of loads.
 
 #include "device/pdl.cuh"
-#include "ops/attention/softmax.cuh"
+#include "ops/attention/results.cuh"
 
 namespace wootz {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kRound = 8;  ///< The parts that a thread loads at once.
+constexpr int kLoads = 8;  ///< Of a round.
 
 template <class T>
 struct MergeParams {
-  Schedule schedule;
+  const Part* parts;
+  Partials partials;
   View<T, 3> out;
   View<float> lse;
-  Divisor row_fours, slot_warps;
+  Divisor group, slot_warps;
+  Divisor row_fours, row_spans;  ///< A span is 32 fours.
+  int slots, value_dim;
+  bool in_order;  ///< Whether a four is neighbours, or two pairs that lie 8 apart.
 };
 
-/// Four columns of a softmax over parts.
-struct Blend {
-  float largest = -INFINITY, total = 0;
-  float4 sum = {};
+/// kFours fours of columns of one row, over the parts so far.
+template <int kFours>
+class Blend {
+  static constexpr int kParts = kLoads / kFours;
 
-  WOOTZ_DEVICE void raise(float to) {
-    const float shrink = to > largest ? fast_exp2(largest - to) : 1;
-    largest = fmaxf(largest, to), total *= shrink;
-    sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
-  }
-
-  WOOTZ_DEVICE void add(float log_sum, float4 part) {
-    const float weight = log_sum == -INFINITY ? 0 : fast_exp2(log_sum - largest);
-    total += weight;
-    sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
+ public:
+  /// Adds every `stride`-th part from `first`. The fours lie 8 apart.
+  template <class T>
+  WOOTZ_DEVICE Blend(const MergeParams<T>& p, const Part& part, int row, int four, int first, int stride) {
+    const float* log_sum = p.partials.log_sum(part.first_slot + first, row);
+    const float4* values = p.partials.row(part.first_slot + first, row) + four;
+    const unsigned rows_apart = stride * p.partials.slot_rows, fours_apart = rows_apart * p.partials.row_fours;
+#pragma unroll 1
+    for (; first < part.count; first += kParts * stride, log_sum += kParts * rows_apart, values += kParts * fours_apart) {
+      float log_sums[kParts], most = -INFINITY;
+      float4 loaded[kParts][kFours] = {};
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) {
+        const bool exists = first + i * stride < part.count;
+        log_sums[i] = exists ? log_sum[i * rows_apart] : -INFINITY;
+        for (int j = 0; j < kFours; ++j) {
+          if (exists && (j == 0 || four + 8 * j < p.partials.row_fours)) loaded[i][j] = (values + i * fours_apart)[8 * j];
+        }
+      }
+      for (const float one : log_sums) most = fmaxf(most, one);
+      const float shift = raise(most);
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) {
+        const float weight = fast_exp2(log_sums[i] - shift);
+        total_ += weight;
+        for (int j = 0; j < kFours; ++j) {
+          float* sum = sums_ + 4 * j;
+          const float4 x = loaded[i][j];
+          sum[0] += weight * x.x, sum[1] += weight * x.y, sum[2] += weight * x.z, sum[3] += weight * x.w;
+        }
+      }
+    }
   }
 
   /// With the lanes that are multiples of `apart` away.
   WOOTZ_DEVICE void join(int apart) {
-    float most = largest;
+    float most = largest_;
+#pragma unroll 1
     for (int i = apart; i < kWarp; i *= 2) most = fmaxf(most, __shfl_xor_sync(~0U, most, i));
     raise(most);
+#pragma unroll 1
     for (int i = apart; i < kWarp; i *= 2) {
-      auto add_other = [&](float& value) { value += __shfl_xor_sync(~0U, value, i); };
-      add_other(total), add_other(sum.x), add_other(sum.y), add_other(sum.z), add_other(sum.w);
+      total_ += __shfl_xor_sync(~0U, total_, i);
+      for (float& sum : sums_) sum += __shfl_xor_sync(~0U, sum, i);
     }
   }
+
+  template <class T>
+  WOOTZ_DEVICE void store(const MergeParams<T>& p, Head at, int four) const {
+    const float by = total_ == 0 ? 0 : __fdividef(1, total_);
+    const int column = p.in_order ? 4 * four : four / 4 * 16 + four % 4 * 2;
+    T* to = p.out.row(at.token, at.head);
+#pragma unroll
+    for (int i = 0; i < 2 * kFours; ++i) {
+      const int own = column + i / 2 * 32 + i % 2 * (p.in_order ? 2 : 8);
+      if (own < p.value_dim) *reinterpret_cast<uint32_t*>(to + own) = make_pair<T>(sums_[2 * i] * by, sums_[2 * i + 1] * by);
+    }
+    if (p.lse && four == 0) p.lse.row(at.head)[at.token] = (largest_ + __log2f(total_)) * kLn2;
+  }
+
+ private:
+  /// Returns what to subtract from log-sums.
+  WOOTZ_DEVICE float raise(float to) {
+    const float shrink = to > largest_ ? fast_exp2(largest_ - to) : 1;
+    largest_ = fmaxf(largest_, to), total_ *= shrink;
+    for (float& sum : sums_) sum *= shrink;
+    return largest_ == -INFINITY ? 0 : largest_;
+  }
+
+  float largest_ = -INFINITY, total_ = 0, sums_[4 * kFours] = {};
 };
 
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(const __grid_constant__ MergeParams<T> p) {
-  const Schedule& s = p.schedule;
-  const int warp = blockIdx.x * kWarps + warp_index();
+  const int warp = blockIdx.x * kWarps + warp_index(), slot = min(warp / p.slot_warps, p.slots - 1);
+  warm_parameters(p);
   pdl::release_and_wait();
-  if (warp / p.slot_warps >= s.slots) return;
-  const Part part = s.parts[warp / p.slot_warps];
-  if (part.count == 0) return;
+  const Part part = p.parts[slot];
+  if (warp / p.slot_warps > slot || part.count <= max(part.index, 1)) return;
+  const int own_warp = part.index * p.slot_warps.value() + warp % p.slot_warps, warps = part.count * p.slot_warps.value();
 
-  // A warp's lanes are `across` fours of columns, times so many ways among the parts.
-  const int ways_shift = min(32 - __clz((part.count - 1) / kRound), 5), across = kWarp >> ways_shift;
-  const int way = lane_index() >> (5 - ways_shift), fours = part.rows * p.row_fours.value();
-  const int own_warp = part.index * p.slot_warps.value() + warp % p.slot_warps;
+  if (part.count <= 4) {
+    // Eight lanes have a span.
 #pragma unroll 1
-  for (int first = own_warp * across; first < fours; first += part.count * p.slot_warps.value() * across) {
-    const int four = min(first + (lane_index() & across - 1), fours - 1), row = four / p.row_fours;
-    Blend blend;
-#pragma unroll 1
-    for (int next = way; next < part.count; next += kRound << ways_shift) {
-      float log_sums[kRound], most = -INFINITY;
-      float4 values[kRound];
-#pragma unroll
-      for (int i = 0; i < kRound; ++i) {
-        const int index = next + (i << ways_shift);
-        const int64_t first_row = int64_t{part.slot(index)} * s.slot_rows;
-        log_sums[i] = -INFINITY, values[i] = {};
-        if (index >= part.count) continue;
-        log_sums[i] = s.log_sums[first_row + row];
-        values[i] = reinterpret_cast<const float4*>(s.partials)[first_row * p.row_fours.value() + four];
-      }
-      for (const float log_sum : log_sums) most = fmaxf(most, log_sum);
-      blend.raise(most);
-#pragma unroll
-      for (int i = 0; i < kRound; ++i) blend.add(log_sums[i], values[i]);
+    for (int span = 4 * own_warp + lane_index() / 8; span < part.rows * p.row_spans.value(); span += 4 * warps) {
+      const int row = span / p.row_spans, four = span % p.row_spans * kWarp + lane_index() % 8;
+      if (four < p.row_fours.value()) Blend<4>(p, part, row, four, 0, 1).store(p, {part, p.group, row}, four);
     }
-    blend.join(across);
+    return;
+  }
 
-    if (way > 0 || first + lane_index() >= fours) continue;
-    const Head at(part, s.group, row);
-    const float by = blend.total == 0 ? 0 : __fdividef(1, blend.total);
-    const float4 sum = blend.sum;
-    store_results(p.out.row(at.token, at.head) + four % p.row_fours * 4,
-                  {sum.x * by, sum.y * by, sum.z * by, sum.w * by});
-    if (p.lse && four % p.row_fours == 0) p.lse.row(at.head)[at.token] = (blend.largest + __log2f(blend.total)) * kLn2;
+  // A warp's lanes are `across` fours, times so many ways among the parts.
+  const int ways_shift = min(32 - __clz((part.count - 1) / kLoads), 5), across = kWarp >> ways_shift;
+  const int way = lane_index() >> (5 - ways_shift), fours = part.rows * p.row_fours.value();
+#pragma unroll 1
+  for (int first = own_warp * across; first < fours; first += warps * across) {
+    const int own = min(first + (lane_index() & across - 1), fours - 1), row = own / p.row_fours;
+    Blend<1> blend(p, part, row, own % p.row_fours, way, 1 << ways_shift);
+    blend.join(across);
+    if (way == 0 && first + lane_index() < fours) blend.store(p, {part, p.group, row}, own % p.row_fours);
   }
 }
 
 }  // namespace
 
-void merge_parts(const Context& context, const Attention& a, const Schedule& schedule) {
-  const int64_t fours = std::min(schedule.slot_rows, schedule.pass.rows) * a.value_dim() / 4;
-  const int64_t slot_warps = ceil_div(fours, kWarp * KNOB("MW", 4));
+void merge_parts(const Context& context, const Attention& a, const Schedule& s) {
+  const int row_fours = s.partials.row_fours;
+  const int64_t slot_warps = ceil_div(std::min(s.partials.slot_rows, s.pass.rows) * row_fours, kWarp * KNOB("MW", 4));
   with_16bit_type(a.q.dtype, [&]<class T>() {
-    launch<merge_kernel<T>>(context,
-                            {.blocks = ceil_div(schedule.slots * slot_warps, kWarps), .threads = kWarps * kWarp},
-                            MergeParams<T>{schedule, a.out, a.lse, Divisor(a.value_dim() / 4), Divisor(slot_warps)});
+    const MergeParams<T> params{.parts = s.parts,
+                                .partials = s.partials,
+                                .out = a.out,
+                                .lse = a.lse,
+                                .group = s.group,
+                                .slot_warps = Divisor(slot_warps),
+                                .row_fours = Divisor(row_fours),
+                                .row_spans = Divisor(ceil_div(row_fours, kWarp)),
+                                .slots = s.slots,
+                                .value_dim = static_cast<int>(a.value_dim()),
+                                .in_order = s.team.interleaves};
+    launch<merge_kernel<T>>(context, {.blocks = ceil_div(s.slots * slot_warps, kWarps), .threads = kWarps * kWarp}, params);
   });
 }
 

@@ -11,6 +11,7 @@ namespace wootz {
 template <class T, int kKeys>
 class Feed {
   static constexpr int kWarpKeys = kKeys / kFeedWarps;
+  static constexpr int kWidened = kWarpKeys / 8;  ///< The pieces that a thread widens at once.
   using Tile = RowTile<kKeys>;
 
  public:
@@ -21,28 +22,23 @@ class Feed {
 
   /// The slot of this lane's key in a step.
   WOOTZ_DEVICE Slot look_up(const Piece& piece, int step) const {
-    return piece.look_up(p, piece.first_key<kKeys>() + step * kKeys + warp_ * kWarpKeys + lane_index() % kWarpKeys);
+    return piece.look_up(p.pages, piece.first_key<kKeys>() + step * kKeys + warp_ * kWarpKeys + lane_index() % kWarpKeys);
   }
 
-  template <int kRows, int kDim>
+  template <int kRows, int kDim, int kRopeDim = 0>
   WOOTZ_DEVICE void put_queries(Pipe& pipe, const Piece& piece) {
-    const RowTile<kRows> tile{claim(pipe)};
-#pragma unroll 1
-    for (int i = 0; i < kRows / kFeedWarps; i += kCopiedRows) {
-      const int row = warp_ * (kRows / kFeedWarps) + i + lane_index() / kLinePieces;
-      const Head at(piece, p.schedule.group, row);
-#pragma unroll
-      for (int line = 0; line < kDim / 8; line += kLinePieces) {
-        const int column = 8 * (line + lane_index() % kLinePieces);
-        copy_or_zero<kPieceBytes>(tile.at(row, column / 8), p.q.at(at.token, at.head, column),
-                                  row < piece.rows && column < p.q.dim);
-      }
+    constexpr int kCount = kRows / kFeedWarps, kApart = RowTile<kRows>::kPanelBytes;
+    const int row = warp_ * kCount + lane_index() % kCount;
+    const SharedAddress to = RowTile<kRows>{claim(pipe)}.at(warp_ * kCount + copied_row(), copied_piece());
+    copy_rows<kCount, 2 * kDim, kApart>(p.q, p.index_of(p.q, piece, row), 0, to);
+    if constexpr (kRopeDim > 0) {
+      copy_rows<kCount, 2 * kRopeDim, kApart>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + RowTile<kRows>::bytes(2 * kDim));
     }
     defer(pipe, 0);
   }
 
   template <int kDim>
-  WOOTZ_DEVICE void put_cached(Pipe& pipe, const CacheView& cache, const TensorMap& map, int kv_head, Slot slot) {
+  WOOTZ_DEVICE void put_cached(Pipe& pipe, const Rows& cache, const TensorMap& map, int kv_head, Slot slot) {
     const Tile tile{claim(pipe)};
     if (p.box_keys && __all_sync(~0U, p.pages.exists(slot))) {
       if (elect()) pipe.filled().expect(kWarpKeys * kDim * sizeof(T));
@@ -60,23 +56,19 @@ class Feed {
       return finish<0>();
     }
 
-    const char* own = p.pages.row(cache.rows, slot, kv_head);
-#pragma unroll 1
-    for (int first = 0; first < kWarpKeys; first += kCopiedRows) {
-      const int key = first + lane_index() / kLinePieces, row = warp_ * kWarpKeys + key;
-      const char* from = pointer_of(key, own);
-      p.fp8 ? copy_row<kDim, true>(cache, from, [&](int i) { return narrow_place(tile, row, i); })
-            : copy_row<kDim * sizeof(T), false>(cache, from, [&](int i) { return tile.at(row, i); });
-    }
+    const uint32_t index = p.index_of(cache, slot, kv_head);
+    p.fp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile))
+          : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.at(own_row(), copied_piece()));
     defer(pipe, p.fp8 ? kDim / 16 : 0);
   }
 
  private:
+  WOOTZ_DEVICE int own_row() const { return warp_ * kWarpKeys + copied_row(); }
+
   /// An FP8 piece waits in one of the two that it will become, so no other thread is in the way. Which of them depends
   /// on the panel, against bank conflicts.
-  WOOTZ_DEVICE static SharedAddress narrow_place(Tile tile, int row, int piece) {
-    return tile.at(row, 2 * piece + piece / 4 % 2);
-  }
+  WOOTZ_DEVICE static bool in_second() { return copied_piece() >= kLinePieces / 2; }
+  WOOTZ_DEVICE SharedAddress narrow_place(Tile tile) const { return tile.at(own_row(), 2 * copied_piece() + in_second()); }
 
   WOOTZ_DEVICE SharedAddress claim(const Pipe& pipe) {
     if (waiting_.address && !pipe.has_room()) finish<0>();
@@ -95,12 +87,11 @@ class Feed {
   WOOTZ_DEVICE void finish() {
     if (!waiting_.address) return;
     await_copies<kLaterGroups>();
+    SharedAddress line = narrow_place(tile_);
 #pragma unroll 1
-    for (int piece = lane_index() % kLinePieces; piece < narrow_pieces_; piece += kLinePieces) {
-#pragma unroll 2
-      for (int key = 0; key < kWarpKeys; key += kCopiedRows) {
-        widen_in_place(narrow_place(tile_, warp_ * kWarpKeys + key + lane_index() / kLinePieces, piece), piece & 4);
-      }
+    for (int piece = copied_piece(); piece < narrow_pieces_; piece += kLinePieces, line += 2 * Tile::kPanelBytes) {
+#pragma unroll 1
+      for (int first = 0; first < kWarpKeys; first += kWidened * kCopiedRows) widen_in_place(line + first * kLineBytes);
     }
     publish_shared();
     __syncwarp();
@@ -108,13 +99,20 @@ class Feed {
     waiting_ = {};
   }
 
-  WOOTZ_DEVICE static void widen_in_place(SharedAddress at, bool second) {
-    const uint4 codes = shared<uint4>(at);
+  WOOTZ_DEVICE static void widen_in_place(SharedAddress first) {
     auto widened = [](uint32_t a, uint32_t b) {
       return uint4{widen_pair<T>(a, 0), widen_pair<T>(a, 1), widen_pair<T>(b, 0), widen_pair<T>(b, 1)};
     };
-    shared<uint4>(at) = widened(second ? codes.z : codes.x, second ? codes.w : codes.y);
-    shared<uint4>(at ^ kPieceBytes) = widened(second ? codes.x : codes.z, second ? codes.y : codes.w);
+    uint4 loaded[kWidened];
+#pragma unroll
+    for (int i = 0; i < kWidened; ++i) loaded[i] = shared<uint4>(rows_below(first, i * kCopiedRows));
+#pragma unroll
+    for (int i = 0; i < kWidened; ++i) {
+      const SharedAddress at = rows_below(first, i * kCopiedRows);
+      const uint4 codes = loaded[i];
+      shared<uint4>(at) = widened(in_second() ? codes.z : codes.x, in_second() ? codes.w : codes.y);
+      shared<uint4>(at ^ kPieceBytes) = widened(in_second() ? codes.x : codes.z, in_second() ? codes.y : codes.w);
+    }
   }
 
   const FedParams<T>& p;

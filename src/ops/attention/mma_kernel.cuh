@@ -11,6 +11,7 @@
 #include "device/pdl.cuh"
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/tile.cuh"
+#include "ops/attention/walk.cuh"
 
 namespace wootz {
 
@@ -52,53 +53,62 @@ class MmaBlock {
         warp_row(warp / kSlices * kWarpRows),
         memory(uniform(dynamic_shared_memory())) {}
 
-  WOOTZ_DEVICE void run() {
-    int ahead = piece.first_key<kKeys>();
-    Slot slot = piece.look_up(p, ahead + lane_index());
+  /// `describe()` completes the piece.
+  template <class Describe>
+  WOOTZ_DEVICE void run(Describe describe) {
+    // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
+    ahead = piece.first_key<kKeys>();
+    slot = piece.look_up(p.pages, ahead + lane_index());
+#pragma unroll 1
+    for (int stage = 0; stage < p.stages; ++stage) fetch(stage);
+    describe();
     load_queries();
     Softmax<T> softmax(p, piece, warp_row);
     Sums sums = {};
 
-    // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
 #pragma unroll 1
-    for (int step = -p.stages, stage = 0; step < piece.steps; ++step, ahead += kKeys) {
-      const Tile keys{memory + stage * kStageBytes}, values{keys.address + kValuesAt};
-      if (step >= 0) {
-        p.stages == 2 ? await_copies<1>() : p.stages == 3 ? await_copies<2>() : await_copies<kMostStages - 1>();
-        __syncthreads();
-        if (warp_row < piece.rows) {
-          Scores scores = {};
-          multiply_keys(scores, keys);
-          if constexpr (kLatent) add_slices(scores);
-          softmax.weigh(scores, ahead - p.stages * kKeys).apply(sums);
-          multiply_values(sums, scores, values);
-        }
-        __syncthreads();
+    for (int steps = piece.steps<kKeys>(), stage = 0; steps > 0; --steps) {
+      p.stages == 2 ? await_copies<1>() : p.stages == 3 ? await_copies<2>() : await_copies<kMostStages - 1>();
+      __syncthreads();
+      if (warp_row < piece.rows) {
+        Scores scores = {};
+        multiply_keys(scores, keys_of(stage));
+        if constexpr (kLatent) add_slices(scores);
+        softmax.weigh(scores, ahead - p.stages * kKeys).apply(sums);
+        multiply_values(sums, scores, values_of(stage));
       }
-      if (step + p.stages < piece.steps) {
-        const Slot own = slot;
-        slot = piece.look_up(p, ahead + kKeys + lane_index());
-        fetch(keys, values, own);
-      }
-      commit_copies();
+      __syncthreads();
+      fetch(stage);
       stage = stage + 1 < p.stages ? stage + 1 : 0;
     }
     store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0));
   }
 
  private:
-  /// Each lane has the slot of one key.
-  WOOTZ_DEVICE void fetch(Tile keys, Tile values, Slot slot) const {
-    const char *key = p.pages.row(p.k.rows, slot, piece.kv_head), *value = p.pages.row(p.v.rows, slot, piece.kv_head);
-    const int stride = blockDim.x / kLinePieces;
-#pragma unroll 1
-    for (int first = warp * kCopiedRows; first < kKeys; first += stride) {
-      const int row = first + lane_index() / kLinePieces;
-      copy_row<kKeyBytes, kFp8>(p.k, pointer_of(row, key), [&](int i) { return keys.at(row, i); });
-      if constexpr (!kLatent) {
-        copy_row<kValueBytes, kFp8>(p.v, pointer_of(row, value), [&](int i) { return values.at(row, i); });
-      }
+  WOOTZ_DEVICE Tile keys_of(int stage) const { return {memory + stage * kStageBytes}; }
+  WOOTZ_DEVICE Tile values_of(int stage) const { return {memory + stage * kStageBytes + kValuesAt}; }
+
+  WOOTZ_DEVICE void fetch(int stage) {
+    if (ahead < piece.keys.end) {
+      const uint32_t key = p.index_of(p.k, slot, piece.kv_head), value = p.index_of(p.v, slot, piece.kv_head);
+      slot = piece.look_up(p.pages, ahead + kKeys + lane_index());
+      copy_shares<kSlices>(stage, key, value);
     }
+    commit_copies();
+    ahead += kKeys;
+  }
+
+  /// For blocks of kWarps or more.
+  template <int kWarps>
+  WOOTZ_DEVICE void copy_shares(int stage, uint32_t key, uint32_t value) const {
+    if constexpr (kWarps < kMostWarps) {
+      if (blockDim.x > kWarps * kWarp) return copy_shares<2 * kWarps>(stage, key, value);
+    }
+    constexpr int kCount = kKeys / kWarps;
+    const int first = kWarps > 1 ? warp * kCount : 0;
+    const SharedAddress to = keys_of(stage).at(first + copied_row(), copied_piece());
+    copy_rows<kCount, kKeyBytes, Tile::kPanelBytes, kFp8>(p.k, key, first, to);
+    if constexpr (!kLatent) copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt);
   }
 
   /// Which sixteen of a key's columns is the slice's i-th. It has those of its values, and a share of the rest.
@@ -110,18 +120,21 @@ class MmaBlock {
   WOOTZ_DEVICE void load_queries() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = lane_row(warp_row, half), dim = row < piece.rows ? p.q.dim : 0;
-      const Head at(piece, p.schedule.group, row);
-      auto pair = [&](int column) -> uint32_t {
-        const T* from = kLatent ? p.q.at(at.token, at.head, column) : p.q.first.row(at.token, at.head) + column;
-        return column < dim ? *reinterpret_cast<const uint32_t*>(from) : 0;
-      };
+      // Fours of bytes from `rows`, for the slice's sixteens from kFirst.
+      auto load = [&]<int kFirst, int kEnd>(const Rows& rows, int skipped) {
+        const uint32_t index = p.index_of(rows, piece, lane_row(warp_row, half));
+        const int own = 32 * sixteen(kFirst) - skipped + lane_index() % 4 * (kFp8 ? 8 : 4);
+        const char* from = rows.at(index, own);
+        const int bytes = index == Rows::kNone ? 0 : rows.bytes - own;
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        const int column = 16 * sixteen(i) + lane_index() % 4 * (kFp8 ? 4 : 2);
-        (half ? queries[i].y : queries[i].x) = pair(column);
-        (half ? queries[i].w : queries[i].z) = pair(column + (kFp8 ? 2 : 8));
-      }
+        for (int i = 2 * kFirst; i < 2 * kEnd; ++i) {
+          const int byte = (i / 2 - kFirst) * 32 + i % 2 * (kFp8 ? 4 : 16);
+          uint4& to = queries[i / 2];
+          (i % 2 ? half ? to.w : to.z : half ? to.y : to.x) = byte < bytes ? *reinterpret_cast<const uint32_t*>(from + byte) : 0;
+        }
+      };
+      load.template operator()<0, kLatent ? kWidth : kDepth>(p.q, 0);
+      if constexpr (kLatent) load.template operator()<kWidth, kDepth>(p.q_rope, 2 * kValueDim);
     }
   }
 
@@ -193,14 +206,17 @@ class MmaBlock {
   const int warp, slice, warp_row;
   const SharedAddress memory;
   uint4 queries[kDepth];
+  int ahead;  ///< The first key that has not been requested.
+  Slot slot;  ///< Of this lane's key in that step.
 };
 
 template <class T, class Block>
 __global__ void __launch_bounds__(Block::kMostWarps* kWarp)
     mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
+  warm_parameters(p);
   pdl::release_and_wait();
-  Walk<T, /*kClaims=*/false> walk(p);
-  for (Piece piece; walk.next(piece);) Block(p, piece).run();
+  Walk</*kClaims=*/false> walk(p);
+  for (Piece piece; walk.next(piece);) Block(p, piece).run([&] { walk.describe(piece); });
 }
 
 template <int kDim, int kValueDim, int kSlices = 1>
@@ -209,7 +225,7 @@ void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
       using Block = MmaBlock<T, Cached, kDim, kValueDim, kSlices>;
       const DeviceInfo& device = context.info();
-      const int warps = std::min(ceil_div(pass.rows, kWarpRows) * kSlices, Block::kMostWarps);
+      const int warps = std::min<int>(std::bit_ceil<unsigned>(ceil_div(pass.rows, kWarpRows)) * kSlices, Block::kMostWarps);
       const int stages = KNOB("ST", 2);
       const int bytes = stages * Block::kStageBytes + warps * Block::kWarpBytes;
       const int64_t on_sm =
@@ -218,7 +234,7 @@ void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
                       .keys = Block::kKeys,
                       .blocks = static_cast<int>(std::max<int64_t>(on_sm, 1) * device.sms),
                       .overhead = KNOB("OV", 1),
-                      .least = pass.balanced ? KNOB("LE", 1) : 8};
+                      .split_cost = KNOB("SC", 2), .least = pass.balanced ? KNOB("LE", 1) : 8, .interleaves = sizeof(Cached) == 1};
       const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages};
       const Grid grid{.blocks = params.schedule.blocks, .threads = warps * kWarp, .shared_memory = bytes};
       launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);

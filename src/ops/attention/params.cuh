@@ -1,56 +1,67 @@
 // What the kernels on tensor cores are told, and the launches that go before and after them.
 #pragma once
 
+#include <numbers>
+
 #include "core/launch.cuh"
+#include "device/widen.cuh"
 #include "ops/attention/passes.h"
+#include "ops/attention/rows.h"
 
 namespace wootz {
 
 inline int KNOB(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-inline constexpr float kLog2E = 1.442695041f, kLn2 = 0.693147181f;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>, kLn2 = std::numbers::ln2_v<float>;
 
-/// K or V, in bytes.
-struct CacheView {
-  View<const char, 4> rows;
-  int row_bytes;
-  bool halves;  ///< Whether rows are made of aligned eights of bytes only, as FP8 may be.
-  CacheScale scale;
-
-  CacheView(const Tensor& cache, const Tensor& scale)
-      : rows(bytes_of(cache)),
-        row_bytes(static_cast<int>(cache.shape[3] * size_of(cache.dtype))),
-        halves(row_bytes % 16 || !rows_aligned(16, cache)),
-        scale(scale) {}
-};
-
-template <class T>
-struct AttentionParams {
+/// What does not depend on the dtype.
+struct PassParams {
   Schedule schedule;
   Batch batch;
   PageTable pages;
-  Queries<T> q;
-  CacheView k, v;
+  Rows q, q_rope, k, v;
+  CacheScale k_scale, v_scale;
+
+  PassParams(const Attention& a, const Schedule& schedule)
+      : schedule(schedule),
+        batch(a),
+        pages(a.pages()),
+        q(a.q),
+        q_rope(a.q_rope),
+        k(a.k_cache),
+        v(a.v_cache),
+        k_scale(a.k_scale),
+        v_scale(a.v_scale) {}
+
+  WOOTZ_DEVICE uint32_t index_of(const Rows& cache, Slot slot, int kv_head) const {
+    return pages.exists(slot) ? cache.index(slot.page, slot.offset, kv_head) : Rows::kNone;
+  }
+
+  WOOTZ_DEVICE uint32_t index_of(const Rows& queries, const Part& part, int row) const {
+    const Head at(part, schedule.group, row);
+    return row < part.rows ? queries.index(at.token, at.head) : Rows::kNone;
+  }
+};
+
+template <class T>
+struct AttentionParams : PassParams {
   Sinks<T> sinks;
   View<T, 3> out;
   View<float> lse;
   int value_dim;
-  float scale, softcap;
   bool fp8;
+  float widened;         ///< What makes up for the widening of cached values.
+  float scale, softcap;  ///< To base 2.
 
   AttentionParams(const Attention& a, const Schedule& schedule)
-      : schedule(schedule),
-        batch(a),
-        pages(a.pages()),
-        q(a),
-        k(a.k_cache, a.k_scale),
-        v(a.v_cache, a.v_scale),
+      : PassParams(a, schedule),
         sinks(a),
         out(a.out),
         lse(a.lse),
         value_dim(static_cast<int>(a.value_dim())),
-        scale(static_cast<float>(a.scale)),
-        softcap(static_cast<float>(a.softcap)),
-        fp8(a.fp8()) {}
+        fp8(a.fp8()),
+        widened(fp8 ? kWidenedScale<T> : 1),
+        scale(static_cast<float>(a.scale * std::numbers::log2e * widened)),
+        softcap(static_cast<float>(a.softcap * std::numbers::log2e)) {}
 };
 
 /// Writes the running sums, and readies a queue.

@@ -4,6 +4,7 @@ namespace wootz {
 namespace {
 
 constexpr int kAllQueries = INT32_MAX;
+constexpr int kUnplanned = 32;  ///< The requests that a warp has a lane for.
 
 /// The most rows that a request can have for a KV head.
 int64_t most_rows(const Attention& a) { return (a.q_starts ? a.tokens() : 1) * a.group(); }
@@ -36,35 +37,39 @@ class Carver {
 };
 
 /// Returns the bytes used.
-int64_t lay_out(Schedule& s, const Attention& a, void* workspace, int64_t slots, int64_t rows) {
+int64_t lay_out(Schedule& s, const Attention& a, void* workspace, int64_t queued, int64_t slots, int64_t rows) {
   Carver carver(workspace);
   s.claimed = carver.take<int>(1);
   s.sums = carver.take<int64_t>(a.requests() + 1);
+  s.queue = carver.take<Piece>(queued);
   s.parts = carver.take<Part>(slots);
-  s.log_sums = carver.take<float>(rows);
-  s.partials = carver.take<float>(rows * a.value_dim());
+  s.partials.row_fours = static_cast<int>(round_up(a.value_dim(), 16) / 4);
+  s.partials.log_sums = carver.take<float>(rows);
+  s.partials.values = carver.take<float>(rows * 4 * s.partials.row_fours);
   return carver.bytes();
 }
 
 /// Returns the slots needed.
 int64_t balance(Schedule& s, const Attention& a) {
-  const int64_t most_keys = a.requests() * a.pages().capacity();
+  const int64_t requests = std::max<int64_t>(a.requests(), 1), most_keys = requests * a.pages().capacity();
   s.unit_shift = std::countr_zero(static_cast<unsigned>(s.team.keys));
-  while (most_keys >> s.unit_shift > kMaxPositions) ++s.unit_shift;
+  while (most_keys >> s.unit_shift >= kMaxUnits) ++s.unit_shift;
+  for (s.first_stride = 1; s.first_stride * kUnplanned < requests;) s.first_stride *= kUnplanned;
   s.gang_tiles = ceil_div(s.pass.rows, s.team.rows);
   const int64_t gang_blocks = s.gang_tiles * a.kv_heads();
-  const int64_t most_units = (most_keys >> s.unit_shift) + int64_t{s.requests} * s.team.overhead;
-  const int64_t gangs = clamp<int64_t>(s.team.blocks / gang_blocks, 1, ceil_div(most_units, s.team.least));
+  const int64_t most_pieces = requests * std::max(ceil_div(a.pages().capacity(), s.team.keys * s.team.least), 1);
+  const int64_t gangs = clamp<int64_t>(s.team.blocks / gang_blocks, 1, most_pieces);
   s.gangs = Divisor(gangs), s.gang_blocks = Divisor(gang_blocks);
+  s.request_gangs = Divisor(std::max<int64_t>(gangs / requests, 1));
+  s.gang_requests = static_cast<int>(ceil_div(requests, gangs));
   s.blocks = gangs * gang_blocks;
-  s.slot_rows = std::min(s.team.rows, static_cast<int>(most_rows(a)));
   return gangs > 1 ? 2 * s.blocks : 0;  // A share may end one request and begin another.
 }
 
 int64_t queue(Schedule& s, const Attention& a) {
   constexpr int64_t kL2Bytes = int64_t{16} << 20;
   s.l2_keys = static_cast<int>(kL2Bytes / ((a.dim() + a.value_dim()) * size_of(a.k_cache.dtype)));
-  s.slot_rows = std::min(s.team.rows, static_cast<int>(most_rows(a)));
+  
   const int64_t tiles = most_tiles(a, s.team.rows);
   s.most_tiles = position_count(tiles);
   if (a.split_len) {
@@ -103,15 +108,14 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
              .team = team,
              .requests = static_cast<int>(a.requests() + (a.q_starts ? 1 : 0)),
              .group = Divisor(a.group()),
-             .kv_heads = Divisor(a.kv_heads()),
-             .first_stride = 1};
-  while (s.first_stride * 32 < s.requests) s.first_stride *= 32;
+             .kv_heads = Divisor(a.kv_heads())};
   const int64_t slots = pass.balanced ? balance(s, a) : queue(s, a);
   if (s.blocks > kMaxPositions) {
     fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, expected under 2^30");
   }
   s.slots = static_cast<int>(slots);
-  lay_out(s, a, a.workspace.data, slots, slots * s.slot_rows);
+  s.partials.slot_rows = static_cast<int>(std::min<int64_t>(team.rows, most_rows(a)));
+  lay_out(s, a, a.workspace.data, pass.balanced ? 0 : s.blocks, slots, slots * s.partials.slot_rows);
   if (pass.balanced && s.first_stride == 1) {
     s.sums = nullptr;
   } else if (pass.balanced && a.plan) {
@@ -125,13 +129,13 @@ int64_t workspace_bytes(const Attention& a, const DeviceInfo& device) {
   int64_t slots = 2 * device.sms * kSmBlocks, rows = std::min(2 * device.sms * sm_rows(a), slots * most_rows(a));
   if (a.split_len) {
     slots = rows = 0;
-    for (int64_t tile_rows = 16; tile_rows <= 64 && fixed_splits(a) > 1; tile_rows += 16) {
+    for (int64_t tile_rows = kLeastRows; tile_rows <= 64 && fixed_splits(a) > 1; tile_rows *= 2) {
       const int64_t pieces = most_tiles(a, tile_rows) * fixed_splits(a);
       slots = std::max(slots, pieces), rows = std::max(rows, pieces * std::min(tile_rows, most_rows(a)));
     }
   }
   Schedule unused{};
-  return lay_out(unused, a, nullptr, slots, rows);
+  return lay_out(unused, a, nullptr, std::max(slots, most_tiles(a, kLeastRows)), slots, rows);
 }
 
 }  // namespace wootz

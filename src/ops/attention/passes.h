@@ -1,16 +1,16 @@
 // What the host decides about dividing an attention among blocks. It knows shapes only; walk.cuh has the lengths.
-//
-// The query heads of a KV head are rows of one matrix, so that keys are read once for all of them. A tile of those rows
-// and a range of keys is a piece. Where a tile has several pieces, each leaves its part in a slot of the workspace.
 #pragma once
 
 #include <vector>
 
-#include "ops/attention/problem.h"
+#include "ops/attention/piece.h"
 
 namespace wootz {
 
 inline constexpr int64_t kMaxRequests = int64_t{1} << 24;
+
+/// The fewest rows of a tile.
+inline constexpr int kLeastRows = 16;
 
 /// What a fixed split length is a multiple of.
 inline constexpr int kSplitKeys = 64;
@@ -38,44 +38,59 @@ struct Team {
   int keys;      ///< Of a step: a power of two.
   int blocks;    ///< That the card holds.
   int overhead;  ///< What beginning a request costs, in steps.
+  int split_cost;  ///< What a second piece in a share costs, with its merging.
   int least;     ///< The fewest steps that are worth a piece.
+  bool interleaves;  ///< As for `store_rows`.
 };
 
-/// What the merge is told about a slot.
-struct alignas(16) Part {
-  int index, count;              ///< Among the tile's pieces. A slot that is not used has a count of 0.
-  int first_slot, second_slot;   ///< Later ones follow the second.
-  int kv_head, first_row, rows;  ///< Row r is head r % group of token r / group.
+/// The slots. A row of one is normalised, and padded to a multiple of 16 columns.
+struct Partials {
+  float* log_sums;  ///< In base 2.
+  float* values;
+  int slot_rows, row_fours;
 
-  WOOTZ_INLINE int slot(int i) const { return i == 0 ? first_slot : second_slot + i - 1; }
+  WOOTZ_INLINE float* log_sum(unsigned slot, unsigned row) const {
+    return log_sums + (uint64_t{slot} * static_cast<unsigned>(slot_rows) + row);
+  }
+
+#ifdef __CUDACC__
+  WOOTZ_DEVICE float4* row(unsigned slot, unsigned row) const {
+    return reinterpret_cast<float4*>(values) + (log_sum(slot, row) - log_sums) * static_cast<unsigned>(row_fours);
+  }
+#endif
 };
+
+/// Of all the shares together, so that they can be counted in 32 bits.
+inline constexpr int64_t kMaxUnits = int64_t{1} << 29;
 
 struct Schedule {
   Pass pass;
   Team team;
   int requests;  ///< With that of the spare tokens, if there may be any.
   Divisor group, kv_heads;
+  int64_t blocks;  ///< Enough for each to take one share, or one piece from the queue.
 
-  /// Running sums over the requests: of keys if balanced, or else of tiles. If null, a warp can add them up itself.
+  /// A plan if balanced, or else running sums of the requests' tiles. If null, a warp can add them up itself.
   const int64_t* sums;
-  int first_stride;  ///< Of a search among them, which goes 32 ways at a time.
 
   // If balanced.
   Divisor gangs, gang_blocks;
   int gang_tiles;
-  int unit_shift;  ///< Shares are measured in units of 2^so many keys: steps, unless that would overflow.
+  int unit_shift;    ///< Shares are measured in units of 2^so many keys: steps, unless that would overflow.
+  int first_stride;  ///< Of a search among the sums, which goes 32 ways at a time.
+  // If requests are cut alike, each has so many gangs, or each gang so many requests.
+  Divisor request_gangs;
+  int gang_requests;
 
   // If not.
+  Piece* queue;
+  int* claimed;
   int most_tiles, most_splits, split_len;
   int l2_keys;  ///< Those of one head that stay in L2.
-  int* claimed;
 
-  Part* parts;
-  float* log_sums;  ///< [slots][slot_rows], in base 2.
-  float* partials;  ///< [slots][slot_rows][value_dim]
-  int slots, slot_rows;
-
-  int64_t blocks;  ///< Enough for each to take one share, or one piece from the queue.
+  int slots;
+  Part* parts;  ///< As many, in any order. Those with a count under 2 are unused.
+  Partials partials;
 };
 
 Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team);

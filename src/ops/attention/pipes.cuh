@@ -104,15 +104,15 @@ template <class T, class... Layouts>
 WOOTZ_DEVICE void begin_piped(const FedParams<T>& p, const Layouts&... pipes) {
   if (warp_index() == 0) Pipe::init(p.pieces), (Pipe::init(pipes), ...), publish_barriers();
   if (p.box_keys && warp_index() == 1 && elect()) p.k_map.prefetch(), p.v_map.prefetch();
+  warm_parameters<AttentionParams<T>>(p);
   __syncthreads();
   pdl::release_and_wait();
 }
 
 /// By the block's first warp. A piece without rows is the end.
-template <class T>
-WOOTZ_DEVICE void announce(Walk<T, true>& walk, Pipe& pieces) {
+WOOTZ_DEVICE void announce(Walk<true>& walk, Pipe& pieces) {
   Piece piece;
-  if (!walk.next(piece)) piece.rows = 0;
+  walk.next(piece) ? walk.describe(piece) : void(piece.rows = 0);
   const SharedAddress place = pieces.claim();
   if (lane_index() == 0) shared<Piece>(place) = piece;
   pieces.deliver();

@@ -1,4 +1,5 @@
 #include "ops/attention/passes.h"
+#include "ops/attention/rows.h"
 
 namespace wootz {
 
@@ -41,6 +42,9 @@ bool check_outputs(const Check& check, const Attention& a, const DeviceInfo& dev
 }
 
 bool in_eights(const Attention& a) {
+  for (const Tensor* tensor : {&a.q, &a.q_rope, &a.k_cache, &a.v_cache}) {
+    if (!Rows(*tensor).indexed) return false;
+  }
   return (a.q.shape[2] | a.dim() | a.value_dim()) % 8 == 0 && rows_aligned(16, a.q, a.q_rope, a.out) &&
          rows_aligned(8 * size_of(a.k_cache.dtype), a.k_cache, a.v_cache);
 }

@@ -32,22 +32,24 @@ class Prefill {
 
   WOOTZ_DEVICE void feed(int warp) {
     Feed<T, kKeys> feed(p, warp);
-    Walk<T, /*kClaims=*/true> walk(p);
+    Walk</*kClaims=*/true> walk(p);
     Pipe announced(p.pieces, memory), pieces = announced;
+    if (warp == 0) announce(walk, announced);
 #pragma unroll 1
     for (;; pieces.hand_back()) {
-      if (warp == 0) announce(walk, announced);
       const Piece& piece = shared<Piece>(pieces.take());
       if (uniform(piece.rows) == 0) return;
-      const int steps = uniform(piece.steps), kv_head = uniform(piece.kv_head);
-      if (steps == 0) continue;
+      const int steps = uniform(piece.steps<kKeys>()), kv_head = uniform(piece.kv_head);
+      
       Slot before, slot = feed.look_up(piece, 0);
-      feed.template put_queries<kRows, kDim>(queries, piece);
+      if (steps > 0) feed.template put_queries<kRows, kDim>(queries, piece);
 #pragma unroll 1
       for (int step = 0; step <= steps; ++step) {
         const Slot after = feed.look_up(piece, step + 1);
         if (step < steps) feed.template put_cached<kDim>(keys, p.k, p.k_map, kv_head, slot);
         if (step > 0) feed.template put_cached<kValueDim>(values, p.v, p.v_map, kv_head, before);
+        // While the stages are full, and before the next piece is due.
+        if (warp == 0 && step == max(steps - 2, 0)) announce(walk, announced);
         before = slot, slot = after;
       }
       feed.flush();
@@ -60,7 +62,7 @@ class Prefill {
     for_each_piece({p.pieces, memory}, [&](const Piece& piece) {
       Softmax<T> softmax(p, piece, warp * kWarpRows);
       Sums sums = {};
-      if (const int steps = uniform(piece.steps)) attend(sums, softmax, piece.first_key<kKeys>(), steps);
+      if (const int steps = uniform(piece.steps<kKeys>())) attend(sums, softmax, piece.first_key<kKeys>(), steps);
       store_rows(p, piece, warp * kWarpRows, 0, sums, softmax.finish());
     });
     if (group == 0) await_turn();
@@ -159,10 +161,10 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
   const int warp = warp_index();
   begin_piped(p, p.queries, p.keys, p.values);
   if (warp < kFeedWarps) {
-    wgmma::shrink_to<72>();
+    wgmma::shrink_to<88>();
     Prefill<T, kDim, kValueDim>(p).feed(warp);
   } else {
-    wgmma::grow_to<216>();
+    wgmma::grow_to<208>();
     Prefill<T, kDim, kValueDim>(p).consume(warp - kFeedWarps);
   }
 }
@@ -176,7 +178,7 @@ void launch_prefill(Context& context, const Attention& a, const Pass& pass) {
   Params<T> p{{a, schedule_of(a, pass, team), kFeedWarps + kConsumerWarps},
               pipe(kDim > 128 ? 1 : KNOB("QS", 2), RowTile<kRows>::bytes(kDim * sizeof(T))),
               pipe(KNOB("KS", 2), RowTile<kKeys>::bytes(kDim * sizeof(T))),
-              pipe(KNOB("VS", 2), RowTile<kKeys>::bytes(kValueDim * sizeof(T)))};
+              pipe(KNOB("VS", kDim == 192 ? 2 : 3), RowTile<kKeys>::bytes(kValueDim * sizeof(T)))};
   const int bytes = place_pipes(0, p.queries, p.keys, p.values, p.pieces);
   if (bytes > context.info().shared_memory) return cuda_attention_pass(context, a, pass);
   const Grid grid{.blocks = std::min<int64_t>(p.schedule.blocks, sms), .threads = kThreads, .shared_memory = bytes};

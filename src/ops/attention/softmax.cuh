@@ -1,26 +1,10 @@
-// The online softmax of a warp's 16 rows, and how their results leave. Scores and sums lie as tensor cores leave them:
-// lane 4g + t has value 4j + 2h + e at row g + 8h and column 8j + 2t + e.
+// The online softmax of a warp's 16 rows. Scores lie as sums do (see results.cuh).
 #pragma once
 
-#include "ops/attention/walk.cuh"
+#include "device/reduce.cuh"
+#include "ops/attention/results.cuh"
 
 namespace wootz {
-
-inline constexpr int kWarpRows = 16;
-
-/// A number for each of a lane's two rows.
-struct RowFactors {
-  float of[2];
-
-  template <int kCount>
-  WOOTZ_DEVICE void apply(float (&sums)[kCount]) const {
-    if (__all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= of[i / 2 % 2];
-  }
-};
-
-WOOTZ_DEVICE int lane_row(int warp_row, int half) { return warp_row + 8 * half + lane_index() / 4; }
 
 /// Without kMayCap there is no soft cap, and scores are scaled at once, which saves registers.
 template <class T, bool kMayCap = true>
@@ -30,8 +14,8 @@ class Softmax {
       : p(params),
         piece_(piece),
         warp_row_(warp_row),
-        unmasked_{piece.visible(p, warp_row + kWarpRows - 1).begin, piece.visible(p, warp_row).end},
-        scale_(p.scale * piece.k_scale * kLog2E) {}
+        unmasked_{piece.visible(p.batch, p.schedule.group, warp_row + kWarpRows - 1).begin, piece.visible(p.batch, p.schedule.group, warp_row).end},
+        scale_(p.scale * piece.k_scale) {}
 
   /// Turns scores into weights. Returns what the sums so far must be multiplied by.
   template <int kCount>
@@ -57,27 +41,33 @@ class Softmax {
 
   /// Writes the log-sum-exp, if this warp `reports` it. Returns what makes results of the sums.
   WOOTZ_DEVICE RowFactors finish(bool reports = true) {
-    const Schedule& s = p.schedule;
-    RowFactors factors;
+    RowFactors factors = {1, 1};
+    auto head_of = [&](int half) { return Head(piece_, p.schedule.group, min(lane_row(warp_row_, half), piece_.rows - 1)); };
+    for (float& total : totals_) total = warp_reduce<4>(total, Sum{});
+    if (p.sinks && piece_.index == 0) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_row(warp_row_, half);
-      const Head at(piece_, s.group, min(row, piece_.rows - 1));
-      float shrink = 1;
-      totals_[half] = warp_reduce<4>(totals_[half], Sum{});
-      if (p.sinks && piece_.index == 0) {
-        const float sink = p.sinks[at.head] * kLog2E, shift = raise(half, sink, shrink);
+      for (int half = 0; half < 2; ++half) {
+        const float sink = p.sinks[head_of(half).head] * kLog2E, shift = raise(half, sink, factors.of[half]);
         totals_[half] += fast_exp2(sink - shift);
       }
-      factors.of[half] = totals_[half] == 0 ? 0 : __fdividef(shrink * piece_.v_scale, totals_[half]);
+    }
 
-      if (!reports || row >= piece_.rows || lane_index() % 4) continue;
-      const float log_sum = largest_[half] + __log2f(totals_[half]);
-      if (piece_.count > 1) {
-        s.log_sums[int64_t{piece_.slot(piece_.index)} * s.slot_rows + row] = log_sum;
-      } else if (p.lse) {
-        p.lse.row(at.head)[at.token] = log_sum * kLn2;
+    auto report = [&](auto place_of, float unit) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float log_sum = (largest_[half] + __log2f(totals_[half])) * unit;
+        float* place = place_of(half);
+        if (reports && lane_row(warp_row_, half) < piece_.rows && lane_index() % 4 == 0) *place = log_sum;
       }
+    };
+    if (piece_.count > 1) {
+      report([&](int half) { return p.schedule.partials.log_sum(piece_.slot(), lane_row(warp_row_, half)); }, 1);
+    } else if (p.lse) {
+      report([&](int half) { return p.lse.row(head_of(half).head) + head_of(half).token; }, kLn2);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      factors.of[half] *= totals_[half] == 0 ? 0 : __fdividef(piece_.v_scale * p.widened, totals_[half]);
     }
     return factors;
   }
@@ -94,7 +84,7 @@ class Softmax {
 
   template <int kCount>
   WOOTZ_DEVICE void scale_now(float (&scores)[kCount]) const {
-    const float cap = p.softcap * kLog2E, inner = __fdividef(scale_, cap);
+    const float cap = p.softcap, inner = __fdividef(scale_, cap);
     if (kMayCap && cap > 0) {
 #pragma unroll
       for (float& score : scores) score = cap * tanhf(score * inner);
@@ -109,7 +99,7 @@ class Softmax {
     first_key += lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Range visible = piece_.visible(p, lane_row(warp_row_, half));
+      const Range visible = piece_.visible(p.batch, p.schedule.group, lane_row(warp_row_, half));
       const Range own{visible.begin - first_key, visible.end - first_key};
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
@@ -131,48 +121,6 @@ class Softmax {
 template <class T>
 WOOTZ_DEVICE uint4 weights_operand(const float* w) {
   return {make_pair<T>(w[0], w[1]), make_pair<T>(w[2], w[3]), make_pair<T>(w[4], w[5]), make_pair<T>(w[6], w[7])};
-}
-
-template <class T>
-WOOTZ_DEVICE void store_results(T* to, float4 four) {
-  *reinterpret_cast<uint2*>(to) = {make_pair<T>(four.x, four.y), make_pair<T>(four.z, four.w)};
-}
-
-/// Writes a warp's rows from `first_column` on, to the output or to the piece's slot. If kInterleaved, of each 16
-/// columns the even ones come first.
-template <bool kInterleaved = false, class T, int kCount>
-WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Piece& piece, int warp_row, int first_column,
-                             const float (&sums)[kCount], RowFactors factors) {
-  const Schedule& s = p.schedule;
-  const bool odd = lane_index() % 2;
-  first_column += kInterleaved ? lane_index() % 4 * 4 : odd * 8 + (lane_index() & 2) * 2;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (warp_row + 8 * half >= piece.rows) return;
-    const int row = lane_row(warp_row, half), columns = row < piece.rows ? p.value_dim - first_column : 0;
-    auto store_fours = [&](auto store) {
-#pragma unroll
-      for (int column = 0; column < 2 * kCount; column += 16) {
-        auto own = [&](int i) { return sums[column / 2 + 2 * half + i] * factors.of[half]; };
-        float4 four = {own(0), own(4), own(1), own(5)};
-        if constexpr (!kInterleaved) {
-          // Neighbours trade, so that four lanes fill a sector.
-          const float first = __shfl_xor_sync(~0U, odd ? four.x : four.y, 1);
-          const float second = __shfl_xor_sync(~0U, odd ? four.z : four.w, 1);
-          four = odd ? float4{first, second, four.y, four.w} : float4{four.x, four.z, first, second};
-        }
-        if (column < columns) store(column, four);
-      }
-    };
-    if (piece.count > 1) {
-      float* to = s.partials + (int64_t{piece.slot(piece.index)} * s.slot_rows + row) * p.value_dim + first_column;
-      store_fours([&](int column, float4 four) { *reinterpret_cast<float4*>(to + column) = four; });
-    } else {
-      const Head at(piece, s.group, row);
-      T* to = p.out.row(at.token, at.head) + first_column;
-      store_fours([&](int column, float4 four) { store_results(to + column, four); });
-    }
-  }
 }
 
 }  // namespace wootz

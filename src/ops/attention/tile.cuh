@@ -3,14 +3,17 @@
 #pragma once
 
 #include "device/copy.cuh"
-#include "ops/attention/params.cuh"
+#include "ops/attention/rows.h"
 
 namespace wootz {
 
 inline constexpr int kLineBytes = 128, kLinePieces = kLineBytes / kPieceBytes;
 
-/// The rows that a warp copies at once.
+/// The rows that a warp copies at once, with a lane for each piece of a line.
 inline constexpr int kCopiedRows = kWarp / kLinePieces;
+
+WOOTZ_DEVICE int copied_row() { return lane_index() / kLinePieces; }
+WOOTZ_DEVICE int copied_piece() { return lane_index() % kLinePieces; }
 
 template <int kRows>
 struct RowTile {
@@ -27,30 +30,41 @@ struct RowTile {
   }
 };
 
-/// The pointer that `lane` holds.
-WOOTZ_DEVICE const char* pointer_of(int lane, const char* pointer) {
-  return reinterpret_cast<const char*>(__shfl_sync(~0U, reinterpret_cast<uintptr_t>(pointer), lane));
+/// The same piece of a later row. Its number and `rows` have no bits in common.
+WOOTZ_DEVICE SharedAddress rows_below(SharedAddress piece, int rows) {
+  return (piece ^ rows % 8 * kPieceBytes) + rows * kLineBytes;
 }
 
-/// Eight lanes start to copy a cached row, padded with zeros to kBytes, with piece i going to `place(i)`. A null row is
-/// all zeros, so unused slots are never read.
-template <int kBytes, bool kMayBeHalves, class Place>
-WOOTZ_DEVICE void copy_row(const CacheView& cache, const char* row, Place place) {
-  const int own = lane_index() % kLinePieces, bytes = row ? cache.row_bytes - own * kPieceBytes : 0;
-  row += own * kPieceBytes;
-  auto each_line = [&](auto copy) {
+/// A warp starts to copy kCount rows, padded with zeros to kBytes. Lanes from `first_lane` on have their indices, and
+/// kNone gives zeros, so unused slots are never read. A lane's first piece goes `to`, and its next kApart further.
+template <int kCount, int kBytes, int kApart, bool kMayBeHalves = false>
+WOOTZ_DEVICE void copy_rows(const Rows& rows, uint32_t own_index, int first_lane, SharedAddress to) {
+  const int own = copied_piece() * kPieceBytes;
+  auto index_of = [&](int row) { return __shfl_sync(~0U, own_index, first_lane + row + copied_row()); };
+  auto copy_row = [&]<int kSize>(int row, uint32_t index) {
+    const char* from = rows.at(index, own);
 #pragma unroll
-    for (int byte = 0; byte < kBytes; byte += kLineBytes) {
-      if (byte + kLineBytes <= kBytes || byte + own * kPieceBytes < kBytes) copy(place(byte / kPieceBytes + own), byte);
+    for (int line = 0; line * kLineBytes < kBytes; ++line) {
+      if ((line + 1) * kLineBytes > kBytes && line * kLineBytes + own >= kBytes) break;
+#pragma unroll
+      for (int i = 0; i < kPieceBytes; i += kSize) {
+        const int byte = line * kLineBytes + i;
+        copy_or_zero<kSize>(rows_below(to, row) + line * kApart + i, from + byte,
+                            index != Rows::kNone && byte < rows.bytes - own);
+      }
     }
   };
-  if (kMayBeHalves && cache.halves) {
-    each_line([&](SharedAddress to, int byte) {
-      for (int i = 0; i < kPieceBytes; i += 8) copy_or_zero<8>(to + i, row + byte + i, byte + i < bytes);
-    });
-  } else {
-    each_line([&](SharedAddress to, int byte) { copy_or_zero<kPieceBytes>(to, row + byte, byte < bytes); });
+
+  if (kMayBeHalves && rows.halves) {
+#pragma unroll 1
+    for (int row = 0; row < kCount; row += kCopiedRows) copy_row.template operator()<8>(row, index_of(row));
+    return;
   }
+  uint32_t indices[kCount / kCopiedRows];
+#pragma unroll
+  for (int i = 0; i < kCount / kCopiedRows; ++i) indices[i] = index_of(i * kCopiedRows);
+#pragma unroll
+  for (int i = 0; i < kCount / kCopiedRows; ++i) copy_row.template operator()<kPieceBytes>(i * kCopiedRows, indices[i]);
 }
 
 }  // namespace wootz

@@ -7,16 +7,19 @@
 namespace wootz {
 namespace {
 
+bool full_width(const Attention& a) {
+  return in_eights(a) && a.value_dim() == kLatentDim && a.dim() == kLatentDim + kRopeDim;
+}
+
 bool many_rows(const Attention& a) {
-  return in_eights(a) && !a.split_len && a.softcap == 0 && a.value_dim() == kLatentDim &&
-         a.dim() == kLatentDim + kRopeDim && passes_of(a).front().rows > kFewMlaRows;
+  return full_width(a) && !a.split_len && a.softcap == 0 && passes_of(a).front().rows > (getenv("FEW") ? atoi(getenv("FEW")) : kFewMlaRows);
 }
 
 const Table<Attention> kKernels(
     "mla_attention",
     {{"sm90a_mla", feature::wgmma, WOOTZ_IF_SM90A(sm90a_mla), many_rows,
       "aligned rows of 512 + 64 values, over 32 heads times queries, and no split_len or softcap"},
-     {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_mla), in_eights, "rows of aligned eights of values"},
+     {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_mla), full_width, "aligned rows of 512 + 64 values"},
      {"cuda_scalar_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention)},
      {"cpu_mla", feature::cpu, cpu_attention}});
 

@@ -41,7 +41,7 @@ WOOTZ_DEVICE StepFactors& factors_of(const Pipe& weighed) {
 }
 
 WOOTZ_DEVICE int tiles_of(const Piece& piece) {
-  const int steps = uniform(piece.steps);
+  const int steps = uniform(piece.steps<kKeys>());
   return steps + (steps > 0);
 }
 
@@ -65,7 +65,7 @@ class Weigher {
 
   WOOTZ_DEVICE void weigh(const Piece& piece) {
     Softmax<T, /*kMayCap=*/false> softmax(p, piece, warp * kWarpRows);
-    int steps = uniform(piece.steps);
+    int steps = uniform(piece.steps<kKeys>());
     if (steps == 0) return void(softmax.finish());
     load_queries();
     weighed(0).deliver();
@@ -172,7 +172,7 @@ class Refiller {
       if (count > 0) {
         const Slot own = slot;
         slot = feed.look_up(piece, next);
-        next == 0 ? feed.template put_queries<kRows, kDim>(tiles, piece)
+        next == 0 ? feed.template put_queries<kRows, kLatentDim, kRopeDim>(tiles, piece)
                   : feed.template put_cached<kDim>(tiles, p.k, p.k_map, 0, own);
         ++held;
       }
@@ -185,8 +185,19 @@ class Refiller {
  private:
   /// A stage is free too late to wait for memory.
   WOOTZ_DEVICE void prefetch() const {
-    const char* row = p.pages.row(p.k.rows, slot, 0);
-    if (row && !p.k.halves && lane_index() < kKeys / kFeedWarps) prefetch_to_l2(row, p.k.row_bytes, Eviction::normal);
+    const uint32_t index = p.index_of(p.k, slot, 0);
+    if (p.ahead == 2) {
+      const int page = uniform(slot.page), offset = uniform(slot.offset);
+      if (p.box_keys && page >= 0 && elect()) {
+        for (int byte = 0; byte < 2 * kDim; byte += kLineBytes) p.k_map.prefetch_to_l2({byte, offset, 0, page}, Eviction::normal);
+      }
+      return;
+    }
+    const char* from = p.k.at(index, lane_index() / 16 * kLineBytes);
+#pragma unroll
+    for (int byte = 0; byte < 2 * kDim; byte += 2 * kLineBytes) {
+      if (index != Rows::kNone && byte + lane_index() / 16 * kLineBytes < p.k.bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + byte));
+    }
   }
 
   const Params<T>& p;
@@ -243,7 +254,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
   if (group == 0) {
     // Pieces are announced one ahead, so that their first tiles can be fed early.
     wgmma::shrink_to<160>();
-    Walk<T, /*kClaims=*/true> walk(p);
+    Walk</*kClaims=*/true> walk(p);
     Pipe announced = pieces;
 #pragma unroll 1
     for (bool first = true;; first = false) {
@@ -270,11 +281,11 @@ template <class T>
 void launch_mla(Context& context, const Attention& a, const Pass& pass) {
   const int sms = static_cast<int>(context.info().sms);
   const Team team{
-      .rows = kRows, .keys = kKeys, .blocks = KNOB("SMS", sms), .overhead = KNOB("OV", 2), .least = KNOB("LE", 1)};
+      .rows = kRows, .keys = kKeys, .blocks = KNOB("SMS", sms), .overhead = KNOB("OV", 2), .split_cost = KNOB("SC", 8), .least = KNOB("LE", 2)};
   Params<T> p{{a, schedule_of(a, pass, team), kWarps},
               pipe_of(kStages, Tile::bytes(kDim * sizeof(T)), kFeedWarps, kHalves * wgmma::kWarps),
               {pipe_of(kStages, kRows / 2 * sizeof(StepFactors), wgmma::kWarps, 1)},
-              KNOB("AH", 1),
+              KNOB("AH", 0),
               KNOB("LATE", 1)};
   const int bytes = place_pipes(Tile::kPanelBytes, p.tiles, p.weighed[0], p.pieces);
   p.weighed[1] = p.weighed[0];
@@ -291,7 +302,7 @@ void launch_mla(Context& context, const Attention& a, const Pass& pass) {
 void sm90a_mla(Context& context, const Attention& a) {
   with_16bit_type(a.q.dtype, [&]<class T>() {
     for (const Pass& pass : passes_of(a)) {
-      pass.rows > kFewMlaRows ? launch_mla<T>(context, a, pass) : cuda_mla_pass(context, a, pass);
+      pass.rows > KNOB("FEW", kFewMlaRows) ? launch_mla<T>(context, a, pass) : cuda_mla_pass(context, a, pass);
     }
   });
 }

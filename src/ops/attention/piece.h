@@ -1,0 +1,70 @@
+// What a block does in one go: a tile of rows, with a range of keys.
+//
+// The query heads of a KV head are the rows of one matrix, so that keys are read once for all of them. Row r is head
+// r % group of token r / group.
+#pragma once
+
+#include "ops/attention/problem.h"
+
+namespace wootz {
+
+/// Where a tile has several pieces, each leaves its part in a slot of the workspace. This is what the merge is told.
+struct alignas(16) Part {
+  int index, count;  ///< Among the tile's pieces.
+  int first_slot;
+  int kv_head, first_row, rows;
+
+  WOOTZ_INLINE int slot() const { return first_slot + index; }
+};
+
+struct Head {
+  int token, head;
+
+  WOOTZ_INLINE Head(const Part& part, const Divisor& group, int row)
+      : token((part.first_row + row) / group), head(part.kv_head * group.value() + (part.first_row + row) % group) {}
+};
+
+struct Piece : Part {
+  int request;
+  int length;  ///< The request's keys.
+  int shift;   ///< From a token to its position.
+  Range keys;  ///< To be read.
+  float k_scale, v_scale;
+
+  /// Steps begin at multiples of their kKeys.
+  template <int kKeys>
+  WOOTZ_INLINE int first_key() const {
+    return keys.begin & -kKeys;
+  }
+
+  template <int kKeys>
+  WOOTZ_INLINE int steps() const {
+    return keys.size() > 0 ? ceil_div(static_cast<unsigned>(keys.end - first_key<kKeys>()), kKeys) : 0;
+  }
+
+  /// Rows past the last count as the last.
+  WOOTZ_INLINE Range visible(const Batch& batch, const Divisor& group, int row) const {
+    return batch.visible((first_row + std::min(row, rows - 1)) / group + shift, length);
+  }
+
+  WOOTZ_INLINE Slot look_up(const PageTable& pages, int key) const {
+    return keys.contains(key) ? pages.slot(request, key) : Slot{};
+  }
+
+  /// Becomes a whole tile of a request with these `queries`. False if that lacks it.
+  WOOTZ_INLINE bool take_tile(const Batch& batch, const Divisor& group, Range queries, int tile, int tile_rows) {
+    first_row = queries.begin * group.value() + tile * tile_rows;
+    rows = std::min(queries.end * group.value() - first_row, tile_rows);
+    if (rows <= 0) return false;
+    length = batch.keys(request), shift = length - queries.end;
+    keys = {visible(batch, group, 0).begin, visible(batch, group, rows).end};
+    return true;
+  }
+
+  /// The key so far from `origin`, within the range.
+  WOOTZ_INLINE int key_at(int origin, int64_t offset) const {
+    return static_cast<int>(clamp<int64_t>(origin + offset, keys.begin, keys.end));
+  }
+};
+
+}  // namespace wootz

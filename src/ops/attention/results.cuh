@@ -1,0 +1,68 @@
+// How a warp's 16 rows of sums leave. They lie as tensor cores leave them: lane 4g + t has value 4j + 2h + e at row
+// g + 8h and column 8j + 2t + e.
+#pragma once
+
+#include "device/mma.cuh"
+#include "ops/attention/params.cuh"
+
+namespace wootz {
+
+inline constexpr int kWarpRows = 16;
+
+WOOTZ_DEVICE int lane_row(int warp_row, int half) { return warp_row + 8 * half + lane_index() / 4; }
+
+/// A number for each of a lane's two rows.
+struct RowFactors {
+  float of[2];
+
+  template <int kCount>
+  WOOTZ_DEVICE void apply(float (&sums)[kCount]) const {
+    if (__all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] *= of[i / 2 % 2];
+  }
+};
+
+/// Writes from `first_column` on, to the output or to the piece's slot. If kInterleaved, of each 16 columns the even
+/// ones come first, so a lane has four neighbours.
+template <bool kInterleaved = false, class T, int kCount>
+WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int warp_row, int first_column,
+                             const float (&sums)[kCount], RowFactors factors) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (warp_row + 8 * half >= part.rows) return;
+    const int row = lane_row(warp_row, half), columns = row < part.rows ? p.value_dim - first_column : 0;
+    auto four_at = [&](int column) {
+      auto own = [&](int i) { return sums[column / 2 + 2 * half + i] * factors.of[half]; };
+      return kInterleaved ? float4{own(0), own(4), own(1), own(5)} : float4{own(0), own(1), own(4), own(5)};
+    };
+
+    if (part.count > 1) {
+      float4* to = p.schedule.partials.row(part.slot(), row) + first_column / 4 + lane % 4;
+#pragma unroll
+      for (int column = 0; column < 2 * kCount; column += 16) {
+        const float4 four = four_at(column);
+        if (column < columns) to[column / 4] = four;
+      }
+      continue;
+    }
+
+    const Head at(part, p.schedule.group, row);
+    const int own_column = kInterleaved ? lane % 4 * 4 : lane % 2 * 8 + (lane & 2) * 2;
+    T* to = p.out.row(at.token, at.head) + first_column + own_column;
+#pragma unroll
+    for (int column = 0; column < 2 * kCount; column += 16) {
+      const float4 four = four_at(column);
+      uint2 pairs = {make_pair<T>(four.x, four.y), make_pair<T>(four.z, four.w)};
+      if constexpr (!kInterleaved) {
+        // Neighbours trade, so that four lanes fill a sector.
+        const uint32_t other = __shfl_xor_sync(~0U, lane % 2 ? pairs.x : pairs.y, 1);
+        pairs = lane % 2 ? uint2{other, pairs.y} : uint2{pairs.x, other};
+      }
+      if (column < columns - own_column) *reinterpret_cast<uint2*>(to + column) = pairs;
+    }
+  }
+}
+
+}  // namespace wootz
