@@ -14,6 +14,8 @@ inline constexpr int64_t kMaxPositions = (int64_t{1} << 30) - 1;
 
 inline int position_count(int64_t count) { return static_cast<int>(std::min(count, kMaxPositions)); }
 
+WOOTZ_INLINE int bounded(int value, int most) { return std::min(std::max(value, 0), most); }
+
 struct Range {
   int begin, end;
 
@@ -31,35 +33,41 @@ class Requests {
   WOOTZ_INLINE int count() const { return count_; }
 
   WOOTZ_INLINE Range tokens(int request) const {
-    return {start(request), request < count_ ? start(request + 1) : tokens_};
+    const int begin = starts_ ? starts_[request] : request, last = starts_ ? tokens_ : request + 1;
+    const int end = starts_ && request < count_ ? starts_[request + 1] : last;
+    return {bounded(begin, tokens_), bounded(end, tokens_)};
   }
 
   WOOTZ_INLINE int owner(int token) const {
     int request = 0;
     for (int last = count_; request < last;) {
       const int middle = (request + last + 1) / 2;
-      start(middle) <= token ? request = middle : last = middle - 1;
+      tokens(middle).begin <= token ? request = middle : last = middle - 1;
     }
     return request;
   }
 
  private:
-  WOOTZ_INLINE int start(int request) const { return starts_ ? clamp(starts_[request], 0, tokens_) : request; }
-
   const int32_t* starts_;
   int count_, tokens_;
 };
 
 struct Slot {
-  int page = -1, offset = 0;
+  int page, offset;  ///< The page is negative if there is no such key.
 };
 
 class PageTable {
  public:
+  /// What was read from the table, which a kernel need not wait for until it asks for the `slot`.
+  struct Entry {
+    int value = -1, offset = 0;
+  };
+
   /// Without a `table`, request i has page i, or the first page from `starts[i]` on.
   PageTable(const Tensor& cache, const Tensor& table, const Tensor& starts = {})
-      : table_(table),
-        starts_(data_of<const int32_t>(starts)),
+      : entries_(data_of<const int32_t>(table ? table : starts)),
+        stride_(table ? table.strides[0] : 1),
+        of_starts_(starts),
         pages_(static_cast<uint32_t>(std::min<int64_t>(cache.shape[0], INT32_MAX))),
         page_size_(std::max(position_count(cache.shape[1]), 1)),
         capacity_(position_count((table ? table.shape[1] : 1) * cache.shape[1])) {}
@@ -67,25 +75,30 @@ class PageTable {
   /// The most keys that a request can have.
   WOOTZ_INLINE int capacity() const { return capacity_; }
 
-  /// For a key under the capacity. The page is not yet checked, so that a kernel need not wait for it here.
-  WOOTZ_INLINE Slot slot(int request, int key) const {
-    if (table_) return {table_.row(request)[key / page_size_], key % page_size_};
-    if (!starts_) return {request, key};
-    const int offset = clamp(starts_[request], 0, capacity_) + key;
-    return {offset < capacity_ ? 0 : -1, offset};
+  /// A key that is `wanted` must be under the capacity.
+  WOOTZ_INLINE Entry look_up(int request, int key, bool wanted = true) const {
+    const int32_t* entry = entries_ + request * stride_ + static_cast<uint32_t>(key / page_size_);
+    const int otherwise = wanted ? request : -1;
+    return {wanted && entries_ ? *entry : otherwise, key % page_size_};
   }
 
-  WOOTZ_INLINE bool exists(Slot slot) const { return static_cast<uint32_t>(slot.page) < pages_; }
+  WOOTZ_INLINE Slot slot(Entry entry) const {
+    const auto value = static_cast<uint32_t>(entry.value);
+    const bool exists = value < (of_starts_ ? capacity_ - entry.offset : pages_);
+    return {!exists ? -1 : of_starts_ ? 0 : entry.value, entry.offset + (of_starts_ && exists ? entry.value : 0)};
+  }
 
   /// Null if there is none.
   template <class T>
-  WOOTZ_INLINE T* row(const View<T, 4>& cache, Slot slot, int head) const {
-    return exists(slot) ? cache.row(slot.page, slot.offset, head) : nullptr;
+  WOOTZ_INLINE T* row(const View<T, 4>& cache, int request, int key, int head) const {
+    const Slot at = slot(look_up(request, key));
+    return at.page < 0 ? nullptr : cache.row(at.page, at.offset, head);
   }
 
  private:
-  View<const int32_t> table_;
-  const int32_t* starts_;
+  const int32_t* entries_;
+  int64_t stride_;
+  bool of_starts_;
   uint32_t pages_;
   Divisor page_size_;
   int capacity_;

@@ -14,6 +14,16 @@ WOOTZ_DEVICE bool elect() {
   return chosen;
 }
 
+/// A converged warp arrives, by one lane unless `all_lanes` do. It costs no branch.
+WOOTZ_DEVICE void arrive_as_warp(Barrier barrier, int all_lanes) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.or.u32 p, %1, 0, p; @p mbarrier.arrive.shared.b64 _, [%0]; }"
+      :
+      : "r"(barrier.address), "r"(all_lanes)
+      : "memory");
+}
+
 /// Shows barriers that this thread has initialised to the copy engine and to the cluster.
 WOOTZ_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

@@ -37,6 +37,23 @@ WOOTZ_DEVICE void copy_float(SharedAddress to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+/// A store of 4, 8 or 16 bytes to global memory. The compiler would make a branch of it, which costs a lone warp some
+/// 40 cycles.
+template <class T>
+WOOTZ_DEVICE void store_if(bool wanted, T* to, T value) {
+#define WOOTZ_STORE(type, values, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " values "; }" \
+               : : "r"(int{wanted}), "l"(to), __VA_ARGS__ : "memory")
+  if constexpr (sizeof(T) == 4) {
+    WOOTZ_STORE("b32", "%2", "r"(bit_cast<uint32_t>(value)));
+  } else if constexpr (sizeof(T) == 8) {
+    WOOTZ_STORE("v2.b32", "{%2, %3}", "r"(value.x), "r"(value.y));
+  } else {
+    WOOTZ_STORE("v4.f32", "{%2, %3, %4, %5}", "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
+  }
+#undef WOOTZ_STORE
+}
+
 /// Closes a group of the copies that this thread has started.
 WOOTZ_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -17,6 +17,13 @@ class Operand {
   WOOTZ_DEVICE explicit Operand(SharedAddress address, int panel_bytes = 16)
       : low_((address & 0x3FFFF) >> 4 | panel_bytes << 12) {}
 
+  /// Rows of only 32 bytes, in no swizzle: for each 8 of them, their first pieces and then their second.
+  WOOTZ_DEVICE static Operand narrow(SharedAddress address) {
+    Operand operand(address, 8 * kPieceBytes);
+    operand.high_ = 8 * kDepthBytes >> 4;
+    return operand;
+  }
+
   /// Further along the rows, or by eights of rows.
   WOOTZ_DEVICE Operand operator+(int bytes) const {
     Operand moved = *this;
@@ -26,10 +33,10 @@ class Operand {
 
   WOOTZ_DEVICE void pin() { wootz::pin(low_); }
 
-  WOOTZ_DEVICE uint64_t descriptor() const { return uint64_t{0x40000040} << 32 | low_; }
+  WOOTZ_DEVICE uint64_t descriptor() const { return uint64_t{high_} << 32 | low_; }
 
  private:
-  uint32_t low_;
+  uint32_t low_, high_ = 0x40000040;
 };
 
 /// Comes before a batch of products, and after whatever else wrote their registers.

@@ -25,7 +25,7 @@ void attend(const Attention& a, const Batch& batch, int request, int token, int 
   const Range visible = batch.visible(keys - (batch.tokens(request).end - token), keys);
   const PageTable pages = a.pages();
   auto cached = [&](const View<const Cached, 4>& cache, int key) {
-    return pages.row(cache, pages.slot(request, key), kv_head);
+    return pages.row(cache, request, key, kv_head);
   };
 
   const Queries<T> queries(a);

@@ -2,6 +2,7 @@
 // many parts then has many warps, and each thread has about one round of loads.
 
 #include "device/pdl.cuh"
+#include "device/reduce.cuh"
 #include "ops/attention/results.cuh"
 
 namespace wootz {
@@ -63,28 +64,30 @@ class Blend {
 
   /// With the lanes that are multiples of `apart` away.
   WOOTZ_DEVICE void join(int apart) {
-    float most = largest_;
-#pragma unroll 1
-    for (int i = apart; i < kWarp; i *= 2) most = fmaxf(most, __shfl_xor_sync(~0U, most, i));
-    raise(most);
-#pragma unroll 1
-    for (int i = apart; i < kWarp; i *= 2) {
-      total_ += __shfl_xor_sync(~0U, total_, i);
-      for (float& sum : sums_) sum += __shfl_xor_sync(~0U, sum, i);
-    }
+    auto over_lanes = [&](float value, auto combine) {
+#pragma unroll
+      for (int i = 1; i < kWarp; i *= 2) {
+        const float other = __shfl_xor_sync(~0U, value, i);
+        if (i >= apart) value = combine(value, other);
+      }
+      return value;
+    };
+    raise(over_lanes(largest_, Max{}));
+    total_ = over_lanes(total_, Sum{});
+    for (float& sum : sums_) sum = over_lanes(sum, Sum{});
   }
 
   template <class T>
-  WOOTZ_DEVICE void store(const MergeParams<T>& p, Head at, int four) const {
+  WOOTZ_DEVICE void store(const MergeParams<T>& p, Head at, int four, bool wanted = true) const {
     const float by = total_ == 0 ? 0 : __fdividef(1, total_);
     const int column = p.in_order ? 4 * four : four / 4 * 16 + four % 4 * 2;
     T* to = p.out.row(at.token, at.head);
 #pragma unroll
     for (int i = 0; i < 2 * kFours; ++i) {
       const int own = column + i / 2 * 32 + i % 2 * (p.in_order ? 2 : 8);
-      if (own < p.value_dim) *reinterpret_cast<uint32_t*>(to + own) = make_pair<T>(sums_[2 * i] * by, sums_[2 * i + 1] * by);
+      store_if(wanted & (own < p.value_dim), reinterpret_cast<uint32_t*>(to + own), make_pair<T>(sums_[2 * i] * by, sums_[2 * i + 1] * by));
     }
-    if (p.lse && four == 0) p.lse.row(at.head)[at.token] = (largest_ + __log2f(total_)) * kLn2;
+    if (p.lse && wanted && four == 0) p.lse.row(at.head)[at.token] = (largest_ + __log2f(total_)) * kLn2;
   }
 
  private:
@@ -104,7 +107,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(const __grid_const
   const int warp = blockIdx.x * kWarps + warp_index(), slot = min(warp / p.slot_warps, p.slots - 1);
   warm_parameters(p);
   pdl::release_and_wait();
-  const Part part = p.parts[slot];
+  Part part = p.parts[slot];
+  part.index = uniform(part.index), part.count = uniform(part.count), part.rows = uniform(part.rows);
   if (warp / p.slot_warps > slot || part.count <= max(part.index, 1)) return;
   const int own_warp = part.index * p.slot_warps.value() + warp % p.slot_warps, warps = part.count * p.slot_warps.value();
 
@@ -125,8 +129,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(const __grid_const
   for (int first = own_warp * across; first < fours; first += warps * across) {
     const int own = min(first + (lane_index() & across - 1), fours - 1), row = own / p.row_fours;
     Blend<1> blend(p, part, row, own % p.row_fours, way, 1 << ways_shift);
-    blend.join(across);
-    if (way == 0 && first + lane_index() < fours) blend.store(p, {part, p.group, row}, own % p.row_fours);
+    if (ways_shift) blend.join(across);
+    blend.store(p, {part, p.group, row}, own % p.row_fours, way == 0 && first + lane_index() < fours);
   }
 }
 

@@ -59,7 +59,9 @@ WOOTZ_DEVICE void take_queued(Piece& piece, const Batch& batch, const Schedule& 
   const unsigned first_head = place / (section * tiles) * section, own_heads = min(section, heads - first_head);
   place -= first_head * tiles;
   piece.request = request, piece.kv_head = first_head + place % own_heads;
-  piece.take_tile(batch, s.group, batch.tokens(request), tiles - 1 - place / own_heads, s.team.rows);
+  piece.length = batch.keys(request);
+  piece.take_rows(s.group, batch.tokens(request), tiles - 1 - place / own_heads, s.team.rows);
+  piece.keys = {piece.visible(batch, s.group, 0).begin, piece.visible(batch, s.group, piece.rows).end};
 }
 
 /// Pieces with a count of 0 end the queue. One whose index is past its count is skipped.
@@ -75,7 +77,8 @@ __global__ void queue_kernel(const __grid_constant__ Batch batch, const __grid_c
     const int64_t each = s.split_len ? s.split_len : max(ceil_div(keys, splits * s.team.keys), s.team.least) * s.team.keys;
     piece.index = ticket % splits, piece.count = ceil_div(keys, static_cast<int>(each));
     piece.first_slot = ticket - piece.index;
-    piece.keys = {piece.key_at(origin, piece.index * each), piece.key_at(origin, (piece.index + 1) * each)};
+    auto cut = [&](int i) { return static_cast<int>(clamp<int64_t>(origin + i * each, piece.keys.begin, piece.keys.end)); };
+    piece.keys = {cut(piece.index), cut(piece.index + 1)};
   }
   if (ticket < s.blocks) s.queue[ticket] = piece;
   if (ticket < s.slots) s.parts[ticket] = piece;

@@ -35,8 +35,7 @@ __global__ void scalar_attention_kernel(const __grid_constant__ Params<T, Cached
 
   float largest = p.sinks[head], total = largest != -INFINITY, sums[kLaneSums] = {};
   for (int key = visible.begin; key < visible.end; ++key) {
-    const Slot slot = p.pages.slot(request, key);
-    const Cached *k = p.pages.row(p.k, slot, kv_head), *v = p.pages.row(p.v, slot, kv_head);
+    const Cached *k = p.pages.row(p.k, request, key, kv_head), *v = p.pages.row(p.v, request, key, kv_head);
     float score = 0;
     for (int i = lane_index(); k && i < p.q.dim; i += kWarp) score += float(*p.q.at(token, head, i)) * float(k[i]);
     score = warp_reduce(score, Sum{}) * p.scale * p.k_scale[kv_head];

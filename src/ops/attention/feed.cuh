@@ -8,8 +8,9 @@
 
 namespace wootz {
 
-template <class T, int kKeys>
+template <class T, class Cached, int kKeys>
 class Feed {
+  static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kWarpKeys = kKeys / kFeedWarps;
   static constexpr int kWidened = kWarpKeys / 8;  ///< The pieces that a thread widens at once.
   using Tile = RowTile<kKeys>;
@@ -20,12 +21,12 @@ class Feed {
   /// Delivers all that has been put.
   WOOTZ_DEVICE void flush() { finish<0>(); }
 
-  /// The slot of this lane's key in a step.
-  WOOTZ_DEVICE Slot look_up(const Piece& piece, int step) const {
+  /// This lane's key in a step.
+  WOOTZ_DEVICE PageTable::Entry look_up(const Piece& piece, int step) const {
     return piece.look_up(p.pages, piece.first_key<kKeys>() + step * kKeys + warp_ * kWarpKeys + lane_index() % kWarpKeys);
   }
 
-  template <int kRows, int kDim, int kRopeDim = 0>
+  template <int kRows, int kDim, int kRopeDim = 0, class Pipe>
   WOOTZ_DEVICE void put_queries(Pipe& pipe, const Piece& piece) {
     constexpr int kCount = kRows / kFeedWarps, kApart = RowTile<kRows>::kPanelBytes;
     const int row = warp_ * kCount + lane_index() % kCount;
@@ -37,10 +38,11 @@ class Feed {
     defer(pipe, 0);
   }
 
-  template <int kDim>
-  WOOTZ_DEVICE void put_cached(Pipe& pipe, const Rows& cache, const TensorMap& map, int kv_head, Slot slot) {
+  template <int kDim, class Pipe>
+  WOOTZ_DEVICE void put_cached(Pipe& pipe, const Rows& cache, const TensorMap& map, int kv_head, PageTable::Entry entry) {
+    const Slot slot = p.pages.slot(entry);
     const Tile tile{claim(pipe)};
-    if (p.box_keys && __all_sync(~0U, p.pages.exists(slot))) {
+    if (!kFp8 && p.box_keys && __all_sync(~0U, slot.page >= 0)) {
       if (elect()) pipe.filled().expect(kWarpKeys * kDim * sizeof(T));
 #pragma unroll 1
       for (int key = 0; key < kWarpKeys; key += p.box_keys) {
@@ -57,9 +59,9 @@ class Feed {
     }
 
     const uint32_t index = p.index_of(cache, slot, kv_head);
-    p.fp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile))
+    kFp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile))
           : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.at(own_row(), copied_piece()));
-    defer(pipe, p.fp8 ? kDim / 16 : 0);
+    defer(pipe, kFp8 ? kDim / 16 : 0);
   }
 
  private:
@@ -70,12 +72,14 @@ class Feed {
   WOOTZ_DEVICE static bool in_second() { return copied_piece() >= kLinePieces / 2; }
   WOOTZ_DEVICE SharedAddress narrow_place(Tile tile) const { return tile.at(own_row(), 2 * copied_piece() + in_second()); }
 
+  template <class Pipe>
   WOOTZ_DEVICE SharedAddress claim(const Pipe& pipe) {
     if (waiting_.address && !pipe.has_room()) finish<0>();
     return pipe.claim();
   }
 
   /// Leaves this tile's copies under way, and sees to the one before.
+  template <class Pipe>
   WOOTZ_DEVICE void defer(Pipe& pipe, int narrow_pieces) {
     commit_copies();
     finish<1>();
@@ -89,13 +93,13 @@ class Feed {
     await_copies<kLaterGroups>();
     SharedAddress line = narrow_place(tile_);
 #pragma unroll 1
-    for (int piece = copied_piece(); piece < narrow_pieces_; piece += kLinePieces, line += 2 * Tile::kPanelBytes) {
+    for (int piece = 0; kFp8 && piece < narrow_pieces_; piece += kLinePieces, line += 2 * Tile::kPanelBytes) {
+      if (piece + copied_piece() >= narrow_pieces_) continue;
 #pragma unroll 1
       for (int first = 0; first < kWarpKeys; first += kWidened * kCopiedRows) widen_in_place(line + first * kLineBytes);
     }
     publish_shared();
-    __syncwarp();
-    if (lane_index() < p.pieces.draining_lanes) waiting_.arrive();
+    arrive_as_warp(waiting_, p.all_lanes);
     waiting_ = {};
   }
 

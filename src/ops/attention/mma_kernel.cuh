@@ -27,10 +27,11 @@ class MmaBlock {
   static constexpr bool kLatent = kSlices > 1;
 
  public:
-  static constexpr int kKeys = kWarp, kMostStages = 4, kMostWarps = kLatent ? 2 * kSlices : 4;
+  static constexpr int kKeys = kWarp, kMostStages = 3, kMostWarps = kLatent ? 2 * kSlices : 4;
 
  private:
   using Tile = RowTile<kKeys>;
+  using QueryTile = RowTile<kWarpRows>;
   static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kKeyBytes = kDim * sizeof(Cached), kValueBytes = kValueDim * sizeof(Cached);
   static constexpr int kValuesAt = kLatent ? 0 : Tile::bytes(kKeyBytes);
@@ -38,12 +39,15 @@ class MmaBlock {
   // A slice's, in sixteens of columns.
   static constexpr int kDepth = kDim / kSlices / 16, kWidth = kValueDim / kSlices / 16;
 
+  static constexpr bool kHoldsQueries = kDepth + kWidth < 32;  ///< Or else registers would spill.
+
   using Scores = float[kKeys / 2];
   using Sums = float[kWidth * 8];
 
  public:
   static constexpr int kStageBytes = Tile::bytes(kKeyBytes) + (kLatent ? 0 : Tile::bytes(kValueBytes));
-  static constexpr int kWarpBytes = kLatent ? kWarp * sizeof(Scores) : 0;  ///< After the stages.
+  /// The queries of each 16 rows, which come before the stages. The slices' scores replace them.
+  static constexpr int kQueryBytes = QueryTile::bytes(2 * kDim);
 
   WOOTZ_DEVICE MmaBlock(const MmaParams<T>& params, const Piece& piece)
       : p(params),
@@ -51,34 +55,42 @@ class MmaBlock {
         warp(warp_index()),
         slice(warp % kSlices),
         warp_row(warp / kSlices * kWarpRows),
-        memory(uniform(dynamic_shared_memory())) {}
+        own_queries{uniform(dynamic_shared_memory()) + warp / kSlices * kQueryBytes},
+        memory(own_queries.address + (p.schedule.team.rows - warp_row) / kWarpRows * kQueryBytes) {}
 
   /// `describe()` completes the piece.
   template <class Describe>
   WOOTZ_DEVICE void run(Describe describe) {
     // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
-    ahead = piece.first_key<kKeys>();
-    slot = piece.look_up(p.pages, ahead + lane_index());
+    ahead = uniform(piece.first_key<kKeys>());
+    entry = piece.look_up(p.pages, ahead + lane_index());
+    int steps = uniform(piece.steps<kKeys>());
+    if (steps > 0) fetch_queries();
 #pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage) fetch(stage);
+    for (int stage = 0; stage < p.stages; ++stage) fetch(stage, stage < steps);
     describe();
-    load_queries();
     Softmax<T> softmax(p, piece, warp_row);
     Sums sums = {};
+    const bool has_rows = warp_row < uniform(piece.rows);
+    if (kHoldsQueries && steps > 0) {
+      await_stage();
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) queries[kHoldsQueries ? i : 0] = load_query(i);
+    }
 
 #pragma unroll 1
-    for (int steps = piece.steps<kKeys>(), stage = 0; steps > 0; --steps) {
-      p.stages == 2 ? await_copies<1>() : p.stages == 3 ? await_copies<2>() : await_copies<kMostStages - 1>();
-      __syncthreads();
-      if (warp_row < piece.rows) {
+    for (int stage = 0; steps > 0; --steps) {
+      await_stage();
+      if (has_rows) {
         Scores scores = {};
         multiply_keys(scores, keys_of(stage));
         if constexpr (kLatent) add_slices(scores);
-        softmax.weigh(scores, ahead - p.stages * kKeys).apply(sums);
+        softmax.admit(scores, ahead - p.stages * kKeys).apply(sums);
+        softmax.weigh(scores);
         multiply_values(sums, scores, values_of(stage));
       }
       __syncthreads();
-      fetch(stage);
+      fetch(stage, steps > p.stages);
       stage = stage + 1 < p.stages ? stage + 1 : 0;
     }
     store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0));
@@ -88,10 +100,16 @@ class MmaBlock {
   WOOTZ_DEVICE Tile keys_of(int stage) const { return {memory + stage * kStageBytes}; }
   WOOTZ_DEVICE Tile values_of(int stage) const { return {memory + stage * kStageBytes + kValuesAt}; }
 
-  WOOTZ_DEVICE void fetch(int stage) {
-    if (ahead < piece.keys.end) {
+  WOOTZ_DEVICE void await_stage() const {
+    p.stages == 2 ? await_copies<1>() : await_copies<kMostStages - 1>();
+    __syncthreads();
+  }
+
+  WOOTZ_DEVICE void fetch(int stage, bool needed) {
+    if (needed) {
+      const Slot slot = p.pages.slot(entry);
       const uint32_t key = p.index_of(p.k, slot, piece.kv_head), value = p.index_of(p.v, slot, piece.kv_head);
-      slot = piece.look_up(p.pages, ahead + kKeys + lane_index());
+      entry = piece.look_up(p.pages, ahead + kKeys + lane_index());
       copy_shares<kSlices>(stage, key, value);
     }
     commit_copies();
@@ -116,42 +134,40 @@ class MmaBlock {
     return i < kWidth ? slice * kWidth + i : kSlices * kWidth + slice * (kDepth - kWidth) + i - kWidth;
   }
 
-  /// A lane gets four neighbouring values of an FP8 key, so it takes the same of the query.
-  WOOTZ_DEVICE void load_queries() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // Fours of bytes from `rows`, for the slice's sixteens from kFirst.
-      auto load = [&]<int kFirst, int kEnd>(const Rows& rows, int skipped) {
-        const uint32_t index = p.index_of(rows, piece, lane_row(warp_row, half));
-        const int own = 32 * sixteen(kFirst) - skipped + lane_index() % 4 * (kFp8 ? 8 : 4);
-        const char* from = rows.at(index, own);
-        const int bytes = index == Rows::kNone ? 0 : rows.bytes - own;
-#pragma unroll
-        for (int i = 2 * kFirst; i < 2 * kEnd; ++i) {
-          const int byte = (i / 2 - kFirst) * 32 + i % 2 * (kFp8 ? 4 : 16);
-          uint4& to = queries[i / 2];
-          (i % 2 ? half ? to.w : to.z : half ? to.y : to.x) = byte < bytes ? *reinterpret_cast<const uint32_t*>(from + byte) : 0;
-        }
-      };
-      load.template operator()<0, kLatent ? kWidth : kDepth>(p.q, 0);
-      if constexpr (kLatent) load.template operator()<kWidth, kDepth>(p.q_rope, 2 * kValueDim);
+  WOOTZ_DEVICE void fetch_queries() const {
+    constexpr int kCount = kWarpRows / kSlices, kApart = QueryTile::kPanelBytes, kFirst = kLatent ? kValueDim : kDim;
+    const int row = warp_row + slice * kCount + lane_index() % kCount;
+    const SharedAddress to = own_queries.at(slice * kCount + copied_row(), copied_piece());
+    copy_rows<kCount, 2 * kFirst, kApart>(p.q, p.index_of(p.q, piece, row), 0, to);
+    if constexpr (kLatent) {
+      copy_rows<kCount, 2 * (kDim - kFirst), kApart>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + QueryTile::bytes(2 * kFirst));
     }
+  }
+
+  /// A lane gets four neighbouring values of an FP8 key, so it takes the same of the query.
+  WOOTZ_DEVICE uint4 load_query(int i) const {
+    const int lane = lane_index();
+    if constexpr (!kFp8) return load_matrices(own_queries.at(lane % 16, 2 * sixteen(i) + lane / 16));
+    const SharedAddress at = own_queries.at(lane / 4, 2 * sixteen(i) + lane / 2 % 2) + lane % 2 * 8;
+    const uint2 top = shared<uint2>(at), bottom = shared<uint2>(at + 8 * kLineBytes);
+    return {top.x, bottom.x, top.y, bottom.y};
   }
 
   WOOTZ_DEVICE void multiply_keys(Scores& scores, Tile keys) const {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
+      const uint4 query = kHoldsQueries ? queries[kHoldsQueries ? i : 0] : load_query(i);
       if constexpr (kFp8) {
         const auto k = bit_cast<std::array<uint32_t, 4>>(load_matrices(keys.at(lane, sixteen(i))));
 #pragma unroll
-        for (int j = 0; j < 4; ++j) mma<T>(scores + 4 * j, queries[i], widen<T, 0, 1>(k[j]), widen<T, 2, 3>(k[j]));
+        for (int j = 0; j < 4; ++j) mma<T>(scores + 4 * j, query, widen<T, 0, 1>(k[j]), widen<T, 2, 3>(k[j]));
       } else {
 #pragma unroll
         for (int key = 0; key < kKeys; key += 16) {
           const uint4 k = load_matrices(keys.at(key + lane / 16 * 8 + lane % 8, 2 * sixteen(i) + lane / 8 % 2));
-          mma<T>(scores + key / 2, queries[i], k.x, k.y);
-          mma<T>(scores + key / 2 + 4, queries[i], k.z, k.w);
+          mma<T>(scores + key / 2, query, k.x, k.y);
+          mma<T>(scores + key / 2 + 4, query, k.z, k.w);
         }
       }
     }
@@ -160,18 +176,18 @@ class MmaBlock {
   /// Every slice adds in the same order, so all get the same weights.
   WOOTZ_DEVICE void add_slices(Scores& scores) const {
     auto place = [&](int of, int i) {
-      return memory + p.stages * kStageBytes + of * kWarpBytes + (i / 4 * kWarp + lane_index()) * sizeof(float4);
+      return own_queries.address + (of * kKeys / 2 + i) * kWarp * sizeof(float) + lane_index() * sizeof(float4);
     };
 #pragma unroll
     for (int i = 0; i < kKeys / 2; i += 4) {
-      store_four(place(warp, i), {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
+      store_four(place(slice, i), {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
     }
     warp_row ? sync_some<2>(kSlices * kWarp) : sync_some<1>(kSlices * kWarp);
 #pragma unroll
     for (int other = 0; other < kSlices; ++other) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
-        const auto part = bit_cast<std::array<float, 4>>(float4(shared<float4>(place(warp - slice + other, i))));
+        const auto part = bit_cast<std::array<float, 4>>(float4(shared<float4>(place(other, i))));
         for (int j = 0; j < 4; ++j) scores[i + j] = other ? scores[i + j] + part[j] : part[j];
       }
     }
@@ -204,10 +220,11 @@ class MmaBlock {
   const MmaParams<T>& p;
   const Piece& piece;
   const int warp, slice, warp_row;
-  const SharedAddress memory;
-  uint4 queries[kDepth];
+  const QueryTile own_queries;
+  const SharedAddress memory;  ///< Of the stages.
+  uint4 queries[kHoldsQueries ? kDepth : 1];
   int ahead;  ///< The first key that has not been requested.
-  Slot slot;  ///< Of this lane's key in that step.
+  PageTable::Entry entry;  ///< Of this lane's key in that step.
 };
 
 template <class T, class Block>
@@ -225,9 +242,11 @@ void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
       using Block = MmaBlock<T, Cached, kDim, kValueDim, kSlices>;
       const DeviceInfo& device = context.info();
-      const int warps = std::min<int>(std::bit_ceil<unsigned>(ceil_div(pass.rows, kWarpRows)) * kSlices, Block::kMostWarps);
       const int stages = KNOB("ST", 2);
-      const int bytes = stages * Block::kStageBytes + warps * Block::kWarpBytes;
+      auto bytes_for = [&](int warps) { return warps / kSlices * Block::kQueryBytes + stages * Block::kStageBytes; };
+      int warps = kSlices;
+      while (warps / kSlices * kWarpRows < pass.rows && warps < Block::kMostWarps && bytes_for(2 * warps) <= device.shared_memory) warps *= 2;
+      const int bytes = bytes_for(warps);
       const int64_t on_sm =
           std::min<int64_t>((device.shared_memory + 1024) / (bytes + 1024), KNOB("W", kSmBlocks) / warps);
       const Team team{.rows = warps / kSlices * kWarpRows,

@@ -33,7 +33,7 @@ struct PassParams {
         v_scale(a.v_scale) {}
 
   WOOTZ_DEVICE uint32_t index_of(const Rows& cache, Slot slot, int kv_head) const {
-    return pages.exists(slot) ? cache.index(slot.page, slot.offset, kv_head) : Rows::kNone;
+    return slot.page < 0 ? Rows::kNone : cache.index(slot.page, slot.offset, kv_head);
   }
 
   WOOTZ_DEVICE uint32_t index_of(const Rows& queries, const Part& part, int row) const {

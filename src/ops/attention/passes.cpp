@@ -61,7 +61,7 @@ int64_t balance(Schedule& s, const Attention& a) {
   const int64_t gangs = clamp<int64_t>(s.team.blocks / gang_blocks, 1, most_pieces);
   s.gangs = Divisor(gangs), s.gang_blocks = Divisor(gang_blocks);
   s.request_gangs = Divisor(std::max<int64_t>(gangs / requests, 1));
-  s.gang_requests = static_cast<int>(ceil_div(requests, gangs));
+  s.gang_requests = Divisor(ceil_div(requests, gangs));
   s.blocks = gangs * gang_blocks;
   return gangs > 1 ? 2 * s.blocks : 0;  // A share may end one request and begin another.
 }

@@ -79,8 +79,7 @@ struct Schedule {
   int unit_shift;    ///< Shares are measured in units of 2^so many keys: steps, unless that would overflow.
   int first_stride;  ///< Of a search among the sums, which goes 32 ways at a time.
   // If requests are cut alike, each has so many gangs, or each gang so many requests.
-  Divisor request_gangs;
-  int gang_requests;
+  Divisor request_gangs, gang_requests;
 
   // If not.
   Piece* queue;

@@ -47,23 +47,15 @@ struct Piece : Part {
     return batch.visible((first_row + std::min(row, rows - 1)) / group + shift, length);
   }
 
-  WOOTZ_INLINE Slot look_up(const PageTable& pages, int key) const {
-    return keys.contains(key) ? pages.slot(request, key) : Slot{};
+  WOOTZ_INLINE PageTable::Entry look_up(const PageTable& pages, int key) const {
+    return pages.look_up(request, key, keys.contains(key));
   }
 
-  /// Becomes a whole tile of a request with these `queries`. False if that lacks it.
-  WOOTZ_INLINE bool take_tile(const Batch& batch, const Divisor& group, Range queries, int tile, int tile_rows) {
+  /// Takes the rows of a tile of the request, which has these `queries`. There may be none.
+  WOOTZ_INLINE void take_rows(const Divisor& group, Range queries, int tile, int tile_rows) {
     first_row = queries.begin * group.value() + tile * tile_rows;
     rows = std::min(queries.end * group.value() - first_row, tile_rows);
-    if (rows <= 0) return false;
-    length = batch.keys(request), shift = length - queries.end;
-    keys = {visible(batch, group, 0).begin, visible(batch, group, rows).end};
-    return true;
-  }
-
-  /// The key so far from `origin`, within the range.
-  WOOTZ_INLINE int key_at(int origin, int64_t offset) const {
-    return static_cast<int>(clamp<int64_t>(origin + offset, keys.begin, keys.end));
+    shift = length - queries.end;
   }
 };
 

@@ -11,62 +11,62 @@
 
 namespace wootz {
 
-struct PipeLayout : RingLayout {
-  int offset;
-  int fillers, drainers;  ///< In warps.
+/// Shared memory begins with the pipes' barriers, and then the pieces that have been announced.
+inline constexpr int kPipeBarrierBytes = 64, kPiecesAt = 256, kFirstTileAt = 1024;
+
+/// Where a block's pipes are.
+struct PipeMemory {
+  SharedAddress base;
+  int all_lanes;  ///< Whether all lanes arrive on barriers, as in `RingLayout`.
 };
 
-/// Places pipes one after another, with their barriers at the end. Give those with the widest alignment first.
-template <class... Layouts>
-int place_pipes(int offset, Layouts&... pipes) {
-  ((pipes.offset = offset, offset += pipes.stages * pipes.stage_bytes), ...);
-  ((pipes.barriers_offset = offset - pipes.offset, offset += (2 * pipes.stages + 1) * Barrier::kBytes), ...);
-  return offset;
-}
-
-inline PipeLayout pipe_of(int stages, int stage_bytes, int fillers, int drainers) {
-  return {{stages, stage_bytes}, 0, fillers, drainers};
-}
-
-/// A warp's end of a ring.
+/// A warp's end of a ring, whose shape is fixed so that no address needs arithmetic between two products.
+template <int kNumber, int kOffset, int kStageCount, int kStageBytes>
 class Pipe {
- public:
-  WOOTZ_DEVICE Pipe(const PipeLayout& layout, SharedAddress memory) : ring_{layout, memory + layout.offset} {}
+  static_assert(2 * kStageCount * Barrier::kBytes <= kPipeBarrierBytes && (kNumber + 1) * kPipeBarrierBytes <= kPiecesAt);
 
-  /// By one warp.
-  WOOTZ_DEVICE static void init(const PipeLayout& layout) {
-    Pipe(layout, dynamic_shared_memory()).ring_.init(layout.fillers * layout.draining_lanes, layout.drainers);
+ public:
+  static constexpr int kStages = kStageCount, kEnd = kOffset + kStages * kStageBytes;
+
+  template <int kNextStages, int kNextBytes>
+  using Next = Pipe<kNumber + 1, round_up(kEnd, kFirstTileAt), kNextStages, kNextBytes>;
+
+  WOOTZ_DEVICE explicit Pipe(PipeMemory memory) : memory_(memory) {}
+
+  /// By one thread. The counts are of warps.
+  WOOTZ_DEVICE void init(int fillers, int drainers) const {
+    const int lanes = memory_.all_lanes ? kWarp : 1;
+    for (int i = 0; i < 2 * kStages; ++i) barrier(i).init((i < kStages ? fillers : drainers) * lanes);
   }
 
-  WOOTZ_DEVICE SharedAddress stage() const { return ring_.stage(at_.slot); }
-  WOOTZ_DEVICE Barrier filled() const { return ring_.filled(at_.slot); }
-  WOOTZ_DEVICE void advance() { ring_.advance(at_); }
+  WOOTZ_DEVICE SharedAddress stage() const { return memory_.base + kOffset + at_.slot * kStageBytes; }
+  WOOTZ_DEVICE Barrier filled() const { return barrier(at_.slot); }
+  
 
-  /// The same place in a pipe that moves in step with this one, or the stage before it.
-  WOOTZ_DEVICE Pipe beside(const PipeLayout& layout, SharedAddress memory, bool before = false) const {
-    Pipe other(layout, memory);
-    other.at_ = {before ? (at_.slot ? at_.slot : layout.stages) - 1 : at_.slot, at_.parity ^ (before && !at_.slot)};
-    return other;
+  WOOTZ_DEVICE void advance() {
+    const bool last = at_.slot == kStages - 1;
+    at_ = {last ? 0 : at_.slot + 1, at_.parity ^ last};
   }
 
   // For the end that fills.
-  WOOTZ_DEVICE bool has_room() const { return __all_sync(~0U, ring_.drained(at_.slot).has_ended(at_.parity ^ 1)); }
-  WOOTZ_DEVICE SharedAddress claim() const { return ring_.drained(at_.slot).wait(at_.parity ^ 1), stage(); }
-  WOOTZ_DEVICE void deliver() {
-    __syncwarp();
-    if (ring_.drains()) filled().arrive();
-    advance();
-  }
+  WOOTZ_DEVICE bool has_room() const { return __all_sync(~0U, drained().has_ended(at_.parity ^ 1)); }
+  WOOTZ_DEVICE SharedAddress claim() const { return drained().wait(at_.parity ^ 1), stage(); }
+  WOOTZ_DEVICE void deliver() { arrive_as_warp(filled(), memory_.all_lanes), advance(); }
 
   // For the end that drains.
   WOOTZ_DEVICE bool has_stage() const { return __all_sync(~0U, filled().has_ended(at_.parity)); }
   WOOTZ_DEVICE SharedAddress take() const { return filled().wait(at_.parity), stage(); }
-  WOOTZ_DEVICE void hand_back() { ring_.hand_back(at_.slot), advance(); }
+  WOOTZ_DEVICE void hand_back() { arrive_as_warp(drained(), memory_.all_lanes), advance(); }
 
  private:
-  const Ring ring_;
+  WOOTZ_DEVICE Barrier barrier(int i) const { return {memory_.base + kNumber * kPipeBarrierBytes + i * Barrier::kBytes}; }
+  WOOTZ_DEVICE Barrier drained() const { return barrier(kStages + at_.slot); }
+
+  const PipeMemory memory_;
   RingCursor at_;
 };
+
+using Pieces = Pipe<0, kPiecesAt, 4, sizeof(Piece)>;
 
 inline constexpr int kFeedWarps = wgmma::kWarps;
 
@@ -74,10 +74,9 @@ template <class T>
 struct FedParams : AttentionParams<T> {
   TensorMap k_map, v_map;
   int box_keys;  ///< Of one copy by the engine, or 0 if that cannot serve this cache.
-  PipeLayout pieces;
+  int all_lanes = under_sanitizer();
 
-  FedParams(const Attention& a, const Schedule& schedule, int warps)
-      : AttentionParams<T>(a, schedule), pieces(pipe_of(4, sizeof(Piece), 1, warps)) {
+  FedParams(const Attention& a, const Schedule& schedule) : AttentionParams<T>(a, schedule) {
     const int64_t warp_keys = schedule.team.keys / kFeedWarps;
     box_keys = static_cast<int>(a.page_table ? std::gcd(a.k_cache.shape[1], warp_keys) : warp_keys);
     if (a.fp8() || box_keys < 8 || !mappable(a.k_cache) || !mappable(a.v_cache)) box_keys = 0;
@@ -99,18 +98,21 @@ struct FedParams : AttentionParams<T> {
   }
 };
 
-/// How a kernel with these pipes begins.
-template <class T, class... Layouts>
-WOOTZ_DEVICE void begin_piped(const FedParams<T>& p, const Layouts&... pipes) {
-  if (warp_index() == 0) Pipe::init(p.pieces), (Pipe::init(pipes), ...), publish_barriers();
-  if (p.box_keys && warp_index() == 1 && elect()) p.k_map.prefetch(), p.v_map.prefetch();
+/// How a kernel begins. One thread calls `init(memory)`, for the other pipes.
+template <class T, class Init>
+WOOTZ_DEVICE PipeMemory begin_piped(const FedParams<T>& p, Init init) {
+  const PipeMemory memory{uniform(dynamic_shared_memory()), p.all_lanes};
+  if (warp_index() == 1 && elect()) Pieces(memory).init(1, blockDim.x / kWarp), init(memory), publish_barriers();
+  if (warp_index() == 2 && p.box_keys && elect()) p.k_map.prefetch(), p.v_map.prefetch();
   warm_parameters<AttentionParams<T>>(p);
   __syncthreads();
   pdl::release_and_wait();
+  return memory;
 }
 
 /// By the block's first warp. A piece without rows is the end.
-WOOTZ_DEVICE void announce(Walk<true>& walk, Pipe& pieces) {
+template <class Walk>
+WOOTZ_DEVICE void announce(Walk& walk, Pieces& pieces) {
   Piece piece;
   walk.next(piece) ? walk.describe(piece) : void(piece.rows = 0);
   const SharedAddress place = pieces.claim();
@@ -120,7 +122,7 @@ WOOTZ_DEVICE void announce(Walk<true>& walk, Pipe& pieces) {
 
 /// Calls `visit(piece)` for all that are announced.
 template <class Visit>
-WOOTZ_DEVICE void for_each_piece(Pipe pieces, Visit visit) {
+WOOTZ_DEVICE void for_each_piece(Pieces pieces, Visit visit) {
 #pragma unroll 1
   for (;; pieces.hand_back()) {
     const Piece& piece = shared<Piece>(pieces.take());

@@ -46,17 +46,17 @@ class Batch : public Requests {
       : Batch(args.kv_lens, args.q_starts, args.q_starts ? kMaxPositions : args.kv_lens.shape[0], kMaxPositions,
               args.window, 1) {}
 
-  WOOTZ_INLINE int keys(int request) const { return request < count() ? clamp(kv_lens_[request], 0, capacity_) : 0; }
+  WOOTZ_INLINE int keys(int request) const { return bounded(request < count() ? kv_lens_[request] : 0, capacity_); }
 
   /// The keys that the query at `position` of a request with so many `keys` sees.
   WOOTZ_INLINE Range visible(int position, int keys) const {
-    return {clamp(position - window_ + 1, 0, keys), causal_ ? clamp(position + 1, 0, keys) : keys};
+    return {bounded(position - window_ + 1, keys), causal_ ? bounded(position + 1, keys) : keys};
   }
 
   /// About how many keys a request reads, if it is decoding.
-  WOOTZ_INLINE int decoded_keys(int request) const {
-    const int queries = tokens(request).size(), seen = std::min(keys(request), window_);
-    return 0 < queries && queries <= kMostDecoded ? seen : 0;
+  WOOTZ_INLINE int decoded_keys(int request) const { return decoded_keys(tokens(request).size(), keys(request)); }
+  WOOTZ_INLINE int decoded_keys(int queries, int keys) const {
+    return static_cast<unsigned>(queries - 1) < kMostDecoded ? std::min(keys, window_) : 0;
   }
 
  private:

@@ -2,6 +2,7 @@
 // g + 8h and column 8j + 2t + e.
 #pragma once
 
+#include "device/copy.cuh"
 #include "device/mma.cuh"
 #include "ops/attention/params.cuh"
 
@@ -12,12 +13,12 @@ inline constexpr int kWarpRows = 16;
 WOOTZ_DEVICE int lane_row(int warp_row, int half) { return warp_row + 8 * half + lane_index() / 4; }
 
 /// A number for each of a lane's two rows.
-struct RowFactors {
+struct alignas(8) RowFactors {
   float of[2];
 
   template <int kCount>
-  WOOTZ_DEVICE void apply(float (&sums)[kCount]) const {
-    if (__all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
+  WOOTZ_DEVICE void apply(float (&sums)[kCount], bool may_skip = true) const {
+    if (may_skip && __all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] *= of[i / 2 % 2];
   }
@@ -28,23 +29,21 @@ struct RowFactors {
 template <bool kInterleaved = false, class T, int kCount>
 WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int warp_row, int first_column,
                              const float (&sums)[kCount], RowFactors factors) {
-  const int lane = lane_index();
+  const int lane = lane_index(), rows = uniform(part.rows);
+  const bool split = uniform(part.count) > 1;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (warp_row + 8 * half >= part.rows) return;
-    const int row = lane_row(warp_row, half), columns = row < part.rows ? p.value_dim - first_column : 0;
+    if (warp_row + 8 * half >= rows) return;
+    const int row = lane_row(warp_row, half), columns = row < rows ? p.value_dim - first_column : 0;
     auto four_at = [&](int column) {
       auto own = [&](int i) { return sums[column / 2 + 2 * half + i] * factors.of[half]; };
       return kInterleaved ? float4{own(0), own(4), own(1), own(5)} : float4{own(0), own(1), own(4), own(5)};
     };
 
-    if (part.count > 1) {
+    if (split) {
       float4* to = p.schedule.partials.row(part.slot(), row) + first_column / 4 + lane % 4;
 #pragma unroll
-      for (int column = 0; column < 2 * kCount; column += 16) {
-        const float4 four = four_at(column);
-        if (column < columns) to[column / 4] = four;
-      }
+      for (int column = 0; column < 2 * kCount; column += 16) store_if(column < columns, to + column / 4, four_at(column));
       continue;
     }
 
@@ -60,7 +59,7 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
         const uint32_t other = __shfl_xor_sync(~0U, lane % 2 ? pairs.x : pairs.y, 1);
         pairs = lane % 2 ? uint2{other, pairs.y} : uint2{pairs.x, other};
       }
-      if (column < columns - own_column) *reinterpret_cast<uint2*>(to + column) = pairs;
+      store_if(column < columns - own_column, reinterpret_cast<uint2*>(to + column), pairs);
     }
   }
 }

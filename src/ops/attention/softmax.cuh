@@ -14,29 +14,33 @@ class Softmax {
       : p(params),
         piece_(piece),
         warp_row_(warp_row),
-        unmasked_{piece.visible(p.batch, p.schedule.group, warp_row + kWarpRows - 1).begin, piece.visible(p.batch, p.schedule.group, warp_row).end},
-        scale_(p.scale * piece.k_scale) {}
+        unmasked_{uniform(piece.visible(p.batch, p.schedule.group, warp_row + kWarpRows - 1).begin),
+                  uniform(piece.visible(p.batch, p.schedule.group, warp_row).end)},
+        scale_(uniform(p.scale * piece.k_scale)) {}
 
-  /// Turns scores into weights. Returns what the sums so far must be multiplied by.
+  /// Takes in a step's scores. Returns what the sums so far must be multiplied by.
   template <int kCount>
-  WOOTZ_DEVICE RowFactors weigh(float (&scores)[kCount], int first_key) {
-    // A positive scale keeps the order of scores, so it can wait for the exponent's multiply-add.
-    float scale = scale_;
-    if (!kMayCap || p.softcap > 0 || !(scale > 0)) scale_now(scores), scale = 1;
-    if (first_key < unmasked_.begin || first_key + 2 * kCount > unmasked_.end) mask(scores, first_key);
+  WOOTZ_DEVICE RowFactors admit(float (&scores)[kCount], int first_key) {
+    if (!scales_late()) scale_now(scores);
+    if (__any_sync(~0U, first_key < unmasked_.begin || first_key + 2 * kCount > unmasked_.end)) mask(scores, first_key);
 
-    RowFactors shrink;
-    float shift[2];
+    float most[8];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float most[2] = {scores[2 * half], scores[2 * half + 1]};
-#pragma unroll
-      for (int i = 2; i < kCount / 2; ++i) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
-      shift[half] = raise(half, scale * warp_reduce<4>(fmaxf(most[0], most[1]), Max{}), shrink.of[half]);
+    for (int i = 0; i < kCount; ++i) most[i % 8] = i < 8 ? scores[i] : fmaxf(most[i % 8], scores[i]);
+    for (int i : {0, 2}) most[i] = fmaxf(fmaxf(most[i], most[i + 1]), fmaxf(most[i + 4], most[i + 5]));
+    for (int distance : {2, 1}) {
+      const float others[2] = {__shfl_xor_sync(~0U, most[0], distance), __shfl_xor_sync(~0U, most[2], distance)};
+      most[0] = fmaxf(most[0], others[0]), most[2] = fmaxf(most[2], others[1]);
     }
+    return {raise(0, most[0] * late_scale()), raise(1, most[2] * late_scale())};
+  }
+
+  /// Turns those scores into weights.
+  template <int kCount>
+  WOOTZ_DEVICE void weigh(float (&scores)[kCount]) {
+    const float scale = late_scale(), shifts[2] = {shift(0), shift(1)};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) totals_[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shift[i / 2 % 2]);
-    return shrink;
+    for (int i = 0; i < kCount; ++i) totals_[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shifts[i / 2 % 2]);
   }
 
   /// Writes the log-sum-exp, if this warp `reports` it. Returns what makes results of the sums.
@@ -44,11 +48,12 @@ class Softmax {
     RowFactors factors = {1, 1};
     auto head_of = [&](int half) { return Head(piece_, p.schedule.group, min(lane_row(warp_row_, half), piece_.rows - 1)); };
     for (float& total : totals_) total = warp_reduce<4>(total, Sum{});
-    if (p.sinks && piece_.index == 0) {
+    if (p.sinks && uniform(piece_.index) == 0) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float sink = p.sinks[head_of(half).head] * kLog2E, shift = raise(half, sink, factors.of[half]);
-        totals_[half] += fast_exp2(sink - shift);
+        const float sink = p.sinks[head_of(half).head] * kLog2E;
+        factors.of[half] = raise(half, sink);
+        totals_[half] += fast_exp2(sink - shift(half));
       }
     }
 
@@ -56,11 +61,10 @@ class Softmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float log_sum = (largest_[half] + __log2f(totals_[half])) * unit;
-        float* place = place_of(half);
-        if (reports && lane_row(warp_row_, half) < piece_.rows && lane_index() % 4 == 0) *place = log_sum;
+        store_if(reports & (lane_row(warp_row_, half) < piece_.rows) & (lane_index() % 4 == 0), place_of(half), log_sum);
       }
     };
-    if (piece_.count > 1) {
+    if (uniform(piece_.count) > 1) {
       report([&](int half) { return p.schedule.partials.log_sum(piece_.slot(), lane_row(warp_row_, half)); }, 1);
     } else if (p.lse) {
       report([&](int half) { return p.lse.row(head_of(half).head) + head_of(half).token; }, kLn2);
@@ -73,14 +77,20 @@ class Softmax {
   }
 
  private:
-  /// Takes in a new largest score, and returns what to subtract from scores.
-  WOOTZ_DEVICE float raise(int half, float score, float& shrink) {
+  /// A positive scale keeps the order of scores, so it can wait for the exponent's multiply-add.
+  WOOTZ_DEVICE bool scales_late() const { return kMayCap && p.softcap == 0 && scale_ > 0; }
+  WOOTZ_DEVICE float late_scale() const { return scales_late() ? scale_ : 1; }
+
+  /// Takes in a score, and returns what earlier weights must be multiplied by.
+  WOOTZ_DEVICE float raise(int half, float score) {
     const float before = largest_[half];
     largest_[half] = fmaxf(before, score);
-    shrink = before == largest_[half] ? 1 : fast_exp2(before - largest_[half]);
+    const float shrink = fast_exp2(before - shift(half));
     totals_[half] *= shrink;
-    return largest_[half] == -INFINITY ? 0 : largest_[half];
+    return shrink;
   }
+
+  WOOTZ_DEVICE float shift(int half) const { return largest_[half] == -INFINITY ? 0 : largest_[half]; }
 
   template <int kCount>
   WOOTZ_DEVICE void scale_now(float (&scores)[kCount]) const {

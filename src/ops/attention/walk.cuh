@@ -1,105 +1,105 @@
 // Which pieces a block takes. It follows from the lengths, on the device, so one captured graph serves any batch.
 #pragma once
 
+#include "device/copy.cuh"
 #include "device/reduce.cuh"
 #include "ops/attention/params.cuh"
 
 namespace wootz {
 
-/// A gang's share of a balanced pass. All of this is latency, so what the first loads do not need waits for `describe`.
+/// A gang's share of a balanced pass. All of this is latency. So it branches little, and only on what the compiler knows
+/// that all lanes agree on, and what the first loads do not need waits for `describe`.
 class Share {
  public:
-  WOOTZ_DEVICE Share(const Schedule& schedule, const Batch& batch) : s(schedule), batch_(batch) {}
+  WOOTZ_DEVICE Share(const Schedule& schedule, const Batch& batch)
+      : s(schedule), batch_(batch), gang_(blockIdx.x / s.gang_blocks), member_(blockIdx.x % s.gang_blocks) {}
 
   WOOTZ_DEVICE void find() {
+    Part* own_parts = s.parts + 2 * blockIdx.x;
+    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.slots, &own_parts[i].count, 0);
+    const int count = batch_.count();
     int longest, total;
     if (s.sums) {
-      longest = units(s.sums[batch_.count()] + s.team.keys - 1), total = units(s.sums[batch_.count() - 1]);
+      longest = uniform(planned(s.sums[count] + s.team.keys - 1)), total = uniform(planned(s.sums[count - 1]));
     } else {
-      own_sum_ = lane_index() < batch_.count() ? (batch_.decoded_keys(lane_index()) + s.team.keys - 1) >> s.unit_shift : 0;
+      own_sum_ = units(batch_.decoded_keys(min(lane_index(), count)));
       longest = __reduce_max_sync(~0U, own_sum_), total = __reduce_add_sync(~0U, own_sum_);
     }
-    total += batch_.count() * s.team.overhead;
-    size_ = max((total + s.gangs.value() - 1) / s.gangs, s.team.least);
+    size_ = max((total + count * s.team.overhead + s.gangs.value() - 1) / s.gangs, s.team.least);
 
     // A share that ends one request and begins another pays twice, so about equal requests are cut alike.
     const int each = max((longest + s.request_gangs.value() - 1) / s.request_gangs, s.team.least);
-    if (int64_t{each + s.team.overhead} * s.gang_requests <= size_ + s.team.split_cost) {
-      size_ = each * s.gang_requests, pitch_ = each * s.request_gangs.value();
-      request_ = gang() * s.gang_requests / s.request_gangs;
-      return;
-    }
-    if (!s.sums) own_sum_ = warp_scan(own_sum_);
+    if (each + s.team.overhead <= (size_ + s.team.split_cost) / s.gang_requests) {
+      size_ = each * s.gang_requests.value(), pitch_ = each * s.request_gangs.value();
+      request_ = gang_ * s.gang_requests.value() / s.request_gangs;
+    } else {
+      if (!s.sums) own_sum_ = warp_scan(own_sum_);
 #pragma unroll 1
-    for (int stride = s.first_stride; stride; stride /= kWarp) {
-      request_ += stride * __popc(__ballot_sync(~0U, end_of(request_ + (lane_index() + 1) * stride - 1) <= begin()));
+      for (int stride = s.first_stride; stride; stride /= kWarp) {
+        request_ += stride * __popc(__ballot_sync(~0U, end_of(request_ + (lane_index() + 1) * stride - 1) <= begin()));
+      }
     }
+    request_ = min(request_, count);
   }
 
   WOOTZ_DEVICE bool next(Piece& piece) {
 #pragma unroll 1
-    for (;; ++request_, round_ = 0) {
-      Range span = span_of(request_);
-      if (request_ >= batch_.count() || span.begin >= begin() + size_) {
-        // The tokens of no request fall to the last gang.
-        if (gang() < s.gangs.value() - 1 || s.requests == batch_.count() || request_ == kDone) return false;
-        request_ = batch_.count(), span = {begin(), begin() + 1};
-      }
-      const Range queries = batch_.tokens(piece.request = request_);
-      const int tile = member() / s.kv_heads + round_ * s.gang_tiles;
+    for (; request_ < s.requests; ++request_, round_ = 0) {
+      const Range queries = batch_.tokens(request_);
+      piece.request = request_, piece.length = batch_.keys(request_), piece.kv_head = member_ % s.kv_heads;
+      piece.take_rows(s.group, queries, member_ / s.kv_heads + round_ * s.gang_tiles, s.team.rows);
+      const Range span = span_of(batch_.decoded_keys(queries.size(), piece.length));
+
       // Tiles that the gang has no block for are left whole, to the gang that begins the request.
-      if (s.pass.queries.contains(queries.size()) && span.end > max(begin(), span.begin) &&
-          (round_ == 0 || span.begin >= begin()) && piece.take_tile(batch_, s.group, queries, tile, s.team.rows)) {
-        piece.kv_head = member() % s.kv_heads;
-        span_ = round_++ == 0 ? span : Range{begin(), begin() + 1};
-        const int64_t offset = begin() - span_.begin - (pitch_ ? 0 : s.team.overhead);
-        const int origin = piece.keys.begin & -s.team.keys;
-        piece.keys = {span_.begin < begin() ? piece.key_at(origin, offset << s.unit_shift) : piece.keys.begin,
-                      span_.end > begin() + size_ ? piece.key_at(origin, (offset + size_) << s.unit_shift) : piece.keys.end};
-        return true;
-      }
-      if (request_ == batch_.count()) request_ = kDone - 1;
+      span_ = round_ == 0 ? span : Range{0, 1};
+      const Range all = {batch_.visible(piece.length - queries.size(), piece.length).begin, piece.length};
+      auto key_at = [&](int unit) {
+        const int from_origin = bounded(unit - span.begin - (pitch_ ? 0 : s.team.overhead), units(all.end));
+        return min(max((all.begin & -s.team.keys) + (from_origin << s.unit_shift), all.begin), all.end);
+      };
+      piece.keys = {span_.begin < 0 ? key_at(0) : all.begin, span_.end > size_ ? key_at(size_) : all.end};
+
+      if (__any_sync(~0U, span.begin >= size_)) break;
+      const bool own = round_ == 0 ? span.end > max(span.begin, 0) : span.begin >= 0;
+      if (__any_sync(~0U, own & s.pass.queries.contains(queries.size()) & (piece.rows > 0))) return ++round_;
     }
+    return false;
   }
 
   /// A request's slots begin at twice the number of its first gang, which leaves room for all.
   WOOTZ_DEVICE void describe(Piece& piece) const {
-    piece.index = 0, piece.count = 1;
-    if (span_.begin >= begin() && span_.end <= begin() + size_) return;
-    const int first = static_cast<unsigned>(span_.begin) / size_;
-    const int last = min(static_cast<unsigned>(span_.end - 1) / size_, s.gangs.value() - 1);
-    piece.index = gang() - first, piece.count = last - first + 1;
-    piece.first_slot = 2 * (member() * s.gangs.value() + first);
+    piece.index = ceil_div(static_cast<unsigned>(max(-span_.begin, 0)), size_);
+    piece.count = piece.index + min(ceil_div(static_cast<unsigned>(span_.end), size_), s.gangs.value() - gang_);
+    piece.first_slot = 2 * (member_ * s.gangs.value() + gang_ - piece.index);
     if (threadIdx.x == 0 && piece.count > 1) s.parts[2 * blockIdx.x + (piece.index == 0)] = piece;
   }
 
  private:
-  static constexpr int kDone = 2 * kMaxRequests;
+  WOOTZ_DEVICE int begin() const { return gang_ * size_; }
 
-  WOOTZ_DEVICE int gang() const { return blockIdx.x / s.gang_blocks; }
-  WOOTZ_DEVICE int member() const { return blockIdx.x % s.gang_blocks; }
-  WOOTZ_DEVICE int begin() const { return gang() * size_; }
+  WOOTZ_DEVICE int units(int keys) const { return (keys + s.team.keys - 1) >> s.unit_shift; }
 
-  WOOTZ_DEVICE int units(int64_t keys) const {
+  WOOTZ_DEVICE int planned(int64_t keys) const {
     return static_cast<int>(min(static_cast<uint64_t>(keys) >> s.unit_shift, uint64_t{kMaxUnits}));
   }
 
   /// Lanes may ask about different requests.
   WOOTZ_DEVICE int end_of(int request) const {
-    request = min(request, batch_.count() - 1);
-    return (s.sums ? units(s.sums[request]) : __shfl_sync(~0U, own_sum_, request)) + (request + 1) * s.team.overhead;
+    request = bounded(request, batch_.count() - 1);
+    return (s.sums ? planned(s.sums[request]) : __shfl_sync(~0U, own_sum_, request)) + (request + 1) * s.team.overhead;
   }
 
-  /// Where a request lies among the shares.
-  WOOTZ_DEVICE Range span_of(int request) const {
-    if (request >= batch_.count()) return {};
-    if (!pitch_) return {request ? end_of(request - 1) : 0, end_of(request)};
-    const int own = (batch_.decoded_keys(request) + s.team.keys - 1) >> s.unit_shift;
-    return {request * pitch_, request * pitch_ + clamp(own, 1, pitch_)};
+  /// Where the present request lies, from the beginning of the share. The tokens of none fall to the last gang.
+  WOOTZ_DEVICE Range span_of(int keys) const {
+    Range span = {request_ * pitch_, request_ * pitch_ + min(max(units(keys), 1), pitch_)};
+    if (!pitch_) span = {end_of(request_ - 1) * (request_ > 0), end_of(request_)};
+    if (request_ == batch_.count()) span.begin = (s.gangs.value() - 1) * size_, span.end = span.begin + 1;
+    return {span.begin - begin(), span.end - begin()};
   }
 
   const Schedule& s;
   const Batch& batch_;
+  const int gang_, member_;
   int own_sum_ = 0;  ///< Of the lane's request and those before, if there is no plan.
   int size_ = 0;     ///< In units, like the following.
   int pitch_ = 0;    ///< From a request to the next, if they are cut alike.
@@ -107,42 +107,56 @@ class Share {
   int request_ = 0, round_ = 0;
 };
 
-/// By whole warps, one of which has thread 0. If kClaims, that is the only one, and it comes back to a queue for more.
+/// If kClaims, one warp of a block comes back for more.
 template <bool kClaims>
-class Walk {
+class Queue {
  public:
-  WOOTZ_DEVICE explicit Walk(const PassParams& params) : p(params), s(params.schedule), share_(s, p.batch) {
-    if (!s.pass.balanced) return;
-    share_.find();
-    if (threadIdx.x == 0 && s.slots) s.parts[2 * blockIdx.x].count = s.parts[2 * blockIdx.x + 1].count = 0;
-  }
+  WOOTZ_DEVICE explicit Queue(const PassParams& params) : p(params), s(params.schedule) {}
 
   /// False if there are no more.
   WOOTZ_DEVICE bool next(Piece& piece) {
-    if (s.pass.balanced) return share_.next(piece);
 #pragma unroll 1
     while (kClaims || !begun_) {
       const unsigned ticket = begun_ ? gridDim.x + uniform(lane_index() == 0 ? atomicAdd(s.claimed, 1) : 0) : blockIdx.x;
       begun_ = true;
       if (ticket >= s.blocks) break;
       piece = s.queue[ticket];
-      if (piece.count == 0) break;
-      if (piece.index < piece.count) return true;
+      if (uniform(piece.count) == 0) break;
+      if (uniform(piece.index < piece.count)) return true;
     }
     return false;
   }
 
-  /// Adds what the results need.
+  /// Adds what only the results need.
   WOOTZ_DEVICE void describe(Piece& piece) const {
     piece.k_scale = p.k_scale[piece.kv_head], piece.v_scale = p.v_scale[piece.kv_head];
-    if (s.pass.balanced) share_.describe(piece);
   }
 
  private:
   const PassParams& p;
   const Schedule& s;
-  Share share_;
   bool begun_ = false;
+};
+
+/// Either of those. It is for whole warps, one of which has thread 0.
+template <bool kClaims>
+class Walk {
+ public:
+  WOOTZ_DEVICE explicit Walk(const PassParams& p) : balanced_(p.schedule.pass.balanced), share_(p.schedule, p.batch), queue_(p) {
+    if (balanced_) share_.find();
+  }
+
+  WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
+
+  WOOTZ_DEVICE void describe(Piece& piece) const {
+    queue_.describe(piece);
+    if (balanced_) share_.describe(piece);
+  }
+
+ private:
+  const bool balanced_;
+  Share share_;
+  Queue<kClaims> queue_;
 };
 
 }  // namespace wootz

@@ -30,7 +30,7 @@ struct Gather {
     if (request == requests.count()) return nullptr;
     const int64_t key = int64_t{offsets ? offsets[request] : 0} + token - requests.tokens(request).begin;
     if (key < 0 || key >= pages.capacity()) return nullptr;
-    return pages.row(cache, pages.slot(request, static_cast<int>(key)), head);
+    return pages.row(cache, request, static_cast<int>(key), head);
   }
 };
 

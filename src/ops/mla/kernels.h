@@ -7,8 +7,8 @@ namespace wootz {
 /// The widths of a cached row's two parts, and the most that kernels take.
 inline constexpr int kLatentDim = 512, kRopeDim = 64;
 
-/// With up to so many heads times queries, `mma.sync` keeps up with memory.
-inline constexpr int kFewMlaRows = 32;
+/// Whether `wgmma` gains on `mma.sync`, even if its 64 rows are not all used.
+inline bool has_many_rows(const Attention& a, const Pass& pass) { return pass.rows > (getenv("FEW") ? atoi(getenv("FEW")) : a.fp8() ? 32 : 16); }
 
 void sm90a_mla(Context& context, const Attention& a);
 void cuda_mla(Context& context, const Attention& a);

@@ -12,7 +12,7 @@ bool full_width(const Attention& a) {
 }
 
 bool many_rows(const Attention& a) {
-  return full_width(a) && !a.split_len && a.softcap == 0 && passes_of(a).front().rows > (getenv("FEW") ? atoi(getenv("FEW")) : kFewMlaRows);
+  return full_width(a) && !a.split_len && a.softcap == 0 && has_many_rows(a, passes_of(a).front());
 }
 
 const Table<Attention> kKernels(
