@@ -16,6 +16,16 @@ inline int position_count(int64_t count) { return static_cast<int>(std::min(coun
 
 WOOTZ_INLINE int bounded(int value, int most) { return std::min(std::max(value, 0), most); }
 
+/// A select would make a GPU wait for the load here, and a branch is slow.
+WOOTZ_INLINE int load_if(bool wanted, const int32_t* from, int otherwise) {
+#ifdef __CUDA_ARCH__
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }" : "+r"(otherwise) : "r"(int{wanted}), "l"(from));
+  return otherwise;
+#else
+  return wanted ? *from : otherwise;
+#endif
+}
+
 struct Range {
   int begin, end;
 
@@ -33,8 +43,8 @@ class Requests {
   WOOTZ_INLINE int count() const { return count_; }
 
   WOOTZ_INLINE Range tokens(int request) const {
-    const int begin = starts_ ? starts_[request] : request, last = starts_ ? tokens_ : request + 1;
-    const int end = starts_ && request < count_ ? starts_[request + 1] : last;
+    const int begin = load_if(starts_, starts_ + request, request);
+    const int end = load_if(starts_ && request < count_, starts_ + request + 1, starts_ ? tokens_ : request + 1);
     return {bounded(begin, tokens_), bounded(end, tokens_)};
   }
 
@@ -78,8 +88,7 @@ class PageTable {
   /// A key that is `wanted` must be under the capacity.
   WOOTZ_INLINE Entry look_up(int request, int key, bool wanted = true) const {
     const int32_t* entry = entries_ + request * stride_ + static_cast<uint32_t>(key / page_size_);
-    const int otherwise = wanted ? request : -1;
-    return {wanted && entries_ ? *entry : otherwise, key % page_size_};
+    return {load_if(wanted && entries_, entry, wanted ? request : -1), key % page_size_};
   }
 
   WOOTZ_INLINE Slot slot(Entry entry) const {

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "device/barrier.cuh"
+#include "device/copy.cuh"
 
 namespace wootz {
 
@@ -26,12 +27,6 @@ WOOTZ_DEVICE void arrive_as_warp(Barrier barrier, int all_lanes) {
 
 /// Shows barriers that this thread has initialised to the copy engine and to the cluster.
 WOOTZ_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-/// How soon L2 may drop what a copy reads. The values are those that `createpolicy.fractional` gives.
-enum class Eviction : uint64_t {
-  normal = 0x1000000000000000,
-  first = 0x12F0000000000000,  ///< For data that is read once.
-};
 
 WOOTZ_DEVICE void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier barrier, Eviction eviction) {
   asm volatile(

@@ -5,23 +5,36 @@
 
 namespace wootz {
 
+/// How soon L2 may drop what a copy reads. The values are those that `createpolicy.fractional` gives.
+enum class Eviction : uint64_t {
+  normal = 0x1000000000000000,
+  first = 0x12F0000000000000,  ///< For data that is read once.
+};
+
 /// Starts to copy one aligned piece. If `bytes` is 0, it becomes zeros instead.
 WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPieceBytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 /// The same for 8 or 16 bytes. Unless they are `real`, the source is not read.
+///
+/// If `to` is a sum with a uniform term, ptxas 13.0 encodes a copy with an eviction as an illegal instruction. So that
+/// is given only where the machine code has been run.
 template <int kBytes>
-WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real) {
-#define WOOTZ_COPY(level)                                                                                    \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." level ".shared.global [%0], [%1], %3, p; }" \
-               :                                                                                             \
-               : "r"(to), "l"(from), "r"(int{real}), "n"(kBytes)                                             \
+WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Eviction eviction) {
+#define WOOTZ_COPY(kind, hint)                                                                    \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." kind " [%0], [%1], %3, p" hint "; }" \
+               :                                                                                  \
+               : "r"(to), "l"(from), "r"(int{real}), "n"(kBytes), "l"(static_cast<uint64_t>(eviction)) \
                : "memory")
-  if constexpr (kBytes == kPieceBytes) {
-    WOOTZ_COPY("cg");
+  if constexpr (kBytes < kPieceBytes) {
+    WOOTZ_COPY("ca.shared.global", "");
   } else {
-    WOOTZ_COPY("ca");
+#if __CUDA_ARCH__ == 900
+    WOOTZ_COPY("cg.shared.global.L2::cache_hint", ", %4");
+#else
+    WOOTZ_COPY("cg.shared.global", "");
+#endif
   }
 #undef WOOTZ_COPY
 }

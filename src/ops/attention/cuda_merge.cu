@@ -32,21 +32,21 @@ class Blend {
   /// Adds every `stride`-th part from `first`. The fours lie 8 apart.
   template <class T>
   WOOTZ_DEVICE Blend(const MergeParams<T>& p, const Part& part, int row, int four, int first, int stride) {
-    const float* log_sum = p.partials.log_sum(part.first_slot + first, row);
-    const float4* values = p.partials.row(part.first_slot + first, row) + four;
-    const unsigned rows_apart = stride * p.partials.slot_rows, fours_apart = rows_apart * p.partials.row_fours;
+    const Partials& slots = p.partials;
 #pragma unroll 1
-    for (; first < part.count; first += kParts * stride, log_sum += kParts * rows_apart, values += kParts * fours_apart) {
+    for (; first < part.count; first += kParts * stride) {
       float log_sums[kParts], most = -INFINITY;
-      float4 loaded[kParts][kFours] = {};
+      float4 loaded[kParts][kFours];
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
-        const bool exists = first + i * stride < part.count;
-        log_sums[i] = exists ? log_sum[i * rows_apart] : -INFINITY;
+        // What does not exist is read as the last that does, and then has no weight or is not stored.
+        const uint32_t at = slots.row(part.first_slot + min(first + i * stride, part.count - 1), row);
+        log_sums[i] = slots.log_sums[at];
         for (int j = 0; j < kFours; ++j) {
-          if (exists && (j == 0 || four + 8 * j < p.partials.row_fours)) loaded[i][j] = (values + i * fours_apart)[8 * j];
+          loaded[i][j] = *reinterpret_cast<const float4*>(slots.four(at, j ? min(four + 8 * j, slots.row_fours - 1) : four));
         }
       }
+      for (int i = 1; i < kParts; ++i) log_sums[i] = first + i * stride < part.count ? log_sums[i] : -INFINITY;
       for (const float one : log_sums) most = fmaxf(most, one);
       const float shift = raise(most);
 #pragma unroll
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(const __grid_const
 
 void merge_parts(const Context& context, const Attention& a, const Schedule& s) {
   const int row_fours = s.partials.row_fours;
-  const int64_t slot_warps = ceil_div(std::min(s.partials.slot_rows, s.pass.rows) * row_fours, kWarp * KNOB("MW", 4));
+  const int64_t slot_warps = ceil_div(std::min(s.partials.slot_rows, s.pass.rows) * row_fours, kWarp * KNOB("MW", 8));
   with_16bit_type(a.q.dtype, [&]<class T>() {
     const MergeParams<T> params{.parts = s.parts,
                                 .partials = s.partials,

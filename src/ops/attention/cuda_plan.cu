@@ -61,7 +61,8 @@ WOOTZ_DEVICE void take_queued(Piece& piece, const Batch& batch, const Schedule& 
   piece.request = request, piece.kv_head = first_head + place % own_heads;
   piece.length = batch.keys(request);
   piece.take_rows(s.group, batch.tokens(request), tiles - 1 - place / own_heads, s.team.rows);
-  piece.keys = {piece.visible(batch, s.group, 0).begin, piece.visible(batch, s.group, piece.rows).end};
+  const Range top = piece.visible(batch, s.group, 0), bottom = piece.visible(batch, s.group, piece.rows);
+  piece.keys = {top.begin, bottom.end}, piece.unmasked = {bottom.begin, top.end};
 }
 
 /// Pieces with a count of 0 end the queue. One whose index is past its count is skipped.

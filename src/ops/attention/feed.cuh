@@ -30,7 +30,7 @@ class Feed {
   WOOTZ_DEVICE void put_queries(Pipe& pipe, const Piece& piece) {
     constexpr int kCount = kRows / kFeedWarps, kApart = RowTile<kRows>::kPanelBytes;
     const int row = warp_ * kCount + lane_index() % kCount;
-    const SharedAddress to = RowTile<kRows>{claim(pipe)}.at(warp_ * kCount + copied_row(), copied_piece());
+    const SharedAddress to = RowTile<kRows>{claim(pipe)}.copy_target(warp_ * kCount);
     copy_rows<kCount, 2 * kDim, kApart>(p.q, p.index_of(p.q, piece, row), 0, to);
     if constexpr (kRopeDim > 0) {
       copy_rows<kCount, 2 * kRopeDim, kApart>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + RowTile<kRows>::bytes(2 * kDim));
@@ -41,6 +41,7 @@ class Feed {
   template <int kDim, class Pipe>
   WOOTZ_DEVICE void put_cached(Pipe& pipe, const Rows& cache, const TensorMap& map, int kv_head, PageTable::Entry entry) {
     const Slot slot = p.pages.slot(entry);
+    const Eviction eviction = p.schedule.reads_once ? Eviction::first : Eviction::normal;
     const Tile tile{claim(pipe)};
     if (!kFp8 && p.box_keys && __all_sync(~0U, slot.page >= 0)) {
       if (elect()) pipe.filled().expect(kWarpKeys * kDim * sizeof(T));
@@ -51,26 +52,25 @@ class Feed {
 #pragma unroll
         for (int byte = 0; byte < kDim * sizeof(T); byte += kLineBytes) {
           map.copy(tile.at(warp_ * kWarpKeys + key & -8, byte / kPieceBytes), {byte, offset, kv_head, page},
-                   pipe.filled(), Eviction::normal);
+                   pipe.filled(), eviction);
         }
       }
-      pipe.deliver();
-      return finish<0>();
+      return pipe.deliver();
     }
 
     const uint32_t index = p.index_of(cache, slot, kv_head);
-    kFp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile))
-          : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.at(own_row(), copied_piece()));
+    kFp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile), eviction)
+          : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.copy_target(warp_ * kWarpKeys), eviction);
     defer(pipe, kFp8 ? kDim / 16 : 0);
   }
 
  private:
-  WOOTZ_DEVICE int own_row() const { return warp_ * kWarpKeys + copied_row(); }
+  
 
   /// An FP8 piece waits in one of the two that it will become, so no other thread is in the way. Which of them depends
   /// on the panel, against bank conflicts.
   WOOTZ_DEVICE static bool in_second() { return copied_piece() >= kLinePieces / 2; }
-  WOOTZ_DEVICE SharedAddress narrow_place(Tile tile) const { return tile.at(own_row(), 2 * copied_piece() + in_second()); }
+  WOOTZ_DEVICE SharedAddress narrow_place(Tile tile) const { return tile.copy_target(warp_ * kWarpKeys, 2 * copied_piece() + in_second()); }
 
   template <class Pipe>
   WOOTZ_DEVICE SharedAddress claim(const Pipe& pipe) {

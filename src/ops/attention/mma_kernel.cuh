@@ -85,7 +85,7 @@ class MmaBlock {
         Scores scores = {};
         multiply_keys(scores, keys_of(stage));
         if constexpr (kLatent) add_slices(scores);
-        softmax.admit(scores, ahead - p.stages * kKeys).apply(sums);
+        softmax.admit(scores, ahead - p.stages * kKeys, [&](RowFactors shrink) { shrink.apply(sums); });
         softmax.weigh(scores);
         multiply_values(sums, scores, values_of(stage));
       }
@@ -123,10 +123,11 @@ class MmaBlock {
       if (blockDim.x > kWarps * kWarp) return copy_shares<2 * kWarps>(stage, key, value);
     }
     constexpr int kCount = kKeys / kWarps;
+    const Eviction eviction = p.schedule.reads_once ? Eviction::first : Eviction::normal;
     const int first = kWarps > 1 ? warp * kCount : 0;
-    const SharedAddress to = keys_of(stage).at(first + copied_row(), copied_piece());
-    copy_rows<kCount, kKeyBytes, Tile::kPanelBytes, kFp8>(p.k, key, first, to);
-    if constexpr (!kLatent) copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt);
+    const SharedAddress to = keys_of(stage).copy_target(first);
+    copy_rows<kCount, kKeyBytes, Tile::kPanelBytes, kFp8>(p.k, key, first, to, eviction);
+    if constexpr (!kLatent) copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt, eviction);
   }
 
   /// Which sixteen of a key's columns is the slice's i-th. It has those of its values, and a share of the rest.
@@ -137,7 +138,7 @@ class MmaBlock {
   WOOTZ_DEVICE void fetch_queries() const {
     constexpr int kCount = kWarpRows / kSlices, kApart = QueryTile::kPanelBytes, kFirst = kLatent ? kValueDim : kDim;
     const int row = warp_row + slice * kCount + lane_index() % kCount;
-    const SharedAddress to = own_queries.at(slice * kCount + copied_row(), copied_piece());
+    const SharedAddress to = own_queries.copy_target(slice * kCount);
     copy_rows<kCount, 2 * kFirst, kApart>(p.q, p.index_of(p.q, piece, row), 0, to);
     if constexpr (kLatent) {
       copy_rows<kCount, 2 * (kDim - kFirst), kApart>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + QueryTile::bytes(2 * kFirst));
@@ -228,12 +229,16 @@ class MmaBlock {
 };
 
 template <class T, class Block>
-__global__ void __launch_bounds__(Block::kMostWarps* kWarp)
+__global__ void __launch_bounds__(Block::kMostWarps * kWarp, 1)
     mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
+  Walk</*kClaims=*/false> walk(p);
   warm_parameters(p);
   pdl::release_and_wait();
-  Walk</*kClaims=*/false> walk(p);
-  for (Piece piece; walk.next(piece);) Block(p, piece).run([&] { walk.describe(piece); });
+  Piece piece;
+#pragma unroll 1
+  for (bool found = walk.begin(piece); found || walk.next(piece); found = false) {
+    Block(p, piece).run([&] { walk.describe(piece); });
+  }
 }
 
 template <int kDim, int kValueDim, int kSlices = 1>

@@ -56,6 +56,7 @@ int64_t balance(Schedule& s, const Attention& a) {
   while (most_keys >> s.unit_shift >= kMaxUnits) ++s.unit_shift;
   for (s.first_stride = 1; s.first_stride * kUnplanned < requests;) s.first_stride *= kUnplanned;
   s.gang_tiles = ceil_div(s.pass.rows, s.team.rows);
+  s.reads_once = (getenv("EF") ? atoi(getenv("EF")) : 1) >= s.gang_tiles;
   const int64_t gang_blocks = s.gang_tiles * a.kv_heads();
   const int64_t most_pieces = requests * std::max(ceil_div(a.pages().capacity(), s.team.keys * s.team.least), 1);
   const int64_t gangs = clamp<int64_t>(s.team.blocks / gang_blocks, 1, most_pieces);
@@ -110,8 +111,8 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
              .group = Divisor(a.group()),
              .kv_heads = Divisor(a.kv_heads())};
   const int64_t slots = pass.balanced ? balance(s, a) : queue(s, a);
-  if (s.blocks > kMaxPositions) {
-    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, expected under 2^30");
+  if (s.blocks > kMaxPositions || slots * team.rows * round_up(a.value_dim(), 16) >> 34) {
+    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, which is too many: raise split_len");
   }
   s.slots = static_cast<int>(slots);
   s.partials.slot_rows = static_cast<int>(std::min<int64_t>(team.rows, most_rows(a)));

@@ -49,15 +49,9 @@ struct Partials {
   float* values;
   int slot_rows, row_fours;
 
-  WOOTZ_INLINE float* log_sum(unsigned slot, unsigned row) const {
-    return log_sums + (uint64_t{slot} * static_cast<unsigned>(slot_rows) + row);
-  }
-
-#ifdef __CUDACC__
-  WOOTZ_DEVICE float4* row(unsigned slot, unsigned row) const {
-    return reinterpret_cast<float4*>(values) + (log_sum(slot, row) - log_sums) * static_cast<unsigned>(row_fours);
-  }
-#endif
+  /// There are under 2^32 fours.
+  WOOTZ_INLINE uint32_t row(int slot, int row) const { return static_cast<uint32_t>(slot) * slot_rows + row; }
+  WOOTZ_INLINE float* four(uint32_t row, int i) const { return values + uint64_t{row * row_fours + i} * 4; }
 };
 
 /// Of all the shares together, so that they can be counted in 32 bits.
@@ -76,6 +70,7 @@ struct Schedule {
   // If balanced.
   Divisor gangs, gang_blocks;
   int gang_tiles;
+  bool reads_once;  ///< Whether L2 may drop keys first.
   int unit_shift;    ///< Shares are measured in units of 2^so many keys: steps, unless that would overflow.
   int first_stride;  ///< Of a search among the sums, which goes 32 ways at a time.
   // If requests are cut alike, each has so many gangs, or each gang so many requests.

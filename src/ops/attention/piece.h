@@ -12,7 +12,8 @@ namespace wootz {
 struct alignas(16) Part {
   int index, count;  ///< Among the tile's pieces.
   int first_slot;
-  int kv_head, first_row, rows;
+  int request, kv_head, first_row, rows;
+  int length;  ///< The request's keys.
 
   WOOTZ_INLINE int slot() const { return first_slot + index; }
 };
@@ -25,10 +26,9 @@ struct Head {
 };
 
 struct Piece : Part {
-  int request;
-  int length;  ///< The request's keys.
   int shift;   ///< From a token to its position.
   Range keys;  ///< To be read.
+  Range unmasked;  ///< Keys that all the rows see.
   float k_scale, v_scale;
 
   /// Steps begin at multiples of their kKeys.

@@ -110,11 +110,10 @@ WOOTZ_DEVICE PipeMemory begin_piped(const FedParams<T>& p, Init init) {
   return memory;
 }
 
-/// By the block's first warp. A piece without rows is the end.
+/// By the block's first warp, which may have `found` the piece already. One without rows is the end.
 template <class Walk>
-WOOTZ_DEVICE void announce(Walk& walk, Pieces& pieces) {
-  Piece piece;
-  walk.next(piece) ? walk.describe(piece) : void(piece.rows = 0);
+WOOTZ_DEVICE void announce(Walk& walk, Pieces& pieces, Piece piece = {}, bool found = false) {
+  found || walk.next(piece) ? walk.describe(piece) : void(piece.rows = 0);
   const SharedAddress place = pieces.claim();
   if (lane_index() == 0) shared<Piece>(place) = piece;
   pieces.deliver();

@@ -17,8 +17,8 @@ struct alignas(8) RowFactors {
   float of[2];
 
   template <int kCount>
-  WOOTZ_DEVICE void apply(float (&sums)[kCount], bool may_skip = true) const {
-    if (may_skip && __all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
+  WOOTZ_DEVICE void apply(float (&sums)[kCount]) const {
+    if ( __all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] *= of[i / 2 % 2];
   }
@@ -41,7 +41,8 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
     };
 
     if (split) {
-      float4* to = p.schedule.partials.row(part.slot(), row) + first_column / 4 + lane % 4;
+      const Partials& slots = p.schedule.partials;
+      auto* to = reinterpret_cast<float4*>(slots.four(slots.row(part.slot(), row), first_column / 4 + lane % 4));
 #pragma unroll
       for (int column = 0; column < 2 * kCount; column += 16) store_if(column < columns, to + column / 4, four_at(column));
       continue;

@@ -43,7 +43,7 @@ class Prefill {
       for (int step = 0; step <= steps; ++step) {
         const PageTable::Entry after = feed.look_up(piece, step + 1);
         if (step < steps) feed.template put_cached<kDim>(keys, p.k, p.k_map, kv_head, entry);
-        if (step > 0) feed.template put_cached<kValueDim>(values, p.v, p.v_map, kv_head, before);
+        step > 0 ? feed.template put_cached<kValueDim>(values, p.v, p.v_map, kv_head, before) : feed.flush();
         // While the stages are full, and before the next piece is due.
         if (warp == 0 && step == max(steps - 2, 0)) announce(queue, announced);
         before = entry, entry = after;
@@ -81,11 +81,11 @@ class Prefill {
       await_turn();
       start_scores(scores, q, k);
     };
-    auto admit = [&] {
+    auto admit = [&](auto shrink) {
       wgmma::hold(scores);
       keys.hand_back();
       if (steps == 1) queries.hand_back();
-      return softmax.admit(scores, key);
+      softmax.admit(scores, key, shrink);
     };
     auto weigh = [&] {
       softmax.weigh(scores);
@@ -96,7 +96,7 @@ class Prefill {
     start_scores_in_turn();
     pass_turn();
     wgmma::wait<0>();
-    admit();
+    admit([](RowFactors) {});
     weigh();
 
 #pragma unroll 1
@@ -106,13 +106,10 @@ class Prefill {
       start_sums(sums, weights);
       pass_turn();
       wgmma::wait<1>();
-      const RowFactors shrink = admit();
+      admit([&](RowFactors shrink) { await_sums(sums), shrink.apply(sums); });
       await_sums(sums);
-      // Exponents take eight cycles each, and all else fits between them.
-      weigh();
-      shrink.apply(sums, /*may_skip=*/kValueDim > kKeys);
-      wgmma::hold(sums);
       values.hand_back();
+      weigh();
     }
     start_sums(sums, weights);
     await_sums(sums);

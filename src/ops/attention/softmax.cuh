@@ -14,25 +14,29 @@ class Softmax {
       : p(params),
         piece_(piece),
         warp_row_(warp_row),
-        unmasked_{uniform(piece.visible(p.batch, p.schedule.group, warp_row + kWarpRows - 1).begin),
-                  uniform(piece.visible(p.batch, p.schedule.group, warp_row).end)},
-        scale_(uniform(p.scale * piece.k_scale)) {}
+        unmasked_(piece.unmasked),
+        scale_(p.scale * piece.k_scale) {}
 
-  /// Takes in a step's scores. Returns what the sums so far must be multiplied by.
-  template <int kCount>
-  WOOTZ_DEVICE RowFactors admit(float (&scores)[kCount], int first_key) {
-    if (!scales_late()) scale_now(scores);
-    if (__any_sync(~0U, first_key < unmasked_.begin || first_key + 2 * kCount > unmasked_.end)) mask(scores, first_key);
+  /// Takes in a step's scores. If the sums so far must be multiplied by something, calls `shrink(factors)`.
+  template <int kCount, class Shrink>
+  WOOTZ_DEVICE void admit(float (&scores)[kCount], int first_key, Shrink shrink) {
+    if constexpr (!kMayCap) scale_now(scores);
+    const bool masked = first_key < unmasked_.begin || first_key + 2 * kCount > unmasked_.end;
+    if (__any_sync(~0U, masked || (kMayCap && !scales_late()))) [[unlikely]] {
+      if (kMayCap && __any_sync(~0U, !scales_late())) scale_now(scores);
+      if (__any_sync(~0U, masked)) mask(scores, first_key);
+    }
 
     float most[8];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) most[i % 8] = i < 8 ? scores[i] : fmaxf(most[i % 8], scores[i]);
-    for (int i : {0, 2}) most[i] = fmaxf(fmaxf(most[i], most[i + 1]), fmaxf(most[i + 4], most[i + 5]));
+    for (int i : {0, 2}) most[i] = fmaxf(fmaxf(most[i], most[i + 1]), fmaxf(most[i + 4], most[i + 5])) * late_scale();
+    if (!__any_sync(~0U, exceeds(0, most[0]) || exceeds(1, most[2]))) return;
     for (int distance : {2, 1}) {
       const float others[2] = {__shfl_xor_sync(~0U, most[0], distance), __shfl_xor_sync(~0U, most[2], distance)};
       most[0] = fmaxf(most[0], others[0]), most[2] = fmaxf(most[2], others[1]);
     }
-    return {raise(0, most[0] * late_scale()), raise(1, most[2] * late_scale())};
+    shrink(RowFactors{raise(0, most[0]), raise(1, most[2])});
   }
 
   /// Turns those scores into weights.
@@ -48,7 +52,7 @@ class Softmax {
     RowFactors factors = {1, 1};
     auto head_of = [&](int half) { return Head(piece_, p.schedule.group, min(lane_row(warp_row_, half), piece_.rows - 1)); };
     for (float& total : totals_) total = warp_reduce<4>(total, Sum{});
-    if (p.sinks && uniform(piece_.index) == 0) {
+    if (p.sinks && uniform(piece_.index) == 0) [[unlikely]] {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float sink = p.sinks[head_of(half).head] * kLog2E;
@@ -60,12 +64,12 @@ class Softmax {
     auto report = [&](auto place_of, float unit) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float log_sum = (largest_[half] + __log2f(totals_[half])) * unit;
+        const float log_sum = (reference_[half] + __log2f(totals_[half])) * unit;
         store_if(reports & (lane_row(warp_row_, half) < piece_.rows) & (lane_index() % 4 == 0), place_of(half), log_sum);
       }
     };
     if (uniform(piece_.count) > 1) {
-      report([&](int half) { return p.schedule.partials.log_sum(piece_.slot(), lane_row(warp_row_, half)); }, 1);
+      report([&](int half) { return p.schedule.partials.log_sums + p.schedule.partials.row(piece_.slot(), lane_row(warp_row_, half)); }, 1);
     } else if (p.lse) {
       report([&](int half) { return p.lse.row(head_of(half).head) + head_of(half).token; }, kLn2);
     }
@@ -81,16 +85,19 @@ class Softmax {
   WOOTZ_DEVICE bool scales_late() const { return kMayCap && p.softcap == 0 && scale_ > 0; }
   WOOTZ_DEVICE float late_scale() const { return scales_late() ? scale_ : 1; }
 
+  /// Weights may grow to 2^8 before the reference follows them, so after the first steps it rarely moves.
+  WOOTZ_DEVICE bool exceeds(int half, float score) const { return score > reference_[half] + 8; }
+
   /// Takes in a score, and returns what earlier weights must be multiplied by.
   WOOTZ_DEVICE float raise(int half, float score) {
-    const float before = largest_[half];
-    largest_[half] = fmaxf(before, score);
-    const float shrink = fast_exp2(before - shift(half));
+    const float before = reference_[half];
+    reference_[half] = exceeds(half, score) ? score : before;
+    const float shrink = before == -INFINITY ? 1 : fast_exp2(before - reference_[half]);
     totals_[half] *= shrink;
     return shrink;
   }
 
-  WOOTZ_DEVICE float shift(int half) const { return largest_[half] == -INFINITY ? 0 : largest_[half]; }
+  WOOTZ_DEVICE float shift(int half) const { return reference_[half] == -INFINITY ? 0 : reference_[half]; }
 
   template <int kCount>
   WOOTZ_DEVICE void scale_now(float (&scores)[kCount]) const {
@@ -122,9 +129,10 @@ class Softmax {
   const AttentionParams<T>& p;
   const Piece& piece_;
   const int warp_row_;
-  const Range unmasked_;  ///< The keys that all the warp's rows see.
+  const Range unmasked_;  
   const float scale_;     ///< To base 2, like all that follows.
-  float largest_[2] = {-INFINITY, -INFINITY}, totals_[2] = {};
+  float reference_[2] = {-INFINITY, -INFINITY};  ///< The score whose weight is 1.
+  float totals_[2] = {};
 };
 
 /// The weights of 16 keys, as the A operand of a product.

@@ -28,6 +28,12 @@ struct RowTile {
   WOOTZ_DEVICE SharedAddress at(int row, unsigned piece) const {
     return address + piece / kLinePieces * kPanelBytes + swizzled(row, piece % kLinePieces);
   }
+
+  /// Where a lane copies its first piece of the rows from `first` on. It is no sum, for `copy_or_zero`'s sake.
+  WOOTZ_DEVICE SharedAddress copy_target(int first, unsigned piece = copied_piece()) const {
+    const int row = first + copied_row();
+    return (address + piece / kLinePieces * kPanelBytes + row * kLineBytes) ^ (piece ^ row) % kLinePieces * kPieceBytes;
+  }
 };
 
 /// The same piece of a later row. Its number and `rows` have no bits in common.
@@ -38,7 +44,7 @@ WOOTZ_DEVICE SharedAddress rows_below(SharedAddress piece, int rows) {
 /// A warp starts to copy kCount rows, padded with zeros to kBytes. Lanes from `first_lane` on have their indices, and
 /// kNone gives zeros, so unused slots are never read. A lane's first piece goes `to`, and its next kApart further.
 template <int kCount, int kBytes, int kApart, bool kMayBeHalves = false>
-WOOTZ_DEVICE void copy_rows(const Rows& rows, uint32_t own_index, int first_lane, SharedAddress to) {
+WOOTZ_DEVICE void copy_rows(const Rows& rows, uint32_t own_index, int first_lane, SharedAddress to, Eviction eviction = Eviction::normal) {
   const int own = copied_piece() * kPieceBytes;
   auto index_of = [&](int row) { return __shfl_sync(~0U, own_index, first_lane + row + copied_row()); };
   auto copy_row = [&]<int kSize>(int row, uint32_t index) {
@@ -50,7 +56,7 @@ WOOTZ_DEVICE void copy_rows(const Rows& rows, uint32_t own_index, int first_lane
       for (int i = 0; i < kPieceBytes; i += kSize) {
         const int byte = line * kLineBytes + i;
         copy_or_zero<kSize>(rows_below(to, row) + line * kApart + i, from + byte,
-                            index != Rows::kNone && byte < rows.bytes - own);
+                            index != Rows::kNone && byte < rows.bytes - own, eviction);
       }
     }
   };

@@ -14,10 +14,10 @@ class Share {
   WOOTZ_DEVICE Share(const Schedule& schedule, const Batch& batch)
       : s(schedule), batch_(batch), gang_(blockIdx.x / s.gang_blocks), member_(blockIdx.x % s.gang_blocks) {}
 
-  WOOTZ_DEVICE void find() {
-    Part* own_parts = s.parts + 2 * blockIdx.x;
-    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.slots, &own_parts[i].count, 0);
-    const int count = batch_.count();
+  /// Finds the share. Returns its first piece too, if that is where it would be in a batch of equal requests.
+  WOOTZ_DEVICE bool begin(Piece& piece) {
+    const int count = batch_.count(), guess = min(gang_ / s.request_gangs, count);
+    const Request guessed = look_at(guess);
     int longest, total;
     if (s.sums) {
       longest = uniform(planned(s.sums[count] + s.team.keys - 1)), total = uniform(planned(s.sums[count - 1]));
@@ -25,43 +25,35 @@ class Share {
       own_sum_ = units(batch_.decoded_keys(min(lane_index(), count)));
       longest = __reduce_max_sync(~0U, own_sum_), total = __reduce_add_sync(~0U, own_sum_);
     }
+    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.slots, &s.parts[2 * blockIdx.x + i].count, 0);
     size_ = max((total + count * s.team.overhead + s.gangs.value() - 1) / s.gangs, s.team.least);
 
     // A share that ends one request and begins another pays twice, so about equal requests are cut alike.
     const int each = max((longest + s.request_gangs.value() - 1) / s.request_gangs, s.team.least);
-    if (each + s.team.overhead <= (size_ + s.team.split_cost) / s.gang_requests) {
-      size_ = each * s.gang_requests.value(), pitch_ = each * s.request_gangs.value();
-      request_ = gang_ * s.gang_requests.value() / s.request_gangs;
-    } else {
-      if (!s.sums) own_sum_ = warp_scan(own_sum_);
-#pragma unroll 1
-      for (int stride = s.first_stride; stride; stride /= kWarp) {
-        request_ += stride * __popc(__ballot_sync(~0U, end_of(request_ + (lane_index() + 1) * stride - 1) <= begin()));
-      }
-    }
-    request_ = min(request_, count);
+    if (each + s.team.overhead > (size_ + s.team.split_cost) / s.gang_requests) return search(), false;
+    size_ = each * s.gang_requests.value(), pitch_ = each * s.request_gangs.value();
+    request_ = min(gang_ * s.gang_requests.value() / s.request_gangs, count);
+
+    const int start = -(gang_ % s.request_gangs) * each;
+    span_ = {start, start + even_units(guessed)};
+    take(piece, guess, guessed, 0);
+    if (!agree((s.gang_requests.value() == 1) & (guess < count) & (span_.end > 0) & takes(guessed, piece))) return false;
+    const bool more = guessed.queries.size() * s.group.value() > s.pass.rows || (is_last_gang() && s.requests > count);
+    round_ = 1, request_ = more ? request_ : s.requests;
+    return true;
   }
 
   WOOTZ_DEVICE bool next(Piece& piece) {
 #pragma unroll 1
-    for (; request_ < s.requests; ++request_, round_ = 0) {
-      const Range queries = batch_.tokens(request_);
-      piece.request = request_, piece.length = batch_.keys(request_), piece.kv_head = member_ % s.kv_heads;
-      piece.take_rows(s.group, queries, member_ / s.kv_heads + round_ * s.gang_tiles, s.team.rows);
-      const Range span = span_of(batch_.decoded_keys(queries.size(), piece.length));
-
+    for (; agree(request_ < s.requests); ++request_, round_ = 0) {
+      const Request request = look_at(request_);
+      const Range span = span_of(request);
+      if (agree(span.begin >= size_)) break;
       // Tiles that the gang has no block for are left whole, to the gang that begins the request.
       span_ = round_ == 0 ? span : Range{0, 1};
-      const Range all = {batch_.visible(piece.length - queries.size(), piece.length).begin, piece.length};
-      auto key_at = [&](int unit) {
-        const int from_origin = bounded(unit - span.begin - (pitch_ ? 0 : s.team.overhead), units(all.end));
-        return min(max((all.begin & -s.team.keys) + (from_origin << s.unit_shift), all.begin), all.end);
-      };
-      piece.keys = {span_.begin < 0 ? key_at(0) : all.begin, span_.end > size_ ? key_at(size_) : all.end};
-
-      if (__any_sync(~0U, span.begin >= size_)) break;
+      take(piece, request_, request, pitch_ ? 0 : s.team.overhead);
       const bool own = round_ == 0 ? span.end > max(span.begin, 0) : span.begin >= 0;
-      if (__any_sync(~0U, own & s.pass.queries.contains(queries.size()) & (piece.rows > 0))) return ++round_;
+      if (agree(own & takes(request, piece))) return ++round_;
     }
     return false;
   }
@@ -75,7 +67,47 @@ class Share {
   }
 
  private:
-  WOOTZ_DEVICE int begin() const { return gang_ * size_; }
+  struct Request {
+    Range queries;
+    int length;
+  };
+
+  WOOTZ_DEVICE Request look_at(int request) const { return {batch_.tokens(request), batch_.keys(request)}; }
+
+  WOOTZ_DEVICE static bool agree(bool condition) { return __any_sync(~0U, condition); }
+
+  WOOTZ_DEVICE bool is_last_gang() const { return gang_ == s.gangs.value() - 1; }
+
+  WOOTZ_DEVICE void search() {
+    if (!s.sums) own_sum_ = warp_scan(own_sum_);
+#pragma unroll 1
+    for (int stride = s.first_stride; stride; stride /= kWarp) {
+      request_ += stride * __popc(__ballot_sync(~0U, end_of(request_ + (lane_index() + 1) * stride - 1) <= gang_ * size_));
+    }
+    request_ = min(request_, batch_.count());
+  }
+
+  /// The request's keys begin `overhead` into `span_`. Its first and last pieces keep what lies beyond that.
+  WOOTZ_DEVICE void take(Piece& piece, int index, Request request, int overhead) const {
+    const int length = piece.length = request.length;
+    piece.request = index, piece.kv_head = member_ % s.kv_heads;
+    piece.take_rows(s.group, request.queries, member_ / s.kv_heads + round_ * s.gang_tiles, s.team.rows);
+    const Range top = batch_.visible(length - request.queries.size(), length);
+    auto key_at = [&](int unit) {
+      const int offset = bounded(unit - span_.begin - overhead, units(length)) << s.unit_shift;
+      return min(max((top.begin & -s.team.keys) + offset, top.begin), length);
+    };
+    piece.keys = {key_at(0), span_.end > size_ ? key_at(size_) : length};
+    piece.unmasked = {batch_.visible(length - 1, length).begin, top.end};
+  }
+
+  WOOTZ_DEVICE bool takes(Request request, const Piece& piece) const {
+    return s.pass.queries.contains(request.queries.size()) & (piece.rows > 0);
+  }
+
+  WOOTZ_DEVICE int even_units(Request request) const {
+    return min(max(units(batch_.decoded_keys(request.queries.size(), request.length)), 1), pitch_);
+  }
 
   WOOTZ_DEVICE int units(int keys) const { return (keys + s.team.keys - 1) >> s.unit_shift; }
 
@@ -90,11 +122,11 @@ class Share {
   }
 
   /// Where the present request lies, from the beginning of the share. The tokens of none fall to the last gang.
-  WOOTZ_DEVICE Range span_of(int keys) const {
-    Range span = {request_ * pitch_, request_ * pitch_ + min(max(units(keys), 1), pitch_)};
+  WOOTZ_DEVICE Range span_of(Request request) const {
+    Range span = {request_ * pitch_, request_ * pitch_ + even_units(request)};
     if (!pitch_) span = {end_of(request_ - 1) * (request_ > 0), end_of(request_)};
     if (request_ == batch_.count()) span.begin = (s.gangs.value() - 1) * size_, span.end = span.begin + 1;
-    return {span.begin - begin(), span.end - begin()};
+    return {span.begin - gang_ * size_, span.end - gang_ * size_};
   }
 
   const Schedule& s;
@@ -142,9 +174,10 @@ class Queue {
 template <bool kClaims>
 class Walk {
  public:
-  WOOTZ_DEVICE explicit Walk(const PassParams& p) : balanced_(p.schedule.pass.balanced), share_(p.schedule, p.batch), queue_(p) {
-    if (balanced_) share_.find();
-  }
+  WOOTZ_DEVICE explicit Walk(const PassParams& p) : balanced_(p.schedule.pass.balanced), share_(p.schedule, p.batch), queue_(p) {}
+
+  /// Comes first, and may already find a piece.
+  WOOTZ_DEVICE bool begin(Piece& piece) { return balanced_ && share_.begin(piece); }
 
   WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
 

@@ -74,7 +74,9 @@ class Weigher {
       const SharedAddress place = factors.claim();
       wgmma::wait<0>();
       wgmma::hold(scores);
-      own_factors(place) = softmax.admit(scores, key);
+      RowFactors shrink = {1, 1};
+      softmax.admit(scores, key, [&](RowFactors by) { shrink = by; });
+      own_factors(place) = shrink;
       sync_some(wgmma::kThreads);  // The other warps read these keys too.
       softmax.weigh(scores);
       store_weights(scores, keys);
@@ -233,10 +235,13 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
     Walk</*kClaims=*/true> walk(p);
     Pieces announced(memory);
     Summer<T, 0> summer(p, memory, warp);
+if (Piece first; warp == 0) {
+      const bool found = walk.begin(first);
+      announce(walk, announced, first, found);
+    }
 #pragma unroll 1
-    for (bool first = true;; first = false) {
+    while (true) {
       if (warp == 0) announce(walk, announced);
-      if (first) continue;
       const Piece& piece = shared<Piece>(pieces.take());
       if (uniform(piece.rows) == 0) break;
       summer.sum(piece, [](bool) {});
