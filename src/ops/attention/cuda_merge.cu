@@ -8,7 +8,7 @@
 namespace wootz {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 4, kSmMerges = 8;
 constexpr int kLoads = 8;  ///< Of a round.
 
 template <class T>
@@ -17,9 +17,10 @@ struct MergeParams {
   Partials partials;
   View<T, 3> out;
   View<float> lse;
-  Divisor group, slot_warps;
-  Divisor row_fours, row_spans;  ///< A span is 32 fours.
-  int slots, value_dim;
+  Divisor group, owner_warps;
+  Divisor row_fours, row_spans[2];  ///< Of 16 fours, and of 32.
+  int owners, owned;  ///< Who has parts, and how many each.
+  int value_dim;
   bool in_order;  ///< Whether a four is neighbours, or two pairs that lie 8 apart.
 };
 
@@ -40,10 +41,10 @@ class Blend {
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
         // What does not exist is read as the last that does, and then has no weight or is not stored.
-        const uint32_t at = slots.row(part.first_slot + min(first + i * stride, part.count - 1), row);
-        log_sums[i] = slots.log_sums[at];
+        const int slot = part.first_slot + min(first + i * stride, part.count - 1);
+        log_sums[i] = *slots.log_sum(slot, row);
         for (int j = 0; j < kFours; ++j) {
-          loaded[i][j] = *reinterpret_cast<const float4*>(slots.four(at, j ? min(four + 8 * j, slots.row_fours - 1) : four));
+          loaded[i][j] = *reinterpret_cast<const float4*>(slots.four(slot, row, j ? min(four + 8 * j, slots.row_fours - 1) : four));
         }
       }
       for (int i = 1; i < kParts; ++i) log_sums[i] = first + i * stride < part.count ? log_sums[i] : -INFINITY;
@@ -102,31 +103,24 @@ class Blend {
   float largest_ = -INFINITY, total_ = 0, sums_[4 * kFours] = {};
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(const __grid_constant__ MergeParams<T> p) {
-  const int warp = blockIdx.x * kWarps + warp_index(), slot = min(warp / p.slot_warps, p.slots - 1);
-  warm_parameters(p);
-  pdl::release_and_wait();
-  Part part = p.parts[slot];
-  part.index = uniform(part.index), part.count = uniform(part.count), part.rows = uniform(part.rows);
-  if (warp / p.slot_warps > slot || part.count <= max(part.index, 1)) return;
-  const int own_warp = part.index * p.slot_warps.value() + warp % p.slot_warps, warps = part.count * p.slot_warps.value();
-
-  if (part.count <= 4) {
-    // Eight lanes have a span.
+/// Eight lanes have a span of a row.
+template <int kFours, class T>
+WOOTZ_DEVICE void merge_few(const MergeParams<T>& p, const Part& part, int warp, int warps) {
+  const Divisor& spans = p.row_spans[kFours / 4];
 #pragma unroll 1
-    for (int span = 4 * own_warp + lane_index() / 8; span < part.rows * p.row_spans.value(); span += 4 * warps) {
-      const int row = span / p.row_spans, four = span % p.row_spans * kWarp + lane_index() % 8;
-      if (four < p.row_fours.value()) Blend<4>(p, part, row, four, 0, 1).store(p, {part, p.group, row}, four);
-    }
-    return;
+  for (int span = 4 * warp + lane_index() / 8; span < part.rows * spans.value(); span += 4 * warps) {
+    const int row = span / spans, four = span % spans * 8 * kFours + lane_index() % 8;
+    if (four < p.row_fours.value()) Blend<kFours>(p, part, row, four, 0, 1).store(p, {part, p.group, row}, four);
   }
+}
 
-  // A warp's lanes are `across` fours, times so many ways among the parts.
+/// A warp's lanes are `across` fours, times so many ways among the parts.
+template <class T>
+WOOTZ_DEVICE void merge_many(const MergeParams<T>& p, const Part& part, int warp, int warps) {
   const int ways_shift = min(32 - __clz((part.count - 1) / kLoads), 5), across = kWarp >> ways_shift;
   const int way = lane_index() >> (5 - ways_shift), fours = part.rows * p.row_fours.value();
 #pragma unroll 1
-  for (int first = own_warp * across; first < fours; first += warps * across) {
+  for (int first = warp * across; first < fours; first += warps * across) {
     const int own = min(first + (lane_index() & across - 1), fours - 1), row = own / p.row_fours;
     Blend<1> blend(p, part, row, own % p.row_fours, way, 1 << ways_shift);
     if (ways_shift) blend.join(across);
@@ -134,24 +128,47 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(const __grid_const
   }
 }
 
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarp, kSmMerges) merge_kernel(const __grid_constant__ MergeParams<T> p) {
+  const int warp = blockIdx.x * kWarps + warp_index(), owner = warp / p.owner_warps;
+  warm_parameters(p);
+  pdl::release_and_wait();
+#pragma unroll 1
+  for (int i = 0; i < p.owned && owner < p.owners; ++i) {
+    Part part = p.parts[owner * p.owned + i];
+    part.index = uniform(part.index), part.count = uniform(part.count), part.rows = uniform(part.rows);
+    if (part.count <= max(part.index, 1)) continue;
+    // Neighbouring work goes to different parts' warps, and so to different SMs.
+    const int own = warp % p.owner_warps * part.count + part.index, warps = part.count * p.owner_warps.value();
+    if (part.count > 4) {
+      merge_many(p, part, own, warps);
+    } else {
+      part.count > 2 ? merge_few<2>(p, part, own, warps) : merge_few<4>(p, part, own, warps);
+    }
+  }
+}
+
 }  // namespace
 
 void merge_parts(const Context& context, const Attention& a, const Schedule& s) {
-  const int row_fours = s.partials.row_fours;
-  const int64_t slot_warps = ceil_div(std::min(s.partials.slot_rows, s.pass.rows) * row_fours, kWarp * KNOB("MW", 8));
+  const int row_fours = s.partials.row_fours, owned = s.pass.balanced ? 2 : 1, owners = s.partials.slots / owned;
+  const int fours = std::min(s.partials.slot_rows, s.pass.rows) * row_fours;
+  const int64_t room = context.info().sms * kSmMerges * kWarps / owners;
+  const int64_t owner_warps = clamp<int64_t>(room, 1, ceil_div(fours, kWarp * KNOB("MW", 4)));
   with_16bit_type(a.q.dtype, [&]<class T>() {
     const MergeParams<T> params{.parts = s.parts,
                                 .partials = s.partials,
                                 .out = a.out,
                                 .lse = a.lse,
                                 .group = s.group,
-                                .slot_warps = Divisor(slot_warps),
+                                .owner_warps = Divisor(owner_warps),
                                 .row_fours = Divisor(row_fours),
-                                .row_spans = Divisor(ceil_div(row_fours, kWarp)),
-                                .slots = s.slots,
+                                .row_spans = {Divisor(ceil_div(row_fours, 16)), Divisor(ceil_div(row_fours, 32))},
+                                .owners = owners,
+                                .owned = owned,
                                 .value_dim = static_cast<int>(a.value_dim()),
                                 .in_order = s.team.interleaves};
-    launch<merge_kernel<T>>(context, {.blocks = ceil_div(s.slots * slot_warps, kWarps), .threads = kWarps * kWarp}, params);
+    launch<merge_kernel<T>>(context, {.blocks = ceil_div(owners * owner_warps, kWarps), .threads = kWarps * kWarp}, params);
   });
 }
 

@@ -82,7 +82,7 @@ __global__ void queue_kernel(const __grid_constant__ Batch batch, const __grid_c
     piece.keys = {cut(piece.index), cut(piece.index + 1)};
   }
   if (ticket < s.blocks) s.queue[ticket] = piece;
-  if (ticket < s.slots) s.parts[ticket] = piece;
+  if (ticket < s.partials.slots) s.parts[ticket] = piece;
 }
 
 constexpr Grid kOneBlock{.blocks = 1, .threads = kThreads};

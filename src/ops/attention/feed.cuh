@@ -26,15 +26,11 @@ class Feed {
     return piece.look_up(p.pages, piece.first_key<kKeys>() + step * kKeys + warp_ * kWarpKeys + lane_index() % kWarpKeys);
   }
 
-  template <int kRows, int kDim, int kRopeDim = 0, class Pipe>
+  template <int kRows, int kDim, class Pipe>
   WOOTZ_DEVICE void put_queries(Pipe& pipe, const Piece& piece) {
-    constexpr int kCount = kRows / kFeedWarps, kApart = RowTile<kRows>::kPanelBytes;
-    const int row = warp_ * kCount + lane_index() % kCount;
-    const SharedAddress to = RowTile<kRows>{claim(pipe)}.copy_target(warp_ * kCount);
-    copy_rows<kCount, 2 * kDim, kApart>(p.q, p.index_of(p.q, piece, row), 0, to);
-    if constexpr (kRopeDim > 0) {
-      copy_rows<kCount, 2 * kRopeDim, kApart>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + RowTile<kRows>::bytes(2 * kDim));
-    }
+    constexpr int kCount = kRows / kFeedWarps;
+    copy_rows<kCount, 2 * kDim, RowTile<kRows>::kPanelBytes>(p.q, p.index_of(p.q, piece, warp_ * kCount + lane_index() % kCount), 0,
+        RowTile<kRows>{claim(pipe)}.copy_target(warp_ * kCount));
     defer(pipe, 0);
   }
 

@@ -17,7 +17,7 @@ namespace wootz {
 
 template <class T>
 struct MmaParams : AttentionParams<T> {
-  int stages;
+  int stages, late;
 };
 
 /// Rows are padded with zeros to kDim and kValueDim.
@@ -31,7 +31,7 @@ class MmaBlock {
 
  private:
   using Tile = RowTile<kKeys>;
-  using QueryTile = RowTile<kWarpRows>;
+  using QueryTile = RowTile<8>;
   static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kKeyBytes = kDim * sizeof(Cached), kValueBytes = kValueDim * sizeof(Cached);
   static constexpr int kValuesAt = kLatent ? 0 : Tile::bytes(kKeyBytes);
@@ -46,7 +46,7 @@ class MmaBlock {
 
  public:
   static constexpr int kStageBytes = Tile::bytes(kKeyBytes) + (kLatent ? 0 : Tile::bytes(kValueBytes));
-  /// The queries of each 16 rows, which come before the stages. The slices' scores replace them.
+  /// The queries of each 8 rows, which come before the stages. The slices' scores replace them.
   static constexpr int kQueryBytes = QueryTile::bytes(2 * kDim);
 
   WOOTZ_DEVICE MmaBlock(const MmaParams<T>& params, const Piece& piece)
@@ -55,12 +55,12 @@ class MmaBlock {
         warp(warp_index()),
         slice(warp % kSlices),
         warp_row(warp / kSlices * kWarpRows),
-        own_queries{uniform(dynamic_shared_memory()) + warp / kSlices * kQueryBytes},
-        memory(own_queries.address + (p.schedule.team.rows - warp_row) / kWarpRows * kQueryBytes) {}
+        own_queries{uniform(dynamic_shared_memory()) + warp_row / 8 * kQueryBytes},
+        memory(own_queries.address + (p.schedule.team.rows - warp_row) / 8 * kQueryBytes) {}
 
   /// `describe()` completes the piece.
   template <class Describe>
-  WOOTZ_DEVICE void run(Describe describe) {
+  WOOTZ_DEVICE void run(Describe describe, bool is_last) {
     // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
     ahead = uniform(piece.first_key<kKeys>());
     entry = piece.look_up(p.pages, ahead + lane_index());
@@ -80,6 +80,8 @@ class MmaBlock {
 
 #pragma unroll 1
     for (int stage = 0; steps > 0; --steps) {
+      // A merge that started early would crowd on the first SMs to have room, and leave holes in their shared memory.
+      if (is_last && steps <= p.late) pdl::release();
       await_stage();
       if (has_rows) {
         Scores scores = {};
@@ -135,23 +137,30 @@ class MmaBlock {
     return i < kWidth ? slice * kWidth + i : kSlices * kWidth + slice * (kDepth - kWidth) + i - kWidth;
   }
 
+  /// From a warp's first 8 queries to its others. A tile of 8 rows has the same twice.
+  WOOTZ_DEVICE int to_lower_queries() const { return p.schedule.team.rows > 8 ? kQueryBytes : 0; }
+
   WOOTZ_DEVICE void fetch_queries() const {
-    constexpr int kCount = kWarpRows / kSlices, kApart = QueryTile::kPanelBytes, kFirst = kLatent ? kValueDim : kDim;
-    const int row = warp_row + slice * kCount + lane_index() % kCount;
-    const SharedAddress to = own_queries.copy_target(slice * kCount);
-    copy_rows<kCount, 2 * kFirst, kApart>(p.q, p.index_of(p.q, piece, row), 0, to);
-    if constexpr (kLatent) {
-      copy_rows<kCount, 2 * (kDim - kFirst), kApart>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + QueryTile::bytes(2 * kFirst));
+    constexpr int kCount = kLatent ? kWarpRows / kSlices : 8, kFirst = kLatent ? kValueDim : kDim;
+    const int end = min((slice + 1) * kWarpRows / kSlices, p.schedule.team.rows);
+#pragma unroll 1
+    for (int first = slice * kCount; first < end; first += kCount) {
+      const int row = warp_row + first + lane_index() % kCount;
+      const SharedAddress to = QueryTile{own_queries.address + first / 8 * kQueryBytes}.copy_target(first % 8);
+      copy_rows<kCount, 2 * kFirst, QueryTile::kPanelBytes>(p.q, p.index_of(p.q, piece, row), 0, to);
+      if constexpr (kLatent) {
+        copy_rows<kCount, 2 * (kDim - kFirst), QueryTile::kPanelBytes>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + QueryTile::bytes(2 * kFirst));
+      }
     }
   }
 
   /// A lane gets four neighbouring values of an FP8 key, so it takes the same of the query.
   WOOTZ_DEVICE uint4 load_query(int i) const {
     const int lane = lane_index();
-    if constexpr (!kFp8) return load_matrices(own_queries.at(lane % 16, 2 * sixteen(i) + lane / 16));
+    if constexpr (!kFp8) return load_matrices(own_queries.at(lane % 8, 2 * sixteen(i) + lane / 16) + lane / 8 % 2 * to_lower_queries());
     const SharedAddress at = own_queries.at(lane / 4, 2 * sixteen(i) + lane / 2 % 2) + lane % 2 * 8;
-    const uint2 top = shared<uint2>(at), bottom = shared<uint2>(at + 8 * kLineBytes);
-    return {top.x, bottom.x, top.y, bottom.y};
+    const uint2 upper = shared<uint2>(at), lower = shared<uint2>(at + to_lower_queries());
+    return {upper.x, lower.x, upper.y, lower.y};
   }
 
   WOOTZ_DEVICE void multiply_keys(Scores& scores, Tile keys) const {
@@ -233,11 +242,12 @@ __global__ void __launch_bounds__(Block::kMostWarps * kWarp, 1)
     mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
   Walk</*kClaims=*/false> walk(p);
   warm_parameters(p);
-  pdl::release_and_wait();
+  if (!p.late) pdl::release();
+  pdl::wait();
   Piece piece;
 #pragma unroll 1
   for (bool found = walk.begin(piece); found || walk.next(piece); found = false) {
-    Block(p, piece).run([&] { walk.describe(piece); });
+    Block(p, piece).run([&] { walk.describe(piece); }, walk.is_ending());
   }
 }
 
@@ -248,18 +258,18 @@ void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
       using Block = MmaBlock<T, Cached, kDim, kValueDim, kSlices>;
       const DeviceInfo& device = context.info();
       const int stages = KNOB("ST", 2);
-      auto bytes_for = [&](int warps) { return warps / kSlices * Block::kQueryBytes + stages * Block::kStageBytes; };
-      int warps = kSlices;
-      while (warps / kSlices * kWarpRows < pass.rows && warps < Block::kMostWarps && bytes_for(2 * warps) <= device.shared_memory) warps *= 2;
-      const int bytes = bytes_for(warps);
-      const int64_t on_sm =
-          std::min<int64_t>((device.shared_memory + 1024) / (bytes + 1024), KNOB("W", kSmBlocks) / warps);
-      const Team team{.rows = warps / kSlices * kWarpRows,
+      auto bytes_for = [&](int rows) { return rows / 8 * Block::kQueryBytes + stages * Block::kStageBytes; };
+      int rows = pass.balanced ? 8 : kLeastRows;
+      while (rows < pass.rows && rows < Block::kMostWarps / kSlices * kWarpRows && bytes_for(2 * rows) <= device.shared_memory) rows *= 2;
+      const int warps = ceil_div(rows, kWarpRows) * kSlices, bytes = bytes_for(rows);
+      // CUDA keeps 1 KiB for each block, those of the merge too.
+      const int64_t on_sm = std::min<int64_t>((device.shared_memory - 7 * 1024) / (bytes + 1024), KNOB("W", kSmBlocks) / warps);
+      const Team team{.rows = rows,
                       .keys = Block::kKeys,
                       .blocks = static_cast<int>(std::max<int64_t>(on_sm, 1) * device.sms),
                       .overhead = KNOB("OV", 1),
-                      .split_cost = KNOB("SC", 2), .least = pass.balanced ? KNOB("LE", 1) : 8, .interleaves = sizeof(Cached) == 1};
-      const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages};
+                      .split_cost = KNOB("SC", 2), .least = pass.balanced ? KNOB("LE", kSlices > 1 ? 2 : 1) : 8, .interleaves = sizeof(Cached) == 1};
+      const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages, KNOB("REL", 1)};
       const Grid grid{.blocks = params.schedule.blocks, .threads = warps * kWarp, .shared_memory = bytes};
       launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
     });

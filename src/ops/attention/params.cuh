@@ -74,7 +74,7 @@ template <auto kKernel, class Params>
 void launch_pass(const Context& context, const Attention& a, const Grid& grid, const Params& params) {
   if (needs_sums(a, params.schedule)) prepare_pass(context, a, params.schedule);
   launch<kKernel>(context, grid, params);
-  if (params.schedule.slots) merge_parts(context, a, params.schedule);
+  if (params.schedule.partials.slots) merge_parts(context, a, params.schedule);
 }
 
 }  // namespace wootz

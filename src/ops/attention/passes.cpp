@@ -114,7 +114,7 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
   if (s.blocks > kMaxPositions || slots * team.rows * round_up(a.value_dim(), 16) >> 34) {
     fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, which is too many: raise split_len");
   }
-  s.slots = static_cast<int>(slots);
+  s.partials.slots = static_cast<int>(slots);
   s.partials.slot_rows = static_cast<int>(std::min<int64_t>(team.rows, most_rows(a)));
   lay_out(s, a, a.workspace.data, pass.balanced ? 0 : s.blocks, slots, slots * s.partials.slot_rows);
   if (pass.balanced && s.first_stride == 1) {

@@ -36,7 +36,7 @@ std::vector<Pass> passes_of(const Attention& a);
 struct Team {
   int rows;      ///< Of a tile.
   int keys;      ///< Of a step: a power of two.
-  int blocks;    ///< That the card holds.
+  int blocks;  ///< That the card holds at once.
   int overhead;  ///< What beginning a request costs, in steps.
   int split_cost;  ///< What a second piece in a share costs, with its merging.
   int least;     ///< The fewest steps that are worth a piece.
@@ -47,11 +47,13 @@ struct Team {
 struct Partials {
   float* log_sums;  ///< In base 2.
   float* values;
-  int slot_rows, row_fours;
+  int slots, slot_rows, row_fours;  ///< There are under 2^32 fours in all.
 
-  /// There are under 2^32 fours.
-  WOOTZ_INLINE uint32_t row(int slot, int row) const { return static_cast<uint32_t>(slot) * slot_rows + row; }
-  WOOTZ_INLINE float* four(uint32_t row, int i) const { return values + uint64_t{row * row_fours + i} * 4; }
+  WOOTZ_INLINE float* log_sum(uint32_t slot, uint32_t row) const { return log_sums + (row * slots + slot); }
+
+  WOOTZ_INLINE float* four(uint32_t slot, uint32_t row, uint32_t i) const {
+    return values + uint64_t{(slot * slot_rows + row) * row_fours + i} * 4;
+  }
 };
 
 /// Of all the shares together, so that they can be counted in 32 bits.
@@ -82,9 +84,9 @@ struct Schedule {
   int most_tiles, most_splits, split_len;
   int l2_keys;  ///< Those of one head that stay in L2.
 
-  int slots;
-  Part* parts;  ///< As many, in any order. Those with a count under 2 are unused.
   Partials partials;
+  /// One for each slot: if balanced, two for each block. Those with a count under 2 are unused.
+  Part* parts;
 };
 
 Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team);

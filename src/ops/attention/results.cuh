@@ -41,8 +41,7 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
     };
 
     if (split) {
-      const Partials& slots = p.schedule.partials;
-      auto* to = reinterpret_cast<float4*>(slots.four(slots.row(part.slot(), row), first_column / 4 + lane % 4));
+      auto* to = reinterpret_cast<float4*>(p.schedule.partials.four(part.slot(), row, first_column / 4 + lane % 4));
 #pragma unroll
       for (int column = 0; column < 2 * kCount; column += 16) store_if(column < columns, to + column / 4, four_at(column));
       continue;

@@ -69,7 +69,7 @@ class Softmax {
       }
     };
     if (uniform(piece_.count) > 1) {
-      report([&](int half) { return p.schedule.partials.log_sums + p.schedule.partials.row(piece_.slot(), lane_row(warp_row_, half)); }, 1);
+      report([&](int half) { return p.schedule.partials.log_sum(piece_.slot(), lane_row(warp_row_, half)); }, 1);
     } else if (p.lse) {
       report([&](int half) { return p.lse.row(head_of(half).head) + head_of(half).token; }, kLn2);
     }

@@ -25,7 +25,7 @@ class Share {
       own_sum_ = units(batch_.decoded_keys(min(lane_index(), count)));
       longest = __reduce_max_sync(~0U, own_sum_), total = __reduce_add_sync(~0U, own_sum_);
     }
-    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.slots, &s.parts[2 * blockIdx.x + i].count, 0);
+    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.partials.slots, &s.parts[2 * blockIdx.x + i].count, 0);
     size_ = max((total + count * s.team.overhead + s.gangs.value() - 1) / s.gangs, s.team.least);
 
     // A share that ends one request and begins another pays twice, so about equal requests are cut alike.
@@ -58,12 +58,15 @@ class Share {
     return false;
   }
 
+  /// Whether the last piece that was found is surely the share's last.
+  WOOTZ_DEVICE bool is_ending() const { return request_ >= s.requests || span_.end >= size_; }
+
   /// A request's slots begin at twice the number of its first gang, which leaves room for all.
   WOOTZ_DEVICE void describe(Piece& piece) const {
     piece.index = ceil_div(static_cast<unsigned>(max(-span_.begin, 0)), size_);
     piece.count = piece.index + min(ceil_div(static_cast<unsigned>(span_.end), size_), s.gangs.value() - gang_);
     piece.first_slot = 2 * (member_ * s.gangs.value() + gang_ - piece.index);
-    if (threadIdx.x == 0 && piece.count > 1) s.parts[2 * blockIdx.x + (piece.index == 0)] = piece;
+    if (threadIdx.x == 0 && piece.count > 1) s.parts[2 * blockIdx.x + (span_.begin > 0)] = piece;
   }
 
  private:
@@ -180,6 +183,8 @@ class Walk {
   WOOTZ_DEVICE bool begin(Piece& piece) { return balanced_ && share_.begin(piece); }
 
   WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
+
+  WOOTZ_DEVICE bool is_ending() const { return balanced_ ? share_.is_ending() : !kClaims; }
 
   WOOTZ_DEVICE void describe(Piece& piece) const {
     queue_.describe(piece);

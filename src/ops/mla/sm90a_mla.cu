@@ -50,7 +50,10 @@ class Weigher {
 
   WOOTZ_DEVICE void weigh(const Piece& piece) {
     Softmax<T, /*kMayCap=*/false> softmax(p, piece, warp * kWarpRows);
-    if (const int steps = uniform(piece.steps<kKeys>())) weigh_steps(softmax, uniform(piece.first_key<kKeys>()), steps);
+    if (const int steps = uniform(piece.steps<kKeys>())) {
+      load_queries(piece);
+      weigh_steps(softmax, uniform(piece.first_key<kKeys>()), steps);
+    }
     own_factors(factors.claim()) = softmax.finish();
     factors.deliver();
   }
@@ -60,7 +63,6 @@ class Weigher {
 
   template <class Softmax>
   WOOTZ_DEVICE void weigh_steps(Softmax& softmax, int key, int steps) {
-    load_queries();
     factors.claim();
 #pragma unroll 1
     for (; steps > 0; --steps, key += kKeys) {
@@ -93,19 +95,21 @@ class Weigher {
     return (first ^ i % kLinePieces * kPieceBytes) + i / kLinePieces * Tile::kPanelBytes;
   }
 
-  WOOTZ_DEVICE void load_queries() {
-    const Tile tile{tiles.take()}, rope{memory.base + kQueryRopeAt};
-#pragma unroll
-    for (int i = 0; i < kRopeDim / 8; i += 2) {
-      shared<uint4>(own_piece(rope, i)) = shared<uint4>(own_piece(tile, kLatentDim / 8 + i));
-    }
-    const int lane = lane_index(), rest = warp * kWarp + lane % 16 / 8 * 16 + lane / 16 * 8 + lane % 8;
+  /// Meanwhile the halves finish the piece before.
+  WOOTZ_DEVICE void load_queries(const Piece& piece) {
+    const int lane = lane_index(), first = warp * kWarpRows, row = first + lane % kWarpRows;
+    const Tile tile{tiles.claim()}, rope{memory.base + kQueryRopeAt};
+    copy_rows<kWarpRows, 2 * kLatentDim, Tile::kPanelBytes>(p.q, p.index_of(p.q, piece, row), 0, tile.copy_target(first));
+    copy_rows<kWarpRows, 2 * kRopeDim, Tile::kPanelBytes>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, rope.copy_target(first));
+    finish_copies();
+    __syncwarp();
+    const int rest = warp * kWarp + lane % 16 / 8 * 16 + lane / 16 * 8 + lane % 8;
     shared<uint4>(memory.base + kQueryRestAt + rest * kPieceBytes) = shared<uint4>(own_piece(tile, kHeldDim / 8));
     publish_shared();
 #pragma unroll
     for (int i = 0; i < kHeldDim / 16; ++i) q[i] = load_matrices(own_piece(tile, 2 * i));
     sync_some(wgmma::kThreads);
-    tiles.advance();
+    tiles.deliver();
   }
 
   WOOTZ_DEVICE void start_scores(Scores& scores, Tile keys) const {
@@ -157,7 +161,7 @@ class Refiller {
       } else {
         if (!pieces.has_stage() || uniform(piece.rows) == 0) break;
         count = tiles_of(piece), entry = feed.look_up(piece, 0);
-        if (count > 0) feed.template put_queries<kRows, kLatentDim, kRopeDim>(tiles, piece);
+        if (count > 0) tiles.advance();  // That stage is for the queries.
       }
       held += count > 0;
       if (++next >= count) next = 0, pieces.advance();
@@ -264,7 +268,7 @@ if (Piece first; warp == 0) {
 template <class T>
 void launch_mla(Context& context, const Attention& a, const Pass& pass) {
   const int sms = static_cast<int>(context.info().sms);
-  const Team team{.rows = kRows, .keys = kKeys, .blocks = sms, .overhead = KNOB("OV", 2), .split_cost = KNOB("SC", 8), .least = KNOB("LE", 2)};
+  const Team team{.rows = kRows, .keys = kKeys, .blocks = sms, .overhead = KNOB("OV", 2), .split_cost = KNOB("SC", 8), .least = KNOB("LE", pass.rows > kRows ? 2 : 1)};
   const FedParams<T> p(a, schedule_of(a, pass, team));
   const Grid grid{.blocks = pass.balanced ? p.schedule.blocks : std::min<int64_t>(p.schedule.blocks, sms),
                   .threads = kThreads,
