@@ -2,7 +2,7 @@
 // many parts then has many warps, and each thread has about one round of loads.
 
 #include "device/pdl.cuh"
-#include "device/reduce.cuh"
+
 #include "ops/attention/results.cuh"
 
 namespace wootz {
@@ -38,15 +38,16 @@ class Blend {
     for (; first < part.count; first += kParts * stride) {
       float log_sums[kParts], most = -INFINITY;
       float4 loaded[kParts][kFours];
+      // What does not exist is read as the last that does, and then has no weight or is not stored.
+      auto slot = [&](int i) { return part.first_slot + min(first + i * stride, part.count - 1); };
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
-        // What does not exist is read as the last that does, and then has no weight or is not stored.
-        const int slot = part.first_slot + min(first + i * stride, part.count - 1);
-        log_sums[i] = *slots.log_sum(slot, row);
         for (int j = 0; j < kFours; ++j) {
-          loaded[i][j] = *reinterpret_cast<const float4*>(slots.four(slot, row, j ? min(four + 8 * j, slots.row_fours - 1) : four));
+          loaded[i][j] = *reinterpret_cast<const float4*>(slots.four(slot(i), row, j ? min(four + 8 * j, slots.row_fours - 1) : four));
         }
       }
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) log_sums[i] = *slots.log_sum(slot(i), row);
       for (int i = 1; i < kParts; ++i) log_sums[i] = first + i * stride < part.count ? log_sums[i] : -INFINITY;
       for (const float one : log_sums) most = fmaxf(most, one);
       const float shift = raise(most);
@@ -65,17 +66,15 @@ class Blend {
 
   /// With the lanes that are multiples of `apart` away.
   WOOTZ_DEVICE void join(int apart) {
-    auto over_lanes = [&](float value, auto combine) {
+    float most = largest_;
 #pragma unroll
-      for (int i = 1; i < kWarp; i *= 2) {
-        const float other = __shfl_xor_sync(~0U, value, i);
-        if (i >= apart) value = combine(value, other);
-      }
-      return value;
-    };
-    raise(over_lanes(largest_, Max{}));
-    total_ = over_lanes(total_, Sum{});
-    for (float& sum : sums_) sum = over_lanes(sum, Sum{});
+    for (int i = kWarp / 2; i > 0 && i >= apart; i /= 2) most = fmaxf(most, __shfl_xor_sync(~0U, most, i));
+    raise(most);
+#pragma unroll
+    for (int i = kWarp / 2; i > 0 && i >= apart; i /= 2) {
+      total_ += __shfl_xor_sync(~0U, total_, i);
+      for (float& sum : sums_) sum += __shfl_xor_sync(~0U, sum, i);
+    }
   }
 
   template <class T>
@@ -114,10 +113,12 @@ WOOTZ_DEVICE void merge_few(const MergeParams<T>& p, const Part& part, int warp,
   }
 }
 
+WOOTZ_INLINE int ways_shift_for(unsigned parts) { return std::min<int>(std::bit_width((parts - 1) / kLoads), 5); }
+
 /// A warp's lanes are `across` fours, times so many ways among the parts.
 template <class T>
 WOOTZ_DEVICE void merge_many(const MergeParams<T>& p, const Part& part, int warp, int warps) {
-  const int ways_shift = min(32 - __clz((part.count - 1) / kLoads), 5), across = kWarp >> ways_shift;
+  const int ways_shift = ways_shift_for(part.count), across = kWarp >> ways_shift;
   const int way = lane_index() >> (5 - ways_shift), fours = part.rows * p.row_fours.value();
 #pragma unroll 1
   for (int first = warp * across; first < fours; first += warps * across) {
@@ -153,8 +154,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, kSmMerges) merge_kernel(const _
 void merge_parts(const Context& context, const Attention& a, const Schedule& s) {
   const int row_fours = s.partials.row_fours, owned = s.pass.balanced ? 2 : 1, owners = s.partials.slots / owned;
   const int fours = std::min(s.partials.slot_rows, s.pass.rows) * row_fours;
-  const int64_t room = context.info().sms * kSmMerges * kWarps / owners;
-  const int64_t owner_warps = clamp<int64_t>(room, 1, ceil_div(fours, kWarp * KNOB("MW", 4)));
+  // Enough for one round with the likely number of parts, but no more than start at once.
+  const int parts = std::max(s.pass.balanced ? s.request_gangs.value() : s.most_splits, kLoads);
+  const int64_t wanted = ceil_div(int64_t{fours} << ways_shift_for(parts), kWarp * parts);
+  const int64_t owner_warps = clamp<int64_t>(context.info().sms * kSmMerges * kWarps / owners, 1, std::max<int64_t>(wanted, kWarps));
   with_16bit_type(a.q.dtype, [&]<class T>() {
     const MergeParams<T> params{.parts = s.parts,
                                 .partials = s.partials,

@@ -17,7 +17,7 @@ namespace wootz {
 
 template <class T>
 struct MmaParams : AttentionParams<T> {
-  int stages, late;
+  int stages;
 };
 
 /// Rows are padded with zeros to kDim and kValueDim.
@@ -81,7 +81,7 @@ class MmaBlock {
 #pragma unroll 1
     for (int stage = 0; steps > 0; --steps) {
       // A merge that started early would crowd on the first SMs to have room, and leave holes in their shared memory.
-      if (is_last && steps <= p.late) pdl::release();
+      if (is_last && steps == 1) pdl::release();
       await_stage();
       if (has_rows) {
         Scores scores = {};
@@ -242,7 +242,6 @@ __global__ void __launch_bounds__(Block::kMostWarps * kWarp, 1)
     mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
   Walk</*kClaims=*/false> walk(p);
   warm_parameters(p);
-  if (!p.late) pdl::release();
   pdl::wait();
   Piece piece;
 #pragma unroll 1
@@ -267,9 +266,9 @@ void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
       const Team team{.rows = rows,
                       .keys = Block::kKeys,
                       .blocks = static_cast<int>(std::max<int64_t>(on_sm, 1) * device.sms),
-                      .overhead = KNOB("OV", 1),
-                      .split_cost = KNOB("SC", 2), .least = pass.balanced ? KNOB("LE", kSlices > 1 ? 2 : 1) : 8, .interleaves = sizeof(Cached) == 1};
-      const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages, KNOB("REL", 1)};
+                      .overhead = 1,
+                      .split_cost = 2, .least = pass.balanced ? (kSlices > 1 ? 2 : 1) : 8, .interleaves = sizeof(Cached) == 1};
+      const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages};
       const Grid grid{.blocks = params.schedule.blocks, .threads = warps * kWarp, .shared_memory = bytes};
       launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
     });

@@ -56,7 +56,7 @@ int64_t balance(Schedule& s, const Attention& a) {
   while (most_keys >> s.unit_shift >= kMaxUnits) ++s.unit_shift;
   for (s.first_stride = 1; s.first_stride * kUnplanned < requests;) s.first_stride *= kUnplanned;
   s.gang_tiles = ceil_div(s.pass.rows, s.team.rows);
-  s.reads_once = (getenv("EF") ? atoi(getenv("EF")) : 1) >= s.gang_tiles;
+  s.reads_once = s.gang_tiles <= s.team.cluster;
   const int64_t gang_blocks = s.gang_tiles * a.kv_heads();
   const int64_t most_pieces = requests * std::max(ceil_div(a.pages().capacity(), s.team.keys * s.team.least), 1);
   const int64_t gangs = clamp<int64_t>(s.team.blocks / gang_blocks, 1, most_pieces);

@@ -40,6 +40,7 @@ struct Team {
   int overhead;  ///< What beginning a request costs, in steps.
   int split_cost;  ///< What a second piece in a share costs, with its merging.
   int least;     ///< The fewest steps that are worth a piece.
+  int cluster = 1;
   bool interleaves;  ///< As for `store_rows`.
 };
 

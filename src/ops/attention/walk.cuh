@@ -12,19 +12,21 @@ namespace wootz {
 class Share {
  public:
   WOOTZ_DEVICE Share(const Schedule& schedule, const Batch& batch)
-      : s(schedule), batch_(batch), gang_(blockIdx.x / s.gang_blocks), member_(blockIdx.x % s.gang_blocks) {}
+      : s(schedule), batch_(batch), gang_(blockIdx.x / s.gang_blocks), member_(blockIdx.x % s.gang_blocks),
+        guess_(min(gang_ / s.request_gangs, batch.count())) {
+    pin(gang_), pin(member_), pin(guess_);  // Before the dependency wait.
+  }
 
   /// Finds the share. Returns its first piece too, if that is where it would be in a batch of equal requests.
   WOOTZ_DEVICE bool begin(Piece& piece) {
-    const int count = batch_.count(), guess = min(gang_ / s.request_gangs, count);
-    const Request guessed = look_at(guess);
-    int longest, total;
-    if (s.sums) {
-      longest = uniform(planned(s.sums[count] + s.team.keys - 1)), total = uniform(planned(s.sums[count - 1]));
-    } else {
-      own_sum_ = units(batch_.decoded_keys(min(lane_index(), count)));
-      longest = __reduce_max_sync(~0U, own_sum_), total = __reduce_add_sync(~0U, own_sum_);
-    }
+    const int count = batch_.count();
+    const int64_t planned_most = s.sums ? s.sums[count] : 0, planned_total = s.sums ? s.sums[count - 1] : 0;
+    const Request own = look_at(s.sums ? guess_ : min(lane_index(), count));
+    own_sum_ = units(batch_.decoded_keys(own.queries.size(), own.length));
+    const int longest = __reduce_max_sync(~0U, s.sums ? planned(planned_most + s.team.keys - 1) : own_sum_);
+    const int all = __reduce_add_sync(~0U, own_sum_), total = s.sums ? uniform(planned(planned_total)) : all;
+    auto of_guess = [&](int value) { return __shfl_sync(~0U, value, guess_); };
+    const Request guessed{{of_guess(own.queries.begin), of_guess(own.queries.end)}, of_guess(own.length)};
     for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.partials.slots, &s.parts[2 * blockIdx.x + i].count, 0);
     size_ = max((total + count * s.team.overhead + s.gangs.value() - 1) / s.gangs, s.team.least);
 
@@ -36,8 +38,8 @@ class Share {
 
     const int start = -(gang_ % s.request_gangs) * each;
     span_ = {start, start + even_units(guessed)};
-    take(piece, guess, guessed, 0);
-    if (!agree((s.gang_requests.value() == 1) & (guess < count) & (span_.end > 0) & takes(guessed, piece))) return false;
+    take(piece, guess_, guessed, 0);
+    if (!agree((s.gang_requests.value() == 1) & (guess_ < count) & (span_.end > 0) & takes(guessed, piece))) return false;
     const bool more = guessed.queries.size() * s.group.value() > s.pass.rows || (is_last_gang() && s.requests > count);
     round_ = 1, request_ = more ? request_ : s.requests;
     return true;
@@ -134,7 +136,8 @@ class Share {
 
   const Schedule& s;
   const Batch& batch_;
-  const int gang_, member_;
+  int gang_, member_;
+  int guess_;  ///< The request, if all were equal.
   int own_sum_ = 0;  ///< Of the lane's request and those before, if there is no plan.
   int size_ = 0;     ///< In units, like the following.
   int pitch_ = 0;    ///< From a request to the next, if they are cut alike.

@@ -8,7 +8,7 @@ namespace wootz {
 inline constexpr int kLatentDim = 512, kRopeDim = 64;
 
 /// Whether `wgmma` gains on `mma.sync`, even if its 64 rows are not all used.
-inline bool has_many_rows(const Attention& a, const Pass& pass) { return pass.rows > (getenv("FEW") ? atoi(getenv("FEW")) : a.fp8() ? 32 : 16); }
+inline bool has_many_rows(const Attention& a, const Pass& pass) { return pass.rows > (a.fp8() ? 32 : 16); }
 
 void sm90a_mla(Context& context, const Attention& a);
 void cuda_mla(Context& context, const Attention& a);

@@ -18,7 +18,7 @@ bool many_rows(const Attention& a) {
 const Table<Attention> kKernels(
     "mla_attention",
     {{"sm90a_mla", feature::wgmma, WOOTZ_IF_SM90A(sm90a_mla), many_rows,
-      "aligned rows of 512 + 64 values, over 32 heads times queries, and no split_len or softcap"},
+      "aligned rows of 512 + 64 values, over 16 heads times queries (32 in FP8), and no split_len or softcap"},
      {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_mla), full_width, "aligned rows of 512 + 64 values"},
      {"cuda_scalar_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention)},
      {"cpu_mla", feature::cpu, cpu_attention}});

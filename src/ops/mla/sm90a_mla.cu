@@ -268,11 +268,13 @@ if (Piece first; warp == 0) {
 template <class T>
 void launch_mla(Context& context, const Attention& a, const Pass& pass) {
   const int sms = static_cast<int>(context.info().sms);
-  const Team team{.rows = kRows, .keys = kKeys, .blocks = sms, .overhead = KNOB("OV", 2), .split_cost = KNOB("SC", 8), .least = KNOB("LE", pass.rows > kRows ? 2 : 1)};
+  // Two tiles of a gang that run side by side read memory once, though its keys may be dropped first.
+  const bool pairs = pass.balanced && ceil_div(pass.rows, kRows) % 2 == 0 && context.info().features & feature::clusters;
+  const Team team{.rows = kRows, .keys = kKeys, .blocks = sms, .overhead = 2, .split_cost = 8, .least = 2, .cluster = pairs ? 2 : 1};
   const FedParams<T> p(a, schedule_of(a, pass, team));
   const Grid grid{.blocks = pass.balanced ? p.schedule.blocks : std::min<int64_t>(p.schedule.blocks, sms),
                   .threads = kThreads,
-                  .shared_memory = kSharedMemory};
+                  .shared_memory = kSharedMemory, .cluster = team.cluster};
   with_cached_type<T>(a.k_cache, [&]<class Cached>() { launch_pass<mla_kernel<T, Cached>>(context, a, grid, p); });
 }
 
