@@ -49,7 +49,10 @@ def test_follows_the_checkpoints_scales(device, tiny, tmp_path, spelling):
     added = {SPELLINGS[spelling].format(side=side): torch.tensor(scales[side]) for side in "kv"} if spelling else {}
     folder = with_tensors(tiny, tmp_path / "model", added)
     dtype = torch.float32 if device.type == "cpu" else torch.float16
-    expected, unrounded = rounded_cache_logits(tiny, scales), wootz.load(folder, device=device, dtype=dtype).logits(TOKENS)
+    expected, unrounded = (
+        rounded_cache_logits(tiny, scales),
+        wootz.load(folder, device=device, dtype=dtype).logits(TOKENS),
+    )
     logits = wootz.load(folder, device=device, dtype=dtype, kv_cache="fp8").logits(TOKENS)
     # The dtype's own rounding flips a few codes, which is far less than the rounding of all of them.
     assert (logits - expected).norm() < (unrounded - expected).norm() / 2
@@ -64,7 +67,12 @@ def test_generates_from_the_command_line(device, tiny, capsys):
 
 @pytest.mark.parametrize(
     ("scale", "message"),
-    [([0.0], "expected positive"), ([torch.nan], "expected positive"), ([1.0] * 3, "expected 1 value or 2"), ([1], "dtype")],
+    [
+        ([0.0], "expected positive"),
+        ([torch.nan], "expected positive"),
+        ([1.0] * 3, "expected 1 value or 2"),
+        ([1], "dtype"),
+    ],
 )
 def test_a_bad_scale_is_named_if_it_is_needed(tiny, tmp_path, scale, message):
     folder = with_tensors(tiny, tmp_path / "model", {"k_scale": torch.tensor(scale)})

@@ -19,7 +19,9 @@ WOOTZ_INLINE int bounded(int value, int most) { return std::min(std::max(value, 
 /// A select would make a GPU wait for the load here, and a branch is slow.
 WOOTZ_INLINE int load_if(bool wanted, const int32_t* from, int otherwise) {
 #ifdef __CUDA_ARCH__
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }" : "+r"(otherwise) : "r"(int{wanted}), "l"(from));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(int{wanted}), "l"(from));
   return otherwise;
 #else
   return wanted ? *from : otherwise;

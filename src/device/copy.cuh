@@ -22,9 +22,9 @@ WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPi
 /// is given only where the machine code has been run.
 template <int kBytes>
 WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Eviction eviction) {
-#define WOOTZ_COPY(kind, hint)                                                                    \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." kind " [%0], [%1], %3, p" hint "; }" \
-               :                                                                                  \
+#define WOOTZ_COPY(kind, hint)                                                                         \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." kind " [%0], [%1], %3, p" hint "; }"  \
+               :                                                                                       \
                : "r"(to), "l"(from), "r"(int{real}), "n"(kBytes), "l"(static_cast<uint64_t>(eviction)) \
                : "memory")
   if constexpr (kBytes < kPieceBytes) {
@@ -54,9 +54,11 @@ WOOTZ_DEVICE void copy_float(SharedAddress to, const float* from) {
 /// 40 cycles.
 template <class T>
 WOOTZ_DEVICE void store_if(bool wanted, T* to, T value) {
-#define WOOTZ_STORE(type, values, ...) \
+#define WOOTZ_STORE(type, values, ...)                                                           \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " values "; }" \
-               : : "r"(int{wanted}), "l"(to), __VA_ARGS__ : "memory")
+               :                                                                                 \
+               : "r"(int{wanted}), "l"(to), __VA_ARGS__                                          \
+               : "memory")
   if constexpr (sizeof(T) == 4) {
     WOOTZ_STORE("b32", "%2", "r"(bit_cast<uint32_t>(value)));
   } else if constexpr (sizeof(T) == 8) {

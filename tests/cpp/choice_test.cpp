@@ -1,7 +1,6 @@
 // The choice of kernels and tiles, for cards that need not be present.
 
 #include "core/table.h"
-#include "ops/attention/plan.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/plan.h"
 #include "support.h"
@@ -111,24 +110,6 @@ TEST(TilePlan, CoversTheProductAndFits) {
   }
   check_plans({.format = WeightFormat::fp8_block, .n = 960, .k = 576, .gated = 1, .block_rows = 64},
               card(90, 132, 227, "sm_90a"));
-}
-
-TEST(AttentionPlan, AWorkspaceServesAllSmallerBatches) {
-  auto decode = [](int64_t requests) {
-    auto shaped = [](std::initializer_list<int64_t> shape) {
-      return Tensor::dense(nullptr, DType::float16, {}, shape);
-    };
-    return AttentionArgs{.q = shaped({requests, 32, 128}),
-                         .k_cache = shaped({9999, 16, 8, 128}),
-                         .page_table = shaped({requests, 512}),
-                         .kv_lens = shaped({requests})};
-  };
-  for (const DeviceInfo& device : all_cards()) {
-    for (int64_t requests = 1; requests <= 200; ++requests) {
-      const int splits = plan_attention(decode(requests), device).splits;
-      EXPECT_LE(splits > 1 ? splits * requests * 32 : 0, most_partial_rows(decode(200), device));
-    }
-  }
 }
 
 }  // namespace

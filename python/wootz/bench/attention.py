@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class Requests:
         self.table = torch.nn.utils.rnn.pad_sequence(list(own), batch_first=True).cuda()
         self.kv_lens = torch.tensor(lengths, dtype=torch.int32, device="cuda")
         starts = None if queries == 1 else torch.arange(0, self.tokens + 1, queries, dtype=torch.int32, device="cuda")
-        self.options = {
+        self.options: dict[str, Any] = {
             "q_starts": starts,
             "max_q_len": queries,
             "plan": wootz.attention_plan(self.kv_lens, q_starts=starts),

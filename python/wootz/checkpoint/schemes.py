@@ -112,14 +112,14 @@ _METHODS = {
 }
 
 
-def _read(folder: Path, interpret: Callable[[dict[str, Any]], T], otherwise: T) -> T:
+def _read(folder: Path, interpret: Callable[[dict[str, Any]], T]) -> T | None:
     if (path := folder / "hf_quant_config.json").exists():
         config: Any = read_json(path)
     else:
         stored = read_json(path := folder / "config.json")
         config = stored.get("quantization_config") or stored.get("compression_config")
     try:
-        return otherwise if config is None else interpret(config)
+        return None if config is None else interpret(config)
     except ValueError as error:
         raise CheckpointError(f"{path}: {error}") from error
     except (AttributeError, KeyError, TypeError, re.error) as error:
@@ -135,7 +135,7 @@ def read_scheme(folder: Path) -> Scheme:
         )
         return _METHODS[method](config.get("quantization", config))
 
-    return _read(folder, interpret, weight_only)
+    return _read(folder, interpret) or weight_only
 
 
 def check_cache_scheme(folder: Path) -> None:
@@ -150,4 +150,4 @@ def check_cache_scheme(folder: Path) -> None:
             _expect("the type of kv_cache_scheme", scheme.get("type", "int"), "float")
             _expect("num_bits of kv_cache_scheme", scheme.get("num_bits", 8), 8)
 
-    _read(folder, check, None)
+    _read(folder, check)

@@ -24,9 +24,7 @@ void attend(const Attention& a, const Batch& batch, int request, int token, int 
   const int kv_head = static_cast<int>(head / a.group()), keys = batch.keys(request);
   const Range visible = batch.visible(keys - (batch.tokens(request).end - token), keys);
   const PageTable pages = a.pages();
-  auto cached = [&](const View<const Cached, 4>& cache, int key) {
-    return pages.row(cache, request, key, kv_head);
-  };
+  auto cached = [&](const View<const Cached, 4>& cache, int key) { return pages.row(cache, request, key, kv_head); };
 
   const Queries<T> queries(a);
   std::vector<float> q(a.dim()), sums(a.value_dim()), scores;

@@ -19,7 +19,7 @@ struct MergeParams {
   View<float> lse;
   Divisor group, owner_warps;
   Divisor row_fours, row_spans[2];  ///< Of 16 fours, and of 32.
-  int owners, owned;  ///< Who has parts, and how many each.
+  int owners, owned;                ///< Who has parts, and how many each.
   int value_dim;
   bool in_order;  ///< Whether a four is neighbours, or two pairs that lie 8 apart.
 };
@@ -43,7 +43,8 @@ class Blend {
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
         for (int j = 0; j < kFours; ++j) {
-          loaded[i][j] = *reinterpret_cast<const float4*>(slots.four(slot(i), row, j ? min(four + 8 * j, slots.row_fours - 1) : four));
+          loaded[i][j] = *reinterpret_cast<const float4*>(
+              slots.four(slot(i), row, j ? min(four + 8 * j, slots.row_fours - 1) : four));
         }
       }
 #pragma unroll
@@ -85,7 +86,8 @@ class Blend {
 #pragma unroll
     for (int i = 0; i < 2 * kFours; ++i) {
       const int own = column + i / 2 * 32 + i % 2 * (p.in_order ? 2 : 8);
-      store_if(wanted & (own < p.value_dim), reinterpret_cast<uint32_t*>(to + own), make_pair<T>(sums_[2 * i] * by, sums_[2 * i + 1] * by));
+      store_if(wanted & (own < p.value_dim), reinterpret_cast<uint32_t*>(to + own),
+               make_pair<T>(sums_[2 * i] * by, sums_[2 * i + 1] * by));
     }
     if (p.lse && wanted && four == 0) p.lse.row(at.head)[at.token] = (largest_ + __log2f(total_)) * kLn2;
   }
@@ -157,7 +159,8 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
   // Enough for one round with the likely number of parts, but no more than start at once.
   const int parts = std::max(s.pass.balanced ? s.request_gangs.value() : s.most_splits, kLoads);
   const int64_t wanted = ceil_div(int64_t{fours} << ways_shift_for(parts), kWarp * parts);
-  const int64_t owner_warps = clamp<int64_t>(context.info().sms * kSmMerges * kWarps / owners, 1, std::max<int64_t>(wanted, kWarps));
+  const int64_t owner_warps =
+      clamp<int64_t>(context.info().sms * kSmMerges * kWarps / owners, 1, std::max<int64_t>(wanted, kWarps));
   with_16bit_type(a.q.dtype, [&]<class T>() {
     const MergeParams<T> params{.parts = s.parts,
                                 .partials = s.partials,
@@ -171,7 +174,8 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
                                 .owned = owned,
                                 .value_dim = static_cast<int>(a.value_dim()),
                                 .in_order = s.team.interleaves};
-    launch<merge_kernel<T>>(context, {.blocks = ceil_div(owners * owner_warps, kWarps), .threads = kWarps * kWarp}, params);
+    launch<merge_kernel<T>>(context, {.blocks = ceil_div(owners * owner_warps, kWarps), .threads = kWarps * kWarp},
+                            params);
   });
 }
 

@@ -37,7 +37,8 @@ __global__ void plan_kernel(const __grid_constant__ Batch batch, int64_t* plan) 
   if (threadIdx.x == 0) plan[batch.count()] = most;
 }
 
-__global__ void count_tiles_kernel(const __grid_constant__ Batch batch, const __grid_constant__ Schedule s, int64_t* sums) {
+__global__ void count_tiles_kernel(const __grid_constant__ Batch batch, const __grid_constant__ Schedule s,
+                                   int64_t* sums) {
   pdl::release_and_wait();
   if (threadIdx.x == 0) *s.claimed = 0;
   add_up(sums, s.requests, [&](int request) {
@@ -75,10 +76,13 @@ __global__ void queue_kernel(const __grid_constant__ Batch batch, const __grid_c
   if (ticket / splits < tiles) {
     take_queued(piece, batch, s, ticket / splits);
     const int origin = s.split_len ? 0 : piece.keys.begin & -s.team.keys, keys = max(piece.keys.end - origin, 1);
-    const int64_t each = s.split_len ? s.split_len : max(ceil_div(keys, splits * s.team.keys), s.team.least) * s.team.keys;
+    const int64_t each =
+        s.split_len ? s.split_len : max(ceil_div(keys, splits * s.team.keys), s.team.least) * s.team.keys;
     piece.index = ticket % splits, piece.count = ceil_div(keys, static_cast<int>(each));
     piece.first_slot = ticket - piece.index;
-    auto cut = [&](int i) { return static_cast<int>(clamp<int64_t>(origin + i * each, piece.keys.begin, piece.keys.end)); };
+    auto cut = [&](int i) {
+      return static_cast<int>(clamp<int64_t>(origin + i * each, piece.keys.begin, piece.keys.end));
+    };
     piece.keys = {cut(piece.index), cut(piece.index + 1)};
   }
   if (ticket < s.blocks) s.queue[ticket] = piece;
@@ -93,7 +97,8 @@ void prepare_pass(const Context& context, const Attention& a, const Schedule& sc
   auto* sums = const_cast<int64_t*>(schedule.sums);  // They lie in the workspace.
   if (schedule.pass.balanced) return launch<plan_kernel>(context, kOneBlock, Batch(a), sums);
   launch<count_tiles_kernel>(context, kOneBlock, Batch(a), schedule, sums);
-  launch<queue_kernel>(context, {.blocks = ceil_div(schedule.blocks, kThreads), .threads = kThreads}, Batch(a), schedule);
+  launch<queue_kernel>(context, {.blocks = ceil_div(schedule.blocks, kThreads), .threads = kThreads}, Batch(a),
+                       schedule);
 }
 
 void cuda_attention_plan(Context& context, const AttentionPlanArgs& args) {

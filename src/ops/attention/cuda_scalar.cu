@@ -5,7 +5,6 @@
 #include "device/reduce.cuh"
 #include "ops/attention/kernels.h"
 
-
 namespace wootz {
 namespace {
 
@@ -67,10 +66,21 @@ __global__ void scalar_attention_kernel(const __grid_constant__ Params<T, Cached
 void cuda_scalar_attention(Context& context, const Attention& a) {
   with_16bit_type(a.q.dtype, [&]<class T>() {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
-      const Params<T, Cached> params{.batch = Batch(a), .pages = a.pages(), .q = Queries<T>(a), .k = a.k_cache, .v = a.v_cache,
-        .k_scale = a.k_scale, .v_scale = a.v_scale, .sinks = Sinks<T>(a), .out = a.out, .lse = a.lse, .heads = Divisor(a.heads()),
-        .group = Divisor(a.group()), .value_dim = static_cast<int>(a.value_dim()), .scale = static_cast<float>(a.scale),
-        .softcap = static_cast<float>(a.softcap)};
+      const Params<T, Cached> params{.batch = Batch(a),
+                                     .pages = a.pages(),
+                                     .q = Queries<T>(a),
+                                     .k = a.k_cache,
+                                     .v = a.v_cache,
+                                     .k_scale = a.k_scale,
+                                     .v_scale = a.v_scale,
+                                     .sinks = Sinks<T>(a),
+                                     .out = a.out,
+                                     .lse = a.lse,
+                                     .heads = Divisor(a.heads()),
+                                     .group = Divisor(a.group()),
+                                     .value_dim = static_cast<int>(a.value_dim()),
+                                     .scale = static_cast<float>(a.scale),
+                                     .softcap = static_cast<float>(a.softcap)};
       launch<scalar_attention_kernel<T, Cached>>(context, {.blocks = a.tokens() * a.heads(), .threads = kWarp}, params);
     });
   });

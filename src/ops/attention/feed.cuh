@@ -23,19 +23,22 @@ class Feed {
 
   /// This lane's key in a step.
   WOOTZ_DEVICE PageTable::Entry look_up(const Piece& piece, int step) const {
-    return piece.look_up(p.pages, piece.first_key<kKeys>() + step * kKeys + warp_ * kWarpKeys + lane_index() % kWarpKeys);
+    return piece.look_up(p.pages,
+                         piece.first_key<kKeys>() + step * kKeys + warp_ * kWarpKeys + lane_index() % kWarpKeys);
   }
 
   template <int kRows, int kDim, class Pipe>
   WOOTZ_DEVICE void put_queries(Pipe& pipe, const Piece& piece) {
     constexpr int kCount = kRows / kFeedWarps;
-    copy_rows<kCount, 2 * kDim, RowTile<kRows>::kPanelBytes>(p.q, p.index_of(p.q, piece, warp_ * kCount + lane_index() % kCount), 0,
+    copy_rows<kCount, 2 * kDim, RowTile<kRows>::kPanelBytes>(
+        p.q, p.index_of(p.q, piece, warp_ * kCount + lane_index() % kCount), 0,
         RowTile<kRows>{claim(pipe)}.copy_target(warp_ * kCount));
     defer(pipe, 0);
   }
 
   template <int kDim, class Pipe>
-  WOOTZ_DEVICE void put_cached(Pipe& pipe, const Rows& cache, const TensorMap& map, int kv_head, PageTable::Entry entry) {
+  WOOTZ_DEVICE void put_cached(Pipe& pipe, const Rows& cache, const TensorMap& map, int kv_head,
+                               PageTable::Entry entry) {
     const Slot slot = p.pages.slot(entry);
     const Eviction eviction = p.schedule.reads_once ? Eviction::first : Eviction::normal;
     const Tile tile{claim(pipe)};
@@ -56,17 +59,18 @@ class Feed {
 
     const uint32_t index = p.index_of(cache, slot, kv_head);
     kFp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile), eviction)
-          : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.copy_target(warp_ * kWarpKeys), eviction);
+         : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.copy_target(warp_ * kWarpKeys),
+                                                             eviction);
     defer(pipe, kFp8 ? kDim / 16 : 0);
   }
 
  private:
-  
-
   /// An FP8 piece waits in one of the two that it will become, so no other thread is in the way. Which of them depends
   /// on the panel, against bank conflicts.
   WOOTZ_DEVICE static bool in_second() { return copied_piece() >= kLinePieces / 2; }
-  WOOTZ_DEVICE SharedAddress narrow_place(Tile tile) const { return tile.copy_target(warp_ * kWarpKeys, 2 * copied_piece() + in_second()); }
+  WOOTZ_DEVICE SharedAddress narrow_place(Tile tile) const {
+    return tile.copy_target(warp_ * kWarpKeys, 2 * copied_piece() + in_second());
+  }
 
   template <class Pipe>
   WOOTZ_DEVICE SharedAddress claim(const Pipe& pipe) {

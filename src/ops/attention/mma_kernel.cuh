@@ -15,26 +15,23 @@
 
 namespace wootz {
 
-template <class T>
-struct MmaParams : AttentionParams<T> {
-  int stages;
-};
-
 /// Rows are padded with zeros to kDim and kValueDim.
 template <class T, class Cached, int kDim, int kValueDim, int kSlices>
 class MmaBlock {
-  /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
-  static constexpr bool kLatent = kSlices > 1;
-
  public:
-  static constexpr int kKeys = kWarp, kMostStages = 3, kMostWarps = kLatent ? 2 * kSlices : 4;
+  /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
+  static constexpr bool kLatent = kSlices > 1, kFp8 = sizeof(Cached) == 1;
+  static constexpr int kKeys = kWarp, kMostWarps = kLatent ? 2 * kSlices : 4;
 
  private:
   using Tile = RowTile<kKeys>;
-  using QueryTile = RowTile<8>;
-  static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kKeyBytes = kDim * sizeof(Cached), kValueBytes = kValueDim * sizeof(Cached);
   static constexpr int kValuesAt = kLatent ? 0 : Tile::bytes(kKeyBytes);
+  static constexpr int kStages = 2, kStageBytes = Tile::bytes(kKeyBytes) + (kLatent ? 0 : Tile::bytes(kValueBytes));
+
+  /// The queries of each 8 rows come before the stages. The slices' scores replace them.
+  using QueryTile = RowTile<8>;
+  static constexpr int kQueryBytes = QueryTile::bytes(2 * kDim);
 
   // A slice's, in sixteens of columns.
   static constexpr int kDepth = kDim / kSlices / 16, kWidth = kValueDim / kSlices / 16;
@@ -45,11 +42,10 @@ class MmaBlock {
   using Sums = float[kWidth * 8];
 
  public:
-  static constexpr int kStageBytes = Tile::bytes(kKeyBytes) + (kLatent ? 0 : Tile::bytes(kValueBytes));
-  /// The queries of each 8 rows, which come before the stages. The slices' scores replace them.
-  static constexpr int kQueryBytes = QueryTile::bytes(2 * kDim);
+  static constexpr int warps(int rows) { return ceil_div(rows, kWarpRows) * kSlices; }
+  static constexpr int shared_memory(int rows) { return rows / 8 * kQueryBytes + kStages * kStageBytes; }
 
-  WOOTZ_DEVICE MmaBlock(const MmaParams<T>& params, const Piece& piece)
+  WOOTZ_DEVICE MmaBlock(const AttentionParams<T>& params, const Piece& piece)
       : p(params),
         piece(piece),
         warp(warp_index()),
@@ -58,7 +54,7 @@ class MmaBlock {
         own_queries{uniform(dynamic_shared_memory()) + warp_row / 8 * kQueryBytes},
         memory(own_queries.address + (p.schedule.team.rows - warp_row) / 8 * kQueryBytes) {}
 
-  /// `describe()` completes the piece.
+  /// `describe()` completes the piece, which may be the block's last.
   template <class Describe>
   WOOTZ_DEVICE void run(Describe describe, bool is_last) {
     // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
@@ -67,7 +63,7 @@ class MmaBlock {
     int steps = uniform(piece.steps<kKeys>());
     if (steps > 0) fetch_queries();
 #pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage) fetch(stage, stage < steps);
+    for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage < steps);
     describe();
     Softmax<T> softmax(p, piece, warp_row);
     Sums sums = {};
@@ -87,13 +83,13 @@ class MmaBlock {
         Scores scores = {};
         multiply_keys(scores, keys_of(stage));
         if constexpr (kLatent) add_slices(scores);
-        softmax.admit(scores, ahead - p.stages * kKeys, [&](RowFactors shrink) { shrink.apply(sums); });
+        softmax.admit(scores, ahead - kStages * kKeys, [&](RowFactors shrink) { shrink.apply(sums); });
         softmax.weigh(scores);
         multiply_values(sums, scores, values_of(stage));
       }
       __syncthreads();
-      fetch(stage, steps > p.stages);
-      stage = stage + 1 < p.stages ? stage + 1 : 0;
+      fetch(stage, steps > kStages);
+      stage = (stage + 1) % kStages;
     }
     store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0));
   }
@@ -103,7 +99,7 @@ class MmaBlock {
   WOOTZ_DEVICE Tile values_of(int stage) const { return {memory + stage * kStageBytes + kValuesAt}; }
 
   WOOTZ_DEVICE void await_stage() const {
-    p.stages == 2 ? await_copies<1>() : await_copies<kMostStages - 1>();
+    await_copies<kStages - 1>();
     __syncthreads();
   }
 
@@ -129,7 +125,8 @@ class MmaBlock {
     const int first = kWarps > 1 ? warp * kCount : 0;
     const SharedAddress to = keys_of(stage).copy_target(first);
     copy_rows<kCount, kKeyBytes, Tile::kPanelBytes, kFp8>(p.k, key, first, to, eviction);
-    if constexpr (!kLatent) copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt, eviction);
+    if constexpr (!kLatent)
+      copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt, eviction);
   }
 
   /// Which sixteen of a key's columns is the slice's i-th. It has those of its values, and a share of the rest.
@@ -149,7 +146,8 @@ class MmaBlock {
       const SharedAddress to = QueryTile{own_queries.address + first / 8 * kQueryBytes}.copy_target(first % 8);
       copy_rows<kCount, 2 * kFirst, QueryTile::kPanelBytes>(p.q, p.index_of(p.q, piece, row), 0, to);
       if constexpr (kLatent) {
-        copy_rows<kCount, 2 * (kDim - kFirst), QueryTile::kPanelBytes>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, to + QueryTile::bytes(2 * kFirst));
+        copy_rows<kCount, 2 * (kDim - kFirst), QueryTile::kPanelBytes>(p.q_rope, p.index_of(p.q_rope, piece, row), 0,
+                                                                       to + QueryTile::bytes(2 * kFirst));
       }
     }
   }
@@ -157,7 +155,8 @@ class MmaBlock {
   /// A lane gets four neighbouring values of an FP8 key, so it takes the same of the query.
   WOOTZ_DEVICE uint4 load_query(int i) const {
     const int lane = lane_index();
-    if constexpr (!kFp8) return load_matrices(own_queries.at(lane % 8, 2 * sixteen(i) + lane / 16) + lane / 8 % 2 * to_lower_queries());
+    if constexpr (!kFp8)
+      return load_matrices(own_queries.at(lane % 8, 2 * sixteen(i) + lane / 16) + lane / 8 % 2 * to_lower_queries());
     const SharedAddress at = own_queries.at(lane / 4, 2 * sixteen(i) + lane / 2 % 2) + lane % 2 * 8;
     const uint2 upper = shared<uint2>(at), lower = shared<uint2>(at + to_lower_queries());
     return {upper.x, lower.x, upper.y, lower.y};
@@ -227,19 +226,19 @@ class MmaBlock {
     }
   }
 
-  const MmaParams<T>& p;
+  const AttentionParams<T>& p;
   const Piece& piece;
   const int warp, slice, warp_row;
   const QueryTile own_queries;
   const SharedAddress memory;  ///< Of the stages.
   uint4 queries[kHoldsQueries ? kDepth : 1];
-  int ahead;  ///< The first key that has not been requested.
+  int ahead;               ///< The first key that has not been requested.
   PageTable::Entry entry;  ///< Of this lane's key in that step.
 };
 
 template <class T, class Block>
-__global__ void __launch_bounds__(Block::kMostWarps * kWarp, 1)
-    mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
+__global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
+    mma_attention_kernel(const __grid_constant__ AttentionParams<T> p) {
   Walk</*kClaims=*/false> walk(p);
   warm_parameters(p);
   pdl::wait();
@@ -250,27 +249,35 @@ __global__ void __launch_bounds__(Block::kMostWarps * kWarp, 1)
   }
 }
 
+template <class T, class Block>
+void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
+  const DeviceInfo& device = context.info();
+  int rows = pass.balanced ? 8 : kLeastRows;
+  while (rows < pass.rows && Block::warps(2 * rows) <= Block::kMostWarps &&
+         Block::shared_memory(2 * rows) <= device.shared_memory) {
+    rows *= 2;
+  }
+  // CUDA keeps 1 KiB for each block, those of the merge too.
+  const int64_t fitting = (device.shared_memory - 7 * 1024) / (Block::shared_memory(rows) + 1024);
+  const Team team{.rows = rows,
+                  .keys = Block::kKeys,
+                  .blocks = static_cast<int>(clamp<int64_t>(fitting, 1, kSmBlocks / Block::warps(rows)) * device.sms),
+                  .overhead = 1,
+                  .split_cost = 2,
+                  .least = pass.balanced ? 1 + Block::kLatent : 8,
+                  .interleaves = Block::kFp8};
+  const AttentionParams<T> params(a, schedule_of(a, pass, team));
+  const Grid grid{.blocks = params.schedule.blocks,
+                  .threads = Block::warps(rows) * kWarp,
+                  .shared_memory = Block::shared_memory(rows)};
+  launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
+}
+
 template <int kDim, int kValueDim, int kSlices = 1>
 void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
   with_16bit_type(a.q.dtype, [&]<class T>() {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
-      using Block = MmaBlock<T, Cached, kDim, kValueDim, kSlices>;
-      const DeviceInfo& device = context.info();
-      const int stages = KNOB("ST", 2);
-      auto bytes_for = [&](int rows) { return rows / 8 * Block::kQueryBytes + stages * Block::kStageBytes; };
-      int rows = pass.balanced ? 8 : kLeastRows;
-      while (rows < pass.rows && rows < Block::kMostWarps / kSlices * kWarpRows && bytes_for(2 * rows) <= device.shared_memory) rows *= 2;
-      const int warps = ceil_div(rows, kWarpRows) * kSlices, bytes = bytes_for(rows);
-      // CUDA keeps 1 KiB for each block, those of the merge too.
-      const int64_t on_sm = std::min<int64_t>((device.shared_memory - 7 * 1024) / (bytes + 1024), KNOB("W", kSmBlocks) / warps);
-      const Team team{.rows = rows,
-                      .keys = Block::kKeys,
-                      .blocks = static_cast<int>(std::max<int64_t>(on_sm, 1) * device.sms),
-                      .overhead = 1,
-                      .split_cost = 2, .least = pass.balanced ? (kSlices > 1 ? 2 : 1) : 8, .interleaves = sizeof(Cached) == 1};
-      const MmaParams<T> params{{a, schedule_of(a, pass, team)}, stages};
-      const Grid grid{.blocks = params.schedule.blocks, .threads = warps * kWarp, .shared_memory = bytes};
-      launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
+      launch_mma_blocks<T, MmaBlock<T, Cached, kDim, kValueDim, kSlices>>(context, a, pass);
     });
   });
 }

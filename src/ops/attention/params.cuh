@@ -10,7 +10,6 @@
 
 namespace wootz {
 
-inline int KNOB(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 inline constexpr float kLog2E = std::numbers::log2e_v<float>, kLn2 = std::numbers::ln2_v<float>;
 
 /// What does not depend on the dtype.
@@ -64,7 +63,7 @@ struct AttentionParams : PassParams {
         softcap(static_cast<float>(a.softcap * std::numbers::log2e)) {}
 };
 
-/// Writes the running sums, and readies a queue.
+/// Writes the running sums, and any queue.
 void prepare_pass(const Context& context, const Attention& a, const Schedule& schedule);
 
 /// Finishes the tiles that were split.

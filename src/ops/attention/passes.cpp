@@ -70,7 +70,7 @@ int64_t balance(Schedule& s, const Attention& a) {
 int64_t queue(Schedule& s, const Attention& a) {
   constexpr int64_t kL2Bytes = int64_t{16} << 20;
   s.l2_keys = static_cast<int>(kL2Bytes / ((a.dim() + a.value_dim()) * size_of(a.k_cache.dtype)));
-  
+
   const int64_t tiles = most_tiles(a, s.team.rows);
   s.most_tiles = position_count(tiles);
   if (a.split_len) {
@@ -112,11 +112,13 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
              .kv_heads = Divisor(a.kv_heads())};
   const int64_t slots = pass.balanced ? balance(s, a) : queue(s, a);
   if (s.blocks > kMaxPositions || slots * team.rows * round_up(a.value_dim(), 16) >> 34) {
-    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, which is too many: raise split_len");
+    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks,
+         " pieces, which is too many: raise split_len");
   }
   s.partials.slots = static_cast<int>(slots);
   s.partials.slot_rows = static_cast<int>(std::min<int64_t>(team.rows, most_rows(a)));
-  lay_out(s, a, a.workspace.data, pass.balanced ? 0 : s.blocks, slots, slots * s.partials.slot_rows);
+  s.workspace_bytes =
+      lay_out(s, a, a.workspace.data, pass.balanced ? 0 : s.blocks, slots, slots * s.partials.slot_rows);
   if (pass.balanced && s.first_stride == 1) {
     s.sums = nullptr;
   } else if (pass.balanced && a.plan) {

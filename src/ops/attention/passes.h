@@ -1,4 +1,4 @@
-// What the host decides about dividing an attention among blocks. It knows shapes only; walk.cuh has the lengths.
+// What the host decides about dividing an attention among blocks. It knows shapes only; the lengths are on the device.
 #pragma once
 
 #include <vector>
@@ -34,12 +34,12 @@ std::vector<Pass> passes_of(const Attention& a);
 
 /// What a kernel's blocks are like.
 struct Team {
-  int rows;      ///< Of a tile.
-  int keys;      ///< Of a step: a power of two.
-  int blocks;  ///< That the card holds at once.
-  int overhead;  ///< What beginning a request costs, in steps.
+  int rows;        ///< Of a tile.
+  int keys;        ///< Of a step: a power of two.
+  int blocks;      ///< That the card holds at once.
+  int overhead;    ///< What beginning a request costs, in steps.
   int split_cost;  ///< What a second piece in a share costs, with its merging.
-  int least;     ///< The fewest steps that are worth a piece.
+  int least;       ///< The fewest steps that are worth a piece.
   int cluster = 1;
   bool interleaves;  ///< As for `store_rows`.
 };
@@ -73,7 +73,7 @@ struct Schedule {
   // If balanced.
   Divisor gangs, gang_blocks;
   int gang_tiles;
-  bool reads_once;  ///< Whether L2 may drop keys first.
+  bool reads_once;   ///< Whether L2 may drop keys first.
   int unit_shift;    ///< Shares are measured in units of 2^so many keys: steps, unless that would overflow.
   int first_stride;  ///< Of a search among the sums, which goes 32 ways at a time.
   // If requests are cut alike, each has so many gangs, or each gang so many requests.
@@ -88,6 +88,8 @@ struct Schedule {
   Partials partials;
   /// One for each slot: if balanced, two for each block. Those with a count under 2 are unused.
   Part* parts;
+
+  int64_t workspace_bytes;
 };
 
 Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team);

@@ -26,8 +26,8 @@ struct Head {
 };
 
 struct Piece : Part {
-  int shift;   ///< From a token to its position.
-  Range keys;  ///< To be read.
+  int shift;       ///< From a token to its position.
+  Range keys;      ///< To be read.
   Range unmasked;  ///< Keys that all the rows see.
   float k_scale, v_scale;
 

@@ -23,7 +23,8 @@ struct PipeMemory {
 /// A warp's end of a ring, whose shape is fixed so that no address needs arithmetic between two products.
 template <int kNumber, int kOffset, int kStageCount, int kStageBytes>
 class Pipe {
-  static_assert(2 * kStageCount * Barrier::kBytes <= kPipeBarrierBytes && (kNumber + 1) * kPipeBarrierBytes <= kPiecesAt);
+  static_assert(2 * kStageCount * Barrier::kBytes <= kPipeBarrierBytes &&
+                (kNumber + 1) * kPipeBarrierBytes <= kPiecesAt);
 
  public:
   static constexpr int kStages = kStageCount, kEnd = kOffset + kStages * kStageBytes;
@@ -41,7 +42,6 @@ class Pipe {
 
   WOOTZ_DEVICE SharedAddress stage() const { return memory_.base + kOffset + at_.slot * kStageBytes; }
   WOOTZ_DEVICE Barrier filled() const { return barrier(at_.slot); }
-  
 
   WOOTZ_DEVICE void advance() {
     const bool last = at_.slot == kStages - 1;
@@ -59,7 +59,9 @@ class Pipe {
   WOOTZ_DEVICE void hand_back() { arrive_as_warp(drained(), memory_.all_lanes), advance(); }
 
  private:
-  WOOTZ_DEVICE Barrier barrier(int i) const { return {memory_.base + kNumber * kPipeBarrierBytes + i * Barrier::kBytes}; }
+  WOOTZ_DEVICE Barrier barrier(int i) const {
+    return {memory_.base + kNumber * kPipeBarrierBytes + i * Barrier::kBytes};
+  }
   WOOTZ_DEVICE Barrier drained() const { return barrier(kStages + at_.slot); }
 
   const PipeMemory memory_;

@@ -46,7 +46,9 @@ class Batch : public Requests {
       : Batch(args.kv_lens, args.q_starts, args.q_starts ? kMaxPositions : args.kv_lens.shape[0], kMaxPositions,
               args.window, 1) {}
 
-  WOOTZ_INLINE int keys(int request) const { return bounded(load_if(request < count(), kv_lens_ + request, 0), capacity_); }
+  WOOTZ_INLINE int keys(int request) const {
+    return bounded(load_if(request < count(), kv_lens_ + request, 0), capacity_);
+  }
 
   /// The keys that the query at `position` of a request with so many `keys` sees.
   WOOTZ_INLINE Range visible(int position, int keys) const {

@@ -18,7 +18,7 @@ struct alignas(8) RowFactors {
 
   template <int kCount>
   WOOTZ_DEVICE void apply(float (&sums)[kCount]) const {
-    if ( __all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
+    if (__all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] *= of[i / 2 % 2];
   }
@@ -43,7 +43,8 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
     if (split) {
       auto* to = reinterpret_cast<float4*>(p.schedule.partials.four(part.slot(), row, first_column / 4 + lane % 4));
 #pragma unroll
-      for (int column = 0; column < 2 * kCount; column += 16) store_if(column < columns, to + column / 4, four_at(column));
+      for (int column = 0; column < 2 * kCount; column += 16)
+        store_if(column < columns, to + column / 4, four_at(column));
       continue;
     }
 

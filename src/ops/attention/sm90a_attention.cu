@@ -26,7 +26,8 @@ class Prefill {
       : p(params), memory(memory), queries(memory), keys(memory), values(memory) {}
 
   WOOTZ_DEVICE void init() const {
-    queries.init(kFeedWarps, kConsumerWarps), keys.init(kFeedWarps, kConsumerWarps), values.init(kFeedWarps, kConsumerWarps);
+    queries.init(kFeedWarps, kConsumerWarps), keys.init(kFeedWarps, kConsumerWarps),
+        values.init(kFeedWarps, kConsumerWarps);
   }
 
   template <class Cached>
@@ -58,7 +59,8 @@ class Prefill {
     for_each_piece(Pieces(memory), [&](const Piece& piece) {
       Softmax<T> softmax(p, piece, warp * kWarpRows);
       Sums sums = {};
-      if (const int steps = uniform(piece.steps<kKeys>())) attend(sums, softmax, uniform(piece.first_key<kKeys>()), steps);
+      if (const int steps = uniform(piece.steps<kKeys>()))
+        attend(sums, softmax, uniform(piece.first_key<kKeys>()), steps);
       store_rows(p, piece, warp * kWarpRows, 0, sums, softmax.finish());
     });
     if (group == 0) await_turn();
@@ -179,7 +181,8 @@ void sm90a_attention(Context& context, const Attention& a) {
   for (const Pass& pass : passes_of(a)) {
     if (pass.balanced) return cuda_attention_pass(context, a, pass);
     with_16bit_type(a.q.dtype, [&]<class T>() {
-      with_padded_dims(a, [&]<int kDim, int kValueDim>() { launch_prefill<T, Prefill<T, kDim, kValueDim>>(context, a, pass); });
+      with_padded_dims(
+          a, [&]<int kDim, int kValueDim>() { launch_prefill<T, Prefill<T, kDim, kValueDim>>(context, a, pass); });
     });
   }
 }

@@ -11,11 +11,7 @@ template <class T, bool kMayCap = true>
 class Softmax {
  public:
   WOOTZ_DEVICE Softmax(const AttentionParams<T>& params, const Piece& piece, int warp_row)
-      : p(params),
-        piece_(piece),
-        warp_row_(warp_row),
-        unmasked_(piece.unmasked),
-        scale_(p.scale * piece.k_scale) {}
+      : p(params), piece_(piece), warp_row_(warp_row), unmasked_(piece.unmasked), scale_(p.scale * piece.k_scale) {}
 
   /// Takes in a step's scores. If the sums so far must be multiplied by something, calls `shrink(factors)`.
   template <int kCount, class Shrink>
@@ -50,7 +46,9 @@ class Softmax {
   /// Writes the log-sum-exp, if this warp `reports` it. Returns what makes results of the sums.
   WOOTZ_DEVICE RowFactors finish(bool reports = true) {
     RowFactors factors = {1, 1};
-    auto head_of = [&](int half) { return Head(piece_, p.schedule.group, min(lane_row(warp_row_, half), piece_.rows - 1)); };
+    auto head_of = [&](int half) {
+      return Head(piece_, p.schedule.group, min(lane_row(warp_row_, half), piece_.rows - 1));
+    };
     for (float& total : totals_) total = warp_reduce<4>(total, Sum{});
     if (p.sinks && uniform(piece_.index) == 0) [[unlikely]] {
 #pragma unroll
@@ -65,7 +63,8 @@ class Softmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float log_sum = (reference_[half] + __log2f(totals_[half])) * unit;
-        store_if(reports & (lane_row(warp_row_, half) < piece_.rows) & (lane_index() % 4 == 0), place_of(half), log_sum);
+        store_if(reports & (lane_row(warp_row_, half) < piece_.rows) & (lane_index() % 4 == 0), place_of(half),
+                 log_sum);
       }
     };
     if (uniform(piece_.count) > 1) {
@@ -129,8 +128,8 @@ class Softmax {
   const AttentionParams<T>& p;
   const Piece& piece_;
   const int warp_row_;
-  const Range unmasked_;  
-  const float scale_;     ///< To base 2, like all that follows.
+  const Range unmasked_;
+  const float scale_;                            ///< To base 2, like all that follows.
   float reference_[2] = {-INFINITY, -INFINITY};  ///< The score whose weight is 1.
   float totals_[2] = {};
 };

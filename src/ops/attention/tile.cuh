@@ -44,7 +44,8 @@ WOOTZ_DEVICE SharedAddress rows_below(SharedAddress piece, int rows) {
 /// A warp starts to copy kCount rows, padded with zeros to kBytes. Lanes from `first_lane` on have their indices, and
 /// kNone gives zeros, so unused slots are never read. A lane's first piece goes `to`, and its next kApart further.
 template <int kCount, int kBytes, int kApart, bool kMayBeHalves = false>
-WOOTZ_DEVICE void copy_rows(const Rows& rows, uint32_t own_index, int first_lane, SharedAddress to, Eviction eviction = Eviction::normal) {
+WOOTZ_DEVICE void copy_rows(const Rows& rows, uint32_t own_index, int first_lane, SharedAddress to,
+                            Eviction eviction = Eviction::normal) {
   const int own = copied_piece() * kPieceBytes;
   auto index_of = [&](int row) { return __shfl_sync(~0U, own_index, first_lane + row + copied_row()); };
   auto copy_row = [&]<int kSize>(int row, uint32_t index) {

@@ -27,7 +27,7 @@ constexpr int kHeldDim = kLatentDim - 16;
 /// has what they must first multiply their sums by.
 using Factors = Pipe<1, Pieces::kEnd, 2, kRows * sizeof(float)>;
 
-/// A piece's queries pass through here too, before its keys.
+/// A piece's queries pass through a stage too, before its keys. The weigher fills that itself.
 using Tiles = Factors::Next<3, Tile::bytes(2 * kDim)>;
 
 constexpr int kQueryRopeAt = Tiles::kEnd, kQueryRestAt = kQueryRopeAt + Tile::kPanelBytes;
@@ -99,8 +99,10 @@ class Weigher {
   WOOTZ_DEVICE void load_queries(const Piece& piece) {
     const int lane = lane_index(), first = warp * kWarpRows, row = first + lane % kWarpRows;
     const Tile tile{tiles.claim()}, rope{memory.base + kQueryRopeAt};
-    copy_rows<kWarpRows, 2 * kLatentDim, Tile::kPanelBytes>(p.q, p.index_of(p.q, piece, row), 0, tile.copy_target(first));
-    copy_rows<kWarpRows, 2 * kRopeDim, Tile::kPanelBytes>(p.q_rope, p.index_of(p.q_rope, piece, row), 0, rope.copy_target(first));
+    copy_rows<kWarpRows, 2 * kLatentDim, Tile::kPanelBytes>(p.q, p.index_of(p.q, piece, row), 0,
+                                                            tile.copy_target(first));
+    copy_rows<kWarpRows, 2 * kRopeDim, Tile::kPanelBytes>(p.q_rope, p.index_of(p.q_rope, piece, row), 0,
+                                                          rope.copy_target(first));
     finish_copies();
     __syncwarp();
     const int rest = warp * kWarp + lane % 16 / 8 * 16 + lane / 16 * 8 + lane % 8;
@@ -174,9 +176,9 @@ class Refiller {
   Feed<T, Cached, kKeys> feed;
   Pieces pieces;
   Tiles tiles;
-  int held = 0;            ///< The stages filled and not yet read.
+  int held = 0;             ///< The stages filled and not yet read.
   int next = 0, count = 0;  ///< Of the piece's tiles.
-  PageTable::Entry entry;  ///< In the next.
+  PageTable::Entry entry;   ///< In the next.
 };
 
 template <class T, int kHalf>
@@ -208,7 +210,8 @@ class Summer {
   using Sums = float[kHalfDim / 2];
 
   WOOTZ_DEVICE static void add_values(Sums& sums, Tile tile) {
-    const wgmma::Operand weights(tile.address + kRopeAt), v(tile.address + kHalf * Tile::bytes(2 * kHalfDim), Tile::kPanelBytes);
+    const wgmma::Operand weights(tile.address + kRopeAt),
+        v(tile.address + kHalf * Tile::bytes(2 * kHalfDim), Tile::kPanelBytes);
     wgmma::hold(sums);
     wgmma::begin();
 #pragma unroll
@@ -230,7 +233,8 @@ template <class T, class Cached>
 __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant__ FedParams<T> p) {
   const int group = warp_index() / wgmma::kWarps, warp = warp_index() % wgmma::kWarps;
   const PipeMemory memory = begin_piped(p, [](PipeMemory memory) {
-    Tiles(memory).init(kFeedWarps, kHalves * wgmma::kWarps), Factors(memory).init(wgmma::kWarps, kHalves * wgmma::kWarps);
+    Tiles(memory).init(kFeedWarps, kHalves * wgmma::kWarps),
+        Factors(memory).init(wgmma::kWarps, kHalves * wgmma::kWarps);
   });
   Pieces pieces(memory);
   if (group == 0) {
@@ -239,7 +243,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
     Walk</*kClaims=*/true> walk(p);
     Pieces announced(memory);
     Summer<T, 0> summer(p, memory, warp);
-if (Piece first; warp == 0) {
+    if (Piece first; warp == 0) {
       const bool found = walk.begin(first);
       announce(walk, announced, first, found);
     }
@@ -255,9 +259,8 @@ if (Piece first; warp == 0) {
     wgmma::shrink_to<160>();
     Refiller<T, Cached> refiller(p, memory, warp);
     Summer<T, 1> summer(p, memory, warp);
-    for_each_piece(pieces, [&](const Piece& piece) {
-      summer.sum(piece, [&](bool drained) { refiller.top_up(drained); });
-    });
+    for_each_piece(pieces,
+                   [&](const Piece& piece) { summer.sum(piece, [&](bool drained) { refiller.top_up(drained); }); });
   } else {
     wgmma::grow_to<184>();
     Weigher<T> weigher(p, memory, warp);
@@ -269,12 +272,20 @@ template <class T>
 void launch_mla(Context& context, const Attention& a, const Pass& pass) {
   const int sms = static_cast<int>(context.info().sms);
   // Two tiles of a gang that run side by side read memory once, though its keys may be dropped first.
-  const bool pairs = pass.balanced && ceil_div(pass.rows, kRows) % 2 == 0 && context.info().features & feature::clusters;
-  const Team team{.rows = kRows, .keys = kKeys, .blocks = sms, .overhead = 2, .split_cost = 8, .least = 2, .cluster = pairs ? 2 : 1};
+  const bool pairs =
+      pass.balanced && ceil_div(pass.rows, kRows) % 2 == 0 && context.info().features & feature::clusters;
+  const Team team{.rows = kRows,
+                  .keys = kKeys,
+                  .blocks = sms,
+                  .overhead = 2,
+                  .split_cost = 8,
+                  .least = 2,
+                  .cluster = pairs ? 2 : 1};
   const FedParams<T> p(a, schedule_of(a, pass, team));
   const Grid grid{.blocks = pass.balanced ? p.schedule.blocks : std::min<int64_t>(p.schedule.blocks, sms),
                   .threads = kThreads,
-                  .shared_memory = kSharedMemory, .cluster = team.cluster};
+                  .shared_memory = kSharedMemory,
+                  .cluster = team.cluster};
   with_cached_type<T>(a.k_cache, [&]<class Cached>() { launch_pass<mla_kernel<T, Cached>>(context, a, grid, p); });
 }
 
@@ -284,7 +295,7 @@ void sm90a_mla(Context& context, const Attention& a) {
   const bool fits = kSharedMemory <= context.info().shared_memory;
   with_16bit_type(a.q.dtype, [&]<class T>() {
     for (const Pass& pass : passes_of(a)) {
-      fits && has_many_rows(a, pass) ? launch_mla<T>(context, a, pass) : cuda_mla_pass(context, a, pass);
+      fits&& has_many_rows(a, pass) ? launch_mla<T>(context, a, pass) : cuda_mla_pass(context, a, pass);
     }
   });
 }
