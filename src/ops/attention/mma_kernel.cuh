@@ -7,7 +7,6 @@
 
 #include <array>
 
-#include "device/barrier.cuh"
 #include "device/pdl.cuh"
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/tile.cuh"
@@ -67,7 +66,7 @@ class MmaBlock {
     describe();
     Softmax<T> softmax(p, piece, warp_row);
     Sums sums = {};
-    const bool has_rows = warp_row < uniform(piece.rows);
+    const bool works = kLatent || warp_row < uniform(piece.rows);  // Slices meet at a barrier of all warps.
     if (kHoldsQueries && steps > 0) {
       await_stage();
 #pragma unroll
@@ -76,10 +75,9 @@ class MmaBlock {
 
 #pragma unroll 1
     for (int stage = 0; steps > 0; --steps) {
-      // A merge that started early would crowd on the first SMs to have room, and leave holes in their shared memory.
       if (is_last && steps == 1) pdl::release();
       await_stage();
-      if (has_rows) {
+      if (works) {
         Scores scores = {};
         multiply_keys(scores, keys_of(stage));
         if constexpr (kLatent) add_slices(scores);
@@ -191,7 +189,7 @@ class MmaBlock {
     for (int i = 0; i < kKeys / 2; i += 4) {
       store_four(place(slice, i), {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
     }
-    warp_row ? sync_some<2>(kSlices * kWarp) : sync_some<1>(kSlices * kWarp);
+    __syncthreads();
 #pragma unroll
     for (int other = 0; other < kSlices; ++other) {
 #pragma unroll
@@ -241,6 +239,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
     mma_attention_kernel(const __grid_constant__ AttentionParams<T> p) {
   Walk</*kClaims=*/false> walk(p);
   warm_parameters(p);
+  if (p.schedule.releases_early) pdl::release();
   pdl::wait();
   Piece piece;
 #pragma unroll 1

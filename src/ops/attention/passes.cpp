@@ -117,6 +117,8 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
   }
   s.partials.slots = static_cast<int>(slots);
   s.partials.slot_rows = static_cast<int>(std::min<int64_t>(team.rows, most_rows(a)));
+  constexpr int64_t kLightMerge = 1 << 18;  // Values.
+  s.releases_early = 2 * s.blocks <= team.blocks && s.blocks * s.partials.slot_rows * a.value_dim() <= kLightMerge;
   s.workspace_bytes =
       lay_out(s, a, a.workspace.data, pass.balanced ? 0 : s.blocks, slots, slots * s.partials.slot_rows);
   if (pass.balanced && s.first_stride == 1) {

@@ -67,6 +67,10 @@ struct Schedule {
   Divisor group, kv_heads;
   int64_t blocks;  ///< Enough for each to take one share, or one piece from the queue.
 
+  /// Whether later kernels start with this one, and load their weights meanwhile. An early merge crowds on a few SMs
+  /// and leaves holes in their shared memory, so there must be room, and little to merge.
+  bool releases_early;
+
   /// A plan if balanced, or else running sums of the requests' tiles. If null, a warp can add them up itself.
   const int64_t* sums;
 
