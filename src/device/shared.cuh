@@ -33,9 +33,7 @@ WOOTZ_DEVICE void store_four(SharedAddress to, float4 v) {
 
 /// The byte offset of a 16-byte piece of a row, in the copy engine's 128-byte swizzle. The same piece of 8 rows then
 /// falls on 8 different banks.
-WOOTZ_DEVICE int swizzled(int row, int piece, int row_bytes = 128) {
-  return row * row_bytes + (piece ^ (row & 7)) * kPieceBytes;
-}
+WOOTZ_DEVICE int swizzled(int row, int piece) { return row * 128 + (piece ^ (row & 7)) * kPieceBytes; }
 
 /// Tells the compiler that all lanes agree on a value, and keeps it from working that out anew at each use.
 template <class T>

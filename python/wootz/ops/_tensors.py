@@ -17,6 +17,15 @@ def dense(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.dim() == 0 or x.stride(-1) == 1 else x.contiguous()
 
 
+@overload
+def copy_back(x: Tensor, written: Tensor) -> Tensor: ...
+@overload
+def copy_back(x: Tensor | None, written: Tensor | None) -> Tensor | None: ...
+def copy_back(x: Tensor | None, written: Tensor | None) -> Tensor | None:
+    """`x`, holding what a kernel wrote to `dense(x)`."""
+    return x if x is None or written is None or written is x else x.copy_(written)
+
+
 def flat(scale: Tensor | None) -> Tensor | None:
     return scale[None] if scale is not None and scale.dim() == 0 else dense(scale)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_dims, flat, result, stored
+from wootz.ops._tensors import copy_back, dense, expect_dims, flat, result, stored
 
 UNPLANNED_REQUESTS = 32  # Kernels measure so many themselves.
 
@@ -24,10 +24,9 @@ class _Results:
         self.written = dense(self.out), q.new_empty((heads, tokens), dtype=torch.float32) if with_lse else None
 
     def finish(self) -> Any:
-        out, lse = self.written
-        if out is not self.out:
-            self.out.copy_(out)
-        return self.out if lse is None else (self.out, lse)
+        written, lse = self.written
+        out = copy_back(self.out, written)
+        return out if lse is None else (out, lse)
 
 
 def attention(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, flat, result, stored
+from wootz.ops._tensors import copy_back, dense, flat, result, stored
 
 
 def write_cache(
@@ -52,4 +52,4 @@ def gather_cache(
     written = dense(out)
     rows, pages = (written, cache) if cache.dim() == 4 else (written.unsqueeze(1), cache.unsqueeze(2))
     call(native.gather_cache, rows, stored(pages), dense(page_table), dense(starts), dense(offsets), flat(scale))
-    return out if written is out else out.copy_(written)
+    return copy_back(out, written)

@@ -1,13 +1,7 @@
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, flat, stored
-
-
-def _write_back(*pairs: tuple[Tensor | None, Tensor | None]) -> None:
-    for given, rotated in pairs:
-        if given is not None and rotated is not None and rotated is not given:
-            given.copy_(rotated)
+from wootz.ops._tensors import copy_back, dense, flat, stored
 
 
 def rope(
@@ -46,7 +40,8 @@ def rope(
         dense(positions), dense_q, dense_k, dense(cos_sin), interleaved, dense(v), stored(k_cache), stored(v_cache),
         dense(slots), dense(q_weight), dense(k_weight), eps, flat(k_scale), flat(v_scale),
     )  # fmt: skip
-    _write_back((q, dense_q), (k, dense_k))
+    copy_back(q, dense_q)
+    copy_back(k, dense_k)
 
 
 def mla_rope(
@@ -78,4 +73,5 @@ def mla_rope(
         dense(positions), dense_q, dense(latent), dense_k, dense(cos_sin), interleaved, stored(cache), dense(slots),
         dense(weight), eps, flat(cache_scale),
     )  # fmt: skip
-    _write_back((q_rope, dense_q), (k_rope, dense_k))
+    copy_back(q_rope, dense_q)
+    copy_back(k_rope, dense_k)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, result
+from wootz.ops._tensors import copy_back, dense, result
 
 
 def _per_row(setting: float | Tensor) -> tuple[float, Tensor | None]:
@@ -36,4 +36,4 @@ def sample(
         written := dense(out), dense(logits),
         *_per_row(temperature), *_per_row(top_k), *_per_row(top_p), *_per_row(seeds), *_per_row(offsets),
     )  # fmt: skip
-    return out if written is out else out.copy_(written)
+    return copy_back(out, written)

@@ -295,7 +295,11 @@ void sm90a_mla(Context& context, const Attention& a) {
   const bool fits = kSharedMemory <= context.info().shared_memory;
   with_16bit_type(a.q.dtype, [&]<class T>() {
     for (const Pass& pass : passes_of(a)) {
-      fits&& has_many_rows(a, pass) ? launch_mla<T>(context, a, pass) : cuda_mla_pass(context, a, pass);
+      if (fits && has_many_rows(a, pass)) {
+        launch_mla<T>(context, a, pass);
+      } else {
+        cuda_mla_pass(context, a, pass);
+      }
     }
   });
 }
