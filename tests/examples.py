@@ -91,6 +91,28 @@ def linear(format, tokens):
     return call, tensors | {"x": x, "scales": scales.T.contiguous()}
 
 
+def linear_per_head(format):
+    tensors = {"x": randn(5, 3, 256), "bias": randn(3, 96), "residual": randn(5, 3, 96), "out": randn(5, 3, 96)}
+    if format == "plain":
+        return wootz.linear, tensors | {"w": randn(3, 96, 256)}
+    return partial(wootz.linear, w=wootz.pack(randn(3, 96, 256), format)), tensors
+
+
+def route():
+    def call(weights, ids, **others):
+        wootz.route(top_k=3, scoring="sigmoid", groups=4, top_groups=2, out=(weights, ids), **others)
+
+    tensors = {"logits": randn(3, 64), "bias": torch.randn(64), "padding": torch.tensor([0, 1, 0], dtype=torch.uint8)}
+    return call, tensors | {"weights": torch.ones(3, 3), "ids": torch.ones(3, 3, dtype=torch.int32)}
+
+
+def moe(format, tokens):
+    experts = wootz.pack_experts(randn(4, 256, 256, scale=0.04), randn(4, 256, 128, scale=0.04), format)
+    tensors = {name: randn(tokens, 256) for name in ("x", "residual", "out")}
+    tensors |= {"weights": torch.rand(tokens, 2), "ids": torch.randint(5, (tokens, 2))}
+    return partial(wootz.moe, experts=experts), tensors | {"expert_map": int32([3, 1, -1, 0, 2])}
+
+
 def requests(queries):
     tensors = {"page_table": torch.randperm(24).int().view(2, 12), "kv_lens": int32([190, 77])}
     return tensors | ({"q_starts": int32([0, queries, 2 * queries])} if queries > 1 else {})
@@ -143,12 +165,15 @@ def dequantize():
 
 
 # An example's name starts with that of its op.
-PLAIN = (activation, permute_cols, rms_norm, rope, sample, tensor_scale, widen_nvfp4, pack, dequantize)
+PLAIN = (activation, permute_cols, rms_norm, rope, route, sample, tensor_scale, widen_nvfp4, pack, dequantize)
 EXAMPLES = {make.__name__: make for make in PLAIN}
 for name, op in (("quantize", wootz.quantize), ("rms_norm", norm_then_quantize)):
     EXAMPLES |= {f"{name}-{format}": partial(quantizing, op, format) for format in ("fp8", "nvfp4")}
 for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (4, 72)}
+for format in (None, "nvfp4", "fp8", "fp8-block"):
+    EXAMPLES |= {f"moe-{format}-{tokens}": partial(moe, format, tokens) for tokens in (4, 72)}
+EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}
 EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache)}
 EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope}
 for make in attention, mla_attention:

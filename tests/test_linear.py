@@ -252,3 +252,41 @@ def test_fence_orders_a_callers_own_write(gpu):
     torch.ops.wootz._late_copy([weight], [later])
     wootz.fence()
     assert_same_bits(wootz.linear(x, w), wanted)
+
+
+@pytest.mark.parametrize("format", ["plain", None, "fp8", "fp8-block", "nvfp4"])
+def test_a_weight_for_each_head(device, format):
+    extents = st.sampled_from([128, 512]) | st.integers(1, 100).map(lambda n: 2 * n)
+
+    @given(
+        token_counts,
+        st.integers(1, 5),
+        extents,
+        extents,
+        st.sampled_from(matrix_dtypes(device)),
+        layouts,
+        st.booleans(),
+    )
+    def run(tokens, heads, n, k, dtype, layout, fused):
+        floats = randn(heads, n, k, dtype=dtype, layout=layout, scale=k**-0.5)
+        w = floats if format == "plain" else wootz.pack(floats, format, gated=fused)
+        values = (floats if format == "plain" else w.dequantize()).double()
+        x = randn(heads, tokens, k, dtype=dtype, layout=layout).transpose(0, 1)
+        out = nans(tokens, heads, n // 2 if fused else n, dtype=dtype, layout=layout)
+        bias, residual = (randn(heads, n, dtype=dtype), randn(*out.shape, dtype=dtype)) if fused else (None, None)
+        wootz.linear(x, w, bias=bias, residual=residual, activation="silu" if fused else None, out=out)
+        for head in range(heads):
+            own = {"bias": bias[head], "residual": residual[:, head], "activation": "silu"} if fused else {}
+            assert_rounded(out[:, head], *expected(x[:, head], None, values[head], **own))
+        assert_surroundings_untouched(out)
+
+    run()
+
+
+def test_heads_take_leading_dimensions_and_must_match(device):
+    x, w = randn(2, 3, 4, 16), randn(4, 8, 16)
+    assert_same_bits(wootz.linear(x, w).flatten(0, 1), wootz.linear(x.flatten(0, 1), w))
+    with pytest.raises(ValueError, match=r"x has shape \[2, 3, 4, 16\], expected floats \[..., 3, 16\]"):
+        wootz.linear(x, w[:3])
+    with pytest.raises(ValueError, match="expected '16bit' for a weight per head"):
+        wootz.pack(w, "fp8", activations="fp8")

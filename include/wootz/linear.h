@@ -74,6 +74,9 @@ struct LinearArgs {
 };
 
 /// out = activation(x weight^T + bias) + residual, computed in float32 and rounded once.
+///
+/// If `x` is [tokens, heads, k], each head has a layer of its own. `out` and `residual` then have that second dimension
+/// too, and the weight, its scales and the bias have it first. Activations cannot be quantised then.
 WOOTZ_API void linear(Context& context, const LinearArgs& args);
 
 }  // namespace wootz

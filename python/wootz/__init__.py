@@ -16,7 +16,9 @@ from wootz.ops.activation import (
 )
 from wootz.ops.attention import attention, attention_plan, merge_attn_states, mla_attention
 from wootz.ops.cache import gather_cache, write_cache
+from wootz.ops.experts import ExpertsSpec, PackedExperts, pack_experts
 from wootz.ops.linear import linear
+from wootz.ops.moe import moe, route
 from wootz.ops.norm import rms_norm
 from wootz.ops.packing import pack
 from wootz.ops.permute import permute_cols
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 __version__: str = info("cpu")["version"]
 
 __all__ = [
+    "ExpertsSpec",
+    "PackedExperts",
     "PackedWeight",
     "Quantized",
     "Quantizer",
@@ -53,12 +57,15 @@ __all__ = [
     "merge_attn_states",
     "mla_attention",
     "mla_rope",
+    "moe",
     "mul_and_silu",
     "pack",
+    "pack_experts",
     "permute_cols",
     "quantize",
     "rms_norm",
     "rope",
+    "route",
     "sample",
     "settings",
     "silu_and_mul",

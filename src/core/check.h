@@ -72,6 +72,13 @@ class Check {
          ", expected a multiple of 16");
   }
 
+  void workspace(const Tensor& given, int64_t bytes) const {
+    if (bytes == 0) return;
+    tensor("workspace", given, DType::uint8, {kAny});
+    that(given.shape[0] >= bytes, "workspace has ", given.shape[0], " bytes, expected ", bytes);
+    aligned("workspace", given);
+  }
+
   /// The output does not start where an input that it cannot replace does.
   void apart(const char* out_name, const Tensor& out, const char* name, const Tensor& input) const {
     that(out.data != input.data || !out.elements() || !input.elements(), out_name, " is ", name,

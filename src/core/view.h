@@ -42,6 +42,22 @@ struct Indices {
   }
 };
 
+/// A vector of float32, float16 or bfloat16.
+struct Floats {
+  const void* data;
+  DType dtype;
+
+  Floats(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {}
+
+  WOOTZ_INLINE float operator[](int64_t i) const {
+    if (dtype == DType::float32) return static_cast<const float*>(data)[i];
+    const uint16_t bits = static_cast<const uint16_t*>(data)[i];
+    return dtype == DType::float16 ? float(bit_cast<Float16>(bits)) : float(bit_cast<BFloat16>(bits));
+  }
+
+  WOOTZ_INLINE explicit operator bool() const { return data != nullptr; }
+};
+
 template <class T>
 T* data_of(const Tensor& tensor) {
   return static_cast<T*>(tensor.data);
@@ -55,6 +71,17 @@ inline int64_t row_bytes(const Tensor& matrix) { return matrix.shape[1] * size_o
 /// The same tensor, for a `View` whose strides count bytes.
 inline Tensor bytes_of(Tensor tensor) {
   for (int d = 0; d + 1 < tensor.dims; ++d) tensor.strides[d] *= size_of(tensor.dtype);
+  return tensor;
+}
+
+/// Entry `index` along a dimension, without that dimension. An absent tensor stays so.
+inline Tensor select(Tensor tensor, int dimension, int64_t index) {
+  if (!tensor) return tensor;
+  tensor.data = static_cast<char*>(tensor.data) + index * tensor.strides[dimension] * size_of(tensor.dtype);
+  for (int d = dimension; d + 1 < tensor.dims; ++d) {
+    tensor.shape[d] = tensor.shape[d + 1], tensor.strides[d] = tensor.strides[d + 1];
+  }
+  --tensor.dims;
   return tensor;
 }
 

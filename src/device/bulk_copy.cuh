@@ -36,6 +36,11 @@ WOOTZ_DEVICE void copy_bulk(SharedAddress to, const void* from, int bytes, Barri
       : "memory");
 }
 
+WOOTZ_DEVICE void store_bulk(void* to, SharedAddress from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+               : "memory");
+}
+
 WOOTZ_DEVICE void prefetch_to_l2(const void* from, int bytes, Eviction eviction) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
                :
@@ -46,7 +51,7 @@ WOOTZ_DEVICE void prefetch_to_l2(const void* from, int bytes, Eviction eviction)
 /// Lets the copy engine and `wgmma` see what this thread has stored to shared memory.
 WOOTZ_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// Waits until this thread's `TensorMap::store`s have read their source.
+/// Waits until this thread's bulk and box stores have read their source.
 WOOTZ_DEVICE void await_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -39,6 +39,14 @@ WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Ev
 #undef WOOTZ_COPY
 }
 
+/// A whole piece of what is read once.
+WOOTZ_DEVICE void copy_once(SharedAddress to, const void* from) {
+  pin(to);
+  copy_or_zero<kPieceBytes>(to, from, true, Eviction::first);
+}
+
+WOOTZ_DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory"); }
+
 /// `copy_async` for any address and any `bytes`. Unless both are `aligned`, it is slow, and done on return.
 WOOTZ_DEVICE void copy_piece(SharedAddress to, const void* from, int bytes, bool aligned) {
   if (aligned) return copy_async(to, from, bytes);

@@ -41,6 +41,7 @@ WOOTZ_DEVICE T uniform(T value) {
   return __shfl_sync(~0U, value, 0);
 }
 
+/// By whole warps.
 WOOTZ_DEVICE int warp_index() { return uniform(threadIdx.x / kWarp); }
 
 WOOTZ_DEVICE int lane_index() { return threadIdx.x % kWarp; }

@@ -42,6 +42,15 @@ Tensor view(const TorchTensor& tensor) {
   return result;
 }
 
+WeightSpec spec_of(const Integers& fields) {
+  if (fields.size() != sizeof(WeightSpec) / sizeof(int64_t)) {
+    throw Error(Error::Kind::argument,
+                "a weight's spec has " + std::to_string(fields.size()) + " fields, expected those of wootz.WeightSpec");
+  }
+  return {static_cast<WeightFormat>(fields[0]), fields[1], fields[2], fields[3],
+          static_cast<Precision>(fields[4]),    fields[5], fields[6]};
+}
+
 Quantizer quantizer_of(const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale) {
   auto field = [&](size_t i) { return i < recipe.size() ? recipe[i] : 0; };
   return {static_cast<Quantization>(field(0)), view(scales), view(scale), field(1), field(2), field(3), field(4)};

@@ -22,6 +22,9 @@ inline Tensor view(const MaybeTensor& tensor) { return tensor ? view(*tensor) : 
 /// `recipe` is empty, or the integers of a `Quantizer` in their order.
 Quantizer quantizer_of(const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale);
 
+/// From its integers, in their order.
+WeightSpec spec_of(const Integers& fields);
+
 /// This thread's context for the device, on torch's current stream and with the current settings.
 Context& context_on(Device device);
 

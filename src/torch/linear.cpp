@@ -3,15 +3,6 @@
 namespace wootz::binding {
 namespace {
 
-WeightSpec spec_of(const Integers& fields) {
-  if (fields.size() != sizeof(WeightSpec) / sizeof(int64_t)) {
-    throw Error(Error::Kind::argument,
-                "a weight's spec has " + std::to_string(fields.size()) + " fields, expected those of wootz.WeightSpec");
-  }
-  return {static_cast<WeightFormat>(fields[0]), fields[1], fields[2], fields[3],
-          static_cast<Precision>(fields[4]),    fields[5], fields[6]};
-}
-
 int64_t packed_size(const Integers& spec) { return wootz::packed_size(spec_of(spec)); }
 
 void pack(const TorchTensor& out, const Integers& spec, const TorchTensor& codes, const TorchTensor& scales,

@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor
 
@@ -21,22 +23,28 @@ def _laid_out(scales: Tensor) -> Tensor:
     return new_fp8_scales(scales, *scales.shape).copy_(scales)
 
 
-def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, Tensor | None]:
-    """The rows of `x` in the weight's precision, and their scales."""
+def quantized_operand(op: str, x: Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `x` as kernels take them, and their scales."""
     if isinstance(w, Tensor) or w.quantizer is None:
-        if isinstance(x, Quantized):
-            raise ValueError(
-                "linear: x is quantised, expected floats for a weight that was packed for 16-bit activations"
-            )
-        return rows(x), None
-    if isinstance(x, Tensor):
-        expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k))
-        x = quantize(x, w.quantizer)
+        raise ValueError(f"{op}: x is quantised, expected floats for a weight that was packed for 16-bit activations")
     if w.quantizer.format != "nvfp4":
         return rows(x.data), _laid_out(x.scales)
     if x.data.dtype == FP8 or (scale := w.quantizer.scale if x.global_scale is None else x.global_scale) is None:
-        raise ValueError("linear: x has no global scale, expected NVFP4 activations")
+        raise ValueError(f"{op}: x has no global scale, expected NVFP4 activations")
     return widen_nvfp4(x, w.spec.k, x.dtype), scale.reshape(-1, 1)
+
+
+def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, Tensor | None]:
+    if isinstance(x, Tensor):
+        if isinstance(w, Tensor) or w.quantizer is None:
+            return rows(x), None
+        x = quantize(expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k)), w.quantizer)
+    return quantized_operand("linear", x, w)
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """As [tokens, heads, width]."""
+    return dense(x if x.dim() == 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]))
 
 
 def linear(
@@ -55,7 +63,8 @@ def linear(
         x: [..., K] in float16 or bfloat16; on the CPU, float32 too. If the weight has a `quantizer`, `x` goes through
             that first, unless it is `Quantized` already.
         w: From `pack`, or a plain [N, K] tensor. A packed weight is loaded while the previous kernel still runs.
-        bias: [N].
+            With [heads, N, K], each head has its own: `x` is [..., heads, K], in any strides.
+        bias: [N], or [heads, N].
         residual: Shaped as the result. It may be `out`.
         activation: "silu", "gelu" or "gelu_tanh" gives f(gate) * values, [..., N / 2]. A packed weight must be gated.
         out_dtype: float32, or by default the dtype of `x`.
@@ -65,18 +74,26 @@ def linear(
     if activation not in _ACTIVATIONS:
         raise ValueError(f"linear: activation is {activation!r}, expected one of {list(_ACTIVATIONS)}")
     if isinstance(w, Tensor):
-        if w.dim() != 2:
-            raise ValueError(f"linear: w has shape {list(w.shape)}, expected [N, K]")
-        weight, scales, spec = dense(w), None, WeightSpec(PLAIN, w.shape[0], w.shape[1], int(activation is not None))
+        if w.dim() not in (2, 3):
+            raise ValueError(f"linear: w has shape {list(w.shape)}, expected [N, K] or [heads, N, K]")
+        weight, scales, spec = dense(w), None, WeightSpec(PLAIN, w.shape[-2], w.shape[-1], int(activation is not None))
     else:
         weight, scales, spec = w.tensors[0], w.scales, w.spec
     shape = (*data.shape[:-1], spec.n // 2 if activation else spec.n)
     out = result("linear", out, data, shape, out_dtype or (x.dtype if out is None else None))
     if residual is not None:
-        residual = rows(expect_shape("linear", "residual", residual, shape))
-    operand, x_scales = _operand(x, w)
-    call(
-        native.linear, written := writable_rows(out), operand, weight, list(spec), dense(bias), residual,
-        _ACTIVATIONS[activation], scales, x_scales,
-    )  # fmt: skip
-    return write_back(out, written)
+        expect_shape("linear", "residual", residual, shape)
+
+    def run(written: Tensor, operand: Tensor, x_scales: Tensor | None, addend: Tensor | None) -> Tensor:
+        code = _ACTIVATIONS[activation]
+        call(native.linear, written, operand, weight, list(spec), dense(bias), addend, code, scales, x_scales)
+        return written
+
+    if len(w.shape) == 2:
+        return write_back(out, run(writable_rows(out), *_operand(x, w), None if residual is None else rows(residual)))
+    if not isinstance(x, Tensor) or x.shape[-2:-1] != w.shape[:1]:
+        raise ValueError(f"linear: x has shape {list(data.shape)}, expected floats [..., {w.shape[0]}, {spec.k}]")
+    in_place = out.stride(-1) == 1 if out.dim() == 3 else out.is_contiguous()
+    written = _by_head(out if in_place else out.contiguous())
+    run(written, _by_head(x), None, None if residual is None else _by_head(residual))
+    return out if in_place else out.copy_(written.view(shape))

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wootz.ops._tensors import expect_shape
+from wootz.ops._tensors import expect_dims, expect_shape
 from wootz.ops.quantize import FP8, FP8_BLOCK, FP8_RANGE, NVFP4_GROUP, Quantizer, quantize
 from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4
+
+Layer = Tensor | Mapping[str, Tensor]
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = {"fp8": FP8_ROWS, "fp8-tensor": FP8_ROWS, "fp8-block": FP8_BLOCKS, "nvfp4": NVFP4}
@@ -35,6 +37,17 @@ class Part(NamedTuple):
     def n(self) -> int:
         return self.values.shape[0]
 
+    def cut(self, dim: int, start: int, end: int) -> "Part":
+        """Some of its rows (`dim` 0) or columns (1), with their scales."""
+        block = {FP8_BLOCKS: FP8_BLOCK, NVFP4: NVFP4_GROUP if dim else 1}.get(self.format, 1)
+        if start % block or (end % block and end != (self.n, self.k)[dim]):
+            raise ValueError(f"pack: a cut from {start} to {end} splits a block of {block} that shares a scale")
+        per_value = 2 if self.format == NVFP4 and dim else 1
+        values, scales = self.values.narrow(dim, start // per_value, -((start - end) // per_value)), self.scales
+        if scales is not None and dim < scales.dim():
+            scales = scales.narrow(dim, start // block, -((start - end) // block))
+        return self._replace(k=end - start if dim else self.k, values=values, scales=scales)
+
 
 def _expect_dtype(name: str, tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
     if tensor.dtype not in dtypes:
@@ -60,7 +73,7 @@ def _fp8(values: Tensor, name: str, scales: Tensor) -> Part:
     raise ValueError(f"pack: {name} has shape {list(scales.shape)}, expected [1], [{n}, 1] or {list(blocks)}")
 
 
-def read_part(layer: Tensor | Mapping[str, Tensor]) -> Part:
+def read_part(layer: Layer) -> Part:
     named = {"weight": layer} if isinstance(layer, Tensor) else layer
     if unknown := set(named) - set(ALL_NAMES):
         raise ValueError(f"pack: the tensors {sorted(unknown)} belong to no supported format")
@@ -85,6 +98,18 @@ def read_part(layer: Tensor | Mapping[str, Tensor]) -> Part:
         expect_shape("pack", name, _expect_dtype(name, scales, FP8), (values.shape[0], -(-k // NVFP4_GROUP)))
         part = Part(NVFP4, k, values.view(torch.uint8), scales, _scalar(*find("global_scale")))
     return part._replace(input_scale=_scalar(*find("input_scale"))) if set(named) & set(NAMES["input_scale"]) else part
+
+
+def unstack(name: str, stack: Layer) -> list[Layer]:
+    """The layers along the first dimension of a tensor, or of all of a layer's tensors."""
+    if isinstance(stack, Tensor):
+        expect_dims("pack", name, stack, "count", "N", "K")
+        return list(stack)
+    counts = {tensor.shape[:1] for tensor in stack.values()}
+    if len(counts) != 1 or () in counts:
+        shapes = {own: list(tensor.shape) for own, tensor in stack.items()}
+        raise ValueError(f"pack: {name} has shapes {shapes}, expected one first dimension")
+    return [dict(zip(stack, tensors, strict=True)) for tensors in zip(*stack.values(), strict=True)]
 
 
 def _block_scales(values: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ class WeightSpec(NamedTuple):
 class PackedWeight:
     """`PackedWeight(w.tensors, w.spec)` rebuilds `w` without a copy. The layout is private: never store it.
 
+    A stack of weights, for heads or experts, has a first dimension more in every tensor. `w[i]` is one of them.
+
     Attributes:
         tensors: The values, then any FP8 scales, then any static scale for activations. Quantised ones are uint8.
         quantizer: What its activations go through, or None if they stay 16-bit. An op that feeds the layer can take
@@ -39,12 +41,14 @@ class PackedWeight:
     tensors: tuple[Tensor, ...]
     spec: WeightSpec
     scales: Tensor | None = field(init=False, repr=False)
+    input_scales: Tensor | None = field(init=False, repr=False)
     quantizer: Quantizer | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         spec, floats = WeightSpec(*self.spec), [tensor.view(torch.float32) for tensor in self.tensors[1:]]
         scales = floats.pop(0) if spec.format in (FP8_ROWS, FP8_BLOCKS) else None
-        quantizer, static = None, floats[0] if floats else None
+        input_scales = floats[0].reshape(-1) if floats else None
+        quantizer, static = None, None if input_scales is None else input_scales[None, :1]
         if spec.activations:
             dynamic = "fp8-block" if spec.format == FP8_BLOCKS else "fp8"
             format = "nvfp4" if spec.format == NVFP4 else dynamic if static is None else "fp8-tensor"
@@ -53,13 +57,20 @@ class PackedWeight:
             "tensors": tuple(self.tensors),
             "spec": spec,
             "scales": scales,
+            "input_scales": input_scales,
             "quantizer": quantizer,
         }.items():
             object.__setattr__(self, name, value)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.spec.n, self.spec.k
+    def shape(self) -> tuple[int, ...]:
+        """[N, K], or for a stack [count, N, K]."""
+        return *self.tensors[0].shape[: -1 if self.spec.format == NVFP4 else -2], self.spec.n, self.spec.k
+
+    def __getitem__(self, index: int | slice) -> "PackedWeight":
+        if len(self.shape) == 2:
+            raise TypeError("this weight is not a stack")
+        return PackedWeight(tuple(tensor[index] for tensor in self.tensors), self.spec)
 
     @property
     def device(self) -> torch.device:
@@ -70,9 +81,13 @@ class PackedWeight:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     def dequantize(self, *, out: Tensor | None = None) -> Tensor:
-        """The values that `linear` multiplies by, as float32 [N, K]."""
+        """The values that `linear` multiplies by, in float32."""
         out = result("dequantize", out, self.tensors[0], self.shape, torch.float32)
         if self.spec.format == DENSE:
             return out.copy_(self.tensors[0])
-        call(native.dequantize, out, self.tensors[0], list(self.spec), self.scales)
+        if out.dim() == 2:
+            call(native.dequantize, out, self.tensors[0], list(self.spec), self.scales)
+        else:
+            for index, matrix in enumerate(out):
+                self[index].dequantize(out=matrix)
         return out

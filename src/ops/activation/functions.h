@@ -72,9 +72,27 @@ WOOTZ_INLINE void with_fused_gate(Activation activation, Body body) {
   body([=](float gate, float value) { return times_sigmoid(gate, gate * (slope + cubic * gate * gate)) * value; });
 }
 
-WOOTZ_INLINE float fused_gate(Activation activation, float gate, float value) {
-  with_fused_gate(activation, [&](auto function) { gate = function(gate, value); });
-  return gate;
-}
+/// Any gated activation in an epilogue, of a pair's first and second side.
+struct Gate {
+  Activation activation = Activation::none;
+  float alpha = 0, limit = 0;
+
+  /// Calls `body(function)`.
+  template <class Body>
+  WOOTZ_INLINE void with(Body body) const {
+    if (is_fusable(activation)) return with_fused_gate(activation, body);
+    body([*this](float first, float second) {
+      if (activation == Activation::fatrelu) return (first <= limit ? 0 : first) * second;
+      const bool clamps = activation == Activation::swigluoai;
+      const float gate = clamps ? (first > limit ? limit : first) : second;
+      return times_sigmoid(gate, clamps ? alpha * gate : gate) * (clamps ? clamp(second, -limit, limit) + 1 : first);
+    });
+  }
+
+  WOOTZ_INLINE float operator()(float first, float second) const {
+    with([&](auto function) { first = function(first, second); });
+    return first;
+  }
+};
 
 }  // namespace wootz

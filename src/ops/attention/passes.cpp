@@ -1,4 +1,5 @@
 #include "ops/attention/passes.h"
+#include "core/carver.h"
 
 namespace wootz {
 namespace {
@@ -16,25 +17,6 @@ int64_t most_tiles(const Attention& a, int64_t rows) {
   const int64_t ragged = a.tokens() * a.group() / rows + std::min(a.requests() + 1, a.tokens());
   return a.kv_heads() * (a.q_starts ? ragged : a.tokens() * ceil_div(a.group(), rows));
 }
-
-/// Hands out a workspace in aligned parts.
-class Carver {
- public:
-  explicit Carver(void* workspace) : workspace_(static_cast<char*>(workspace)) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    T* taken = workspace_ ? reinterpret_cast<T*>(workspace_ + bytes_) : nullptr;
-    bytes_ += round_up(count * int64_t{sizeof(T)}, 128);
-    return taken;
-  }
-
-  int64_t bytes() const { return bytes_; }
-
- private:
-  char* workspace_;
-  int64_t bytes_ = 0;
-};
 
 /// Returns the bytes used.
 int64_t lay_out(Schedule& s, const Attention& a, void* workspace, int64_t queued, int64_t slots, int64_t rows) {

@@ -33,11 +33,7 @@ void check_inputs(const Check& check, const Attention& a) {
 bool check_outputs(const Check& check, const Attention& a, const DeviceInfo& device) {
   check.tensor("out", a.out, a.q.dtype, {a.tokens(), a.heads(), a.value_dim()});
   check.optional("lse", a.lse, DType::float32, {a.heads(), a.tokens()});
-  if (const int64_t bytes = workspace_bytes(a, device)) {
-    check.tensor("workspace", a.workspace, DType::uint8, {kAny});
-    check.that(a.workspace.shape[0] >= bytes, "workspace has ", a.workspace.shape[0], " bytes, expected ", bytes);
-    check.aligned("workspace", a.workspace);
-  }
+  check.workspace(a.workspace, workspace_bytes(a, device));
   return a.tokens() && a.heads();
 }
 

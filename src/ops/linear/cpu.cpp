@@ -7,6 +7,7 @@
 #include "ops/linear/epilogue.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/packing.h"
+#include "ops/linear/stack.h"
 
 namespace wootz {
 namespace {
@@ -138,6 +139,10 @@ void cpu_linear(Context& context, const LinearArgs& args) {
                  [&](int64_t begin, int64_t end) { product.run(begin, end); });
   };
   args.x.dtype == DType::float8_e4m3 ? run.operator()<E4M3>() : with_float_type(args.x.dtype, run);
+}
+
+void cpu_linear_per_head(Context& context, const LinearArgs& args) {
+  for (int64_t head = 0; head < args.x.shape[1]; ++head) cpu_linear(context, StackedProduct{args}.at(head));
 }
 
 void cpu_pack(Context& context, const PackArgs& args) { run_job(context, PackJob(args)); }

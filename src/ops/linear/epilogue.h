@@ -30,7 +30,7 @@ struct Epilogue {
   const float* row_scales;
   TokenScales token_scales;
   DType out_dtype, addend_dtype;
-  Activation activation;
+  Gate gate;
 
   explicit Epilogue(const LinearArgs& args)
       : spec(args.spec),
@@ -41,9 +41,9 @@ struct Epilogue {
         token_scales(args.x_scales.shape[1] == 1 ? args.x_scales : Tensor{}),
         out_dtype(args.out.dtype),
         addend_dtype(args.bias ? args.bias.dtype : args.residual.dtype),
-        activation(args.activation) {}
+        gate{args.activation} {}
 
-  WOOTZ_INLINE bool activates() const { return activation != Activation::none; }
+  WOOTZ_INLINE bool activates() const { return gate.activation != Activation::none; }
 
   WOOTZ_INLINE Columns rows_of(int64_t pair) const {
     auto valid = [&](int64_t row) { return row < spec.n ? static_cast<int>(row) : -1; };
@@ -79,12 +79,10 @@ struct Epilogue {
     return bit_cast<float>(wide_addends() ? bits : bits << 16);
   }
 
-  WOOTZ_INLINE float activate(float gate, float value) const { return fused_gate(activation, gate, value); }
-
   /// `first` and `second` have been scaled.
   WOOTZ_INLINE void store(char* row, Columns columns, float first, float second, Raw biases, Raw residuals) const {
     float values[2] = {first + widen(biases.side[0]), second + widen(biases.side[1])};
-    if (activates()) values[0] = activate(values[0], values[1]);
+    if (activates()) values[0] = gate(values[0], values[1]);
     for (int side = 0; side < 2; ++side) {
       const float value = values[side] + widen(residuals.side[side]);
       const uint16_t narrow = out_dtype == DType::float16 ? Float16(value).bits : BFloat16(value).bits;

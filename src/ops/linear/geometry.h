@@ -15,6 +15,10 @@ inline constexpr int kRowBytes = 128;
 /// The columns of a chunk. An FP8 chunk is also what a block scale covers.
 inline constexpr int kChunkColumns = 64, kFp8ChunkColumns = 128;
 
+WOOTZ_INLINE bool is_quantized(const WeightSpec& spec) {
+  return spec.format != WeightFormat::plain && spec.format != WeightFormat::dense;
+}
+
 WOOTZ_INLINE bool is_fp8(const WeightSpec& spec) {
   return spec.format == WeightFormat::fp8 || spec.format == WeightFormat::fp8_block;
 }

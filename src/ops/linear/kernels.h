@@ -12,6 +12,9 @@ void sm90_linear(Context& context, const LinearArgs& args);
 void cuda_linear(Context& context, const LinearArgs& args);
 void cpu_linear(Context& context, const LinearArgs& args);
 
+void cuda_linear_per_head(Context& context, const LinearArgs& args);
+void cpu_linear_per_head(Context& context, const LinearArgs& args);
+
 void cuda_pack(Context& context, const PackArgs& args);
 void cpu_pack(Context& context, const PackArgs& args);
 

@@ -1,15 +1,12 @@
-#include "core/check.h"
 #include "core/view.h"
 #include "ops/activation/functions.h"
+#include "ops/linear/checks.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/shapes.h"
 
 namespace wootz {
 namespace {
-
-/// Tokens, rows and columns are counted in 32 bits. Offsets are not.
-constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
 /// Whether a tensor map can describe the rows of `tensor`, with pairs of rows up to `span` apart.
 bool mappable(const Tensor& tensor, int64_t span) {
@@ -67,6 +64,10 @@ const Table<LinearArgs> kLinearKernels(
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
      {"cpu_linear", feature::cpu, cpu_linear}});
 
+const Table<LinearArgs> kPerHeadKernels("linear_per_head",
+                                        {{"cuda_linear_per_head", feature::cuda, WOOTZ_IF_CUDA(cuda_linear_per_head)},
+                                         {"cpu_linear_per_head", feature::cpu, cpu_linear_per_head}});
+
 const Table<PackArgs> kPackKernels("pack", {{"cuda_pack", feature::cuda, WOOTZ_IF_CUDA(cuda_pack)},
                                             {"cpu_pack", feature::cpu, cpu_pack}});
 
@@ -74,51 +75,36 @@ const Table<DequantizeArgs> kDequantizeKernels("dequantize",
                                                {{"cuda_dequantize", feature::cuda, WOOTZ_IF_CUDA(cuda_dequantize)},
                                                 {"cpu_dequantize", feature::cpu, cpu_dequantize}});
 
-void check_spec(const Check& check, const WeightSpec& spec) {
-  check.that(spec.n >= 0 && spec.k >= 0 && spec.n <= kMaxExtent && spec.k <= kMaxExtent, "the weight is [", spec.n,
-             ", ", spec.k, "], expected extents from 0 to 2^30");
-  check.that(!spec.gated || spec.n % 2 == 0, "the gated weight has ", spec.n, " rows, expected an even number");
-}
-
-void check_packed(const Check& check, const char* name, const Tensor& packed, const WeightSpec& spec) {
-  check.that(spec.format == WeightFormat::nvfp4, "the weight's format is ", static_cast<int64_t>(spec.format),
-             ", expected nvfp4 (", static_cast<int64_t>(WeightFormat::nvfp4), ")");
-  check.tensor(name, packed, DType::uint8, {packed_size(spec)});
-  check.aligned(name, packed);
-}
-
-void check_quantized(const Check& check, const Tensor& weight, const Tensor& scales, const WeightSpec& spec) {
-  if (!is_fp8(spec)) return check_packed(check, "weight", weight, spec);
-  check.tensor("weight", weight, DTypes(DType::float8_e4m3) | DType::uint8, {spec.n, spec.k});
-  if (spec.format == WeightFormat::fp8) return check.tensor("weight_scales", scales, DType::float32, {spec.n});
-  check.that(spec.block_rows > 0 && std::has_single_bit(static_cast<uint64_t>(spec.block_rows)), "block_rows is ",
-             spec.block_rows, ", expected a power of two");
-  check.tensor("weight_scales", scales, DType::float32, {ceil_div(spec.n, spec.block_rows), chunks_of(spec)});
-}
-
-/// Gives the layer's dtype.
-DType check_x(const Check& check, const LinearArgs& args) {
-  const WeightSpec& spec = args.spec;
-  const bool fp8 = spec.activations == Precision::fp8, nvfp4 = spec.activations == Precision::nvfp4;
-  check.that(spec.activations == Precision::unquantized || (fp8 && is_fp8(spec)) ||
-                 (nvfp4 && spec.format == WeightFormat::nvfp4),
-             "the activations' precision is ", static_cast<int64_t>(spec.activations),
-             ", expected 0 or the weight's own");
-  check.tensor("x", args.x, fp8 ? DType::float8_e4m3 : check.matrix_dtypes(), {kAny, spec.k});
-  const int64_t tokens = args.x.shape[0];
-  check.that(tokens <= kMaxExtent, "x has ", tokens, " rows, expected at most 2^30");
-  if (fp8 || nvfp4) {
-    const Tensor& scales = args.x_scales;
-    const int64_t groups = spec.format == WeightFormat::fp8_block && scales.shape[1] != 1 ? chunks_of(spec) : 1;
-    check.tensor("x_scales", scales, DType::float32, {scales.shape[0] == 1 ? 1 : tokens, groups}, kAnyStrides);
-  } else {
-    check.that(!args.x_scales, "x_scales is given, expected none for a weight with 16-bit activations");
-  }
-  if (!fp8) return args.x.dtype;
+DType dtype_of_layer(const Check& check, const LinearArgs& args) {
+  if (args.spec.activations != Precision::fp8) return args.x.dtype;
   for (const Tensor* tensor : {&args.bias, &args.residual, &args.out}) {
     if (check.matrix_dtypes().contains(tensor->dtype)) return tensor->dtype;
   }
   return DType::bfloat16;
+}
+
+/// Gives the width of the result.
+int64_t check_activation(const Check& check, const LinearArgs& args) {
+  if (args.activation == Activation::none) return args.spec.n;
+  check.that(is_fusable(args.activation), "activation is ", static_cast<int64_t>(args.activation),
+             ", expected none, silu, gelu or gelu_tanh");
+  check.that(args.spec.gated, "an activation was given, but the weight was not packed as gated");
+  return args.spec.n / 2;
+}
+
+void linear_per_head(Context& context, const Check& check, const LinearArgs& args, int64_t width) {
+  const WeightSpec& spec = args.spec;
+  check.that(spec.activations == Precision::unquantized && !args.x_scales,
+             "the activations are quantised, expected 16 bits for a weight per head");
+  check.tensor("x", args.x, check.matrix_dtypes(), {kAny, kAny, spec.k});
+  const int64_t tokens = args.x.shape[0], heads = args.x.shape[1];
+  check.that(tokens * heads <= kMaxExtent, "x has ", tokens * heads, " rows, expected at most 2^30");
+  const DType dtype = args.x.dtype;
+  check_stack(check, args.weight, args.weight_scales, spec, dtype, heads);
+  check.tensor("out", args.out, DTypes(dtype) | DType::float32, {tokens, heads, width});
+  check.optional("bias", args.bias, dtype, {heads, spec.n});
+  check.optional("residual", args.residual, dtype, {tokens, heads, width});
+  if (args.out.elements()) kPerHeadKernels.run(context, args);
 }
 
 }  // namespace
@@ -147,7 +133,8 @@ void dequantize(Context& context, const DequantizeArgs& given) {
   const auto args = upgrade(given);
   const Check check("dequantize", context.device());
   check_spec(check, args.spec);
-  check_quantized(check, args.weight, args.weight_scales, args.spec);
+  check.that(is_quantized(args.spec), "the weight is not quantised, expected FP8 or NVFP4");
+  check_weight(check, args.weight, args.weight_scales, args.spec, DType::none);
   check.tensor("out", args.out, DType::float32, {args.spec.n, args.spec.k});
   kDequantizeKernels.run(context, args);
 }
@@ -157,21 +144,15 @@ void linear(Context& context, const LinearArgs& given) {
   const Check check("linear", context.device());
   const WeightSpec& spec = args.spec;
   check_spec(check, spec);
-  const DType dtype = check_x(check, args);
-  if (spec.format == WeightFormat::plain || spec.format == WeightFormat::dense) {
-    check.tensor("weight", args.weight, dtype, {spec.n, spec.k});
-  } else {
-    check_quantized(check, args.weight, args.weight_scales, spec);
-  }
-  const bool activate = args.activation != Activation::none;
-  check.that(!activate || is_fusable(args.activation), "activation is ", static_cast<int64_t>(args.activation),
-             ", expected none, silu, gelu or gelu_tanh");
-  check.that(!activate || spec.gated, "an activation was given, but the weight was not packed as gated");
-  const int64_t tokens = args.x.shape[0], width = activate ? spec.n / 2 : spec.n;
+  const int64_t tokens = args.x.shape[0], width = check_activation(check, args);
+  check.apart("out", args.out, "x", args.x);
+  if (args.x.dims == 3) return linear_per_head(context, check, args, width);
+  check_x(check, args.x, args.x_scales, spec);
+  const DType dtype = dtype_of_layer(check, args);
+  check_weight(check, args.weight, args.weight_scales, spec, dtype);
   check.tensor("out", args.out, DTypes(dtype) | DType::float32, {tokens, width});
   check.optional("bias", args.bias, dtype, {spec.n});
   check.optional("residual", args.residual, dtype, {tokens, width});
-  check.apart("out", args.out, "x", args.x);
   if (tokens && width) kLinearKernels.run(context, args);
 }
 

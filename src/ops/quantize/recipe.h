@@ -15,6 +15,11 @@ inline constexpr int kSwizzleRows = 128, kSwizzleColumns = 4;
 void check_output(const Check& check, const Tensor& out, const Quantizer& quantizer, int64_t tokens, int64_t width,
                   DType dtype);
 
+WOOTZ_INLINE float measured_fp8_scale(float largest, Quantization format, bool power_of_two) {
+  const float scale = fmaxf(largest, format == Quantization::fp8_token ? 0x1p-9f : kLeastMaximum) / E4M3::kMax;
+  return power_of_two ? bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+}
+
 /// A matrix of scales with any strides, or swizzled.
 template <class T>
 struct ScaleMatrix {
@@ -69,9 +74,7 @@ struct Recipe {
   }
 
   WOOTZ_INLINE float fp8_scale(float largest, float limit) const {
-    const float least = format == Quantization::fp8_token ? 0x1p-9f : kLeastMaximum;
-    const float scale = fmaxf(fminf(largest, limit), least) / E4M3::kMax;
-    return power_of_two ? bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+    return measured_fp8_scale(fminf(largest, limit), format, power_of_two);
   }
 
   /// Codes cannot hold a NaN, so `largest` and then the scale do.

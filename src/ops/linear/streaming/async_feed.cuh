@@ -32,6 +32,12 @@ class AsyncFeed {
         aligned_(rows_aligned(kPieceBytes, args.x, args.weight) && x_.bytes % kPieceBytes == 0 &&
                  (kPacked || weight_.bytes % kPieceBytes == 0)) {}
 
+  /// To other operands of the same shapes, so many bytes on.
+  WOOTZ_DEVICE void move(int64_t x_bytes, int64_t weight_bytes) {
+    x_.view.data += x_bytes, weight_.view.data += weight_bytes;
+    aligned_ &= (x_bytes | weight_bytes) % kPieceBytes == 0;
+  }
+
   template <int kXLines>
   WOOTZ_DEVICE void run(const Tiling& tiling, const BlockSpan& span, int thread) const {
     const Ring ring{tiling.ring};

@@ -1,9 +1,10 @@
-// The weight formats of the streaming kernel: how a warp turns a chunk in shared memory into `mma` operands.
+// The weight formats of the streaming kernel: how a warp multiplies a chunk in shared memory with `mma`.
 //
 // A chunk is 2 tiles of 8 row pairs; a pair's sides are rows g and g + 8 of the operand. K is permuted so that lane
 // 4g + t has the t-th quarter of the columns. That is one NVFP4 scale group, and x comes in loads of 16 bytes.
 #pragma once
 
+#include "core/view.h"
 #include "device/widen.cuh"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/unpack.cuh"
@@ -87,5 +88,53 @@ class Nvfp4Format {
   uint4 codes_[2];
   uint32_t scales_;
 };
+
+/// Calls `body.operator()<Format>()`. `dtype` is that of x, as it is multiplied.
+template <class Body>
+void with_format(const WeightSpec& spec, DType dtype, Body body) {
+  if (dtype == DType::float8_e4m3) return body.template operator()<DenseFormat<E4M3>>();
+  with_16bit_type(dtype, [&]<class T>() {
+    if (spec.format == WeightFormat::nvfp4) return body.template operator()<Nvfp4Format<T>>();
+    if (is_fp8(spec)) return body.template operator()<WidenedFormat<T>>();
+    body.template operator()<DenseFormat<T>>();
+  });
+}
+
+/// Where a lane finds its quarter of a token's chunk, in [lines][tokens] swizzled rows from `first_line` on.
+template <class Format>
+WOOTZ_DEVICE int x_offset(int first_line, int tokens, int token) {
+  const int piece = lane_index() % 4 * 2 * Format::kXLines;
+  return swizzled((first_line + piece / 8) * tokens + token, piece % 8);
+}
+
+/// Adds a chunk's product with kTiles tiles of tokens, which lie at `x_offset`s from `x`.
+///
+/// FP8 tensor cores keep few bits of a sum, so those go to `promote(tile of tokens, partial sums)`, to be scaled and
+/// added in float32.
+template <class Format, int kAllTiles, int kTiles, class Promote>
+WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& weights, SharedAddress x,
+                                 const int (&x_at)[kTiles], Promote promote) {
+  constexpr int kXLines = Format::kXLines;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint4 a[2][2 * kXLines];
+    for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, half);
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      float partial[2][4] = {};
+      auto add = [&](int step, uint32_t b0, uint32_t b1) {
+        for (int tile = 0; tile < 2; ++tile) {
+          mma<typename Format::Operand>(Format::kFp8 ? partial[tile] : sums[tile][i], a[tile][step], b0, b1);
+        }
+      };
+      for (int piece = 0; piece < kXLines; ++piece) {
+        const uint4 b = shared<uint4>(x + (x_at[i] ^ (half * kXLines + piece) * kPieceBytes));
+        add(2 * piece, b.x, b.y);
+        add(2 * piece + 1, b.z, b.w);
+      }
+      if constexpr (Format::kFp8) promote(i, partial);
+    }
+  }
+}
 
 }  // namespace wootz

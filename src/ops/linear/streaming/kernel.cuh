@@ -25,30 +25,46 @@ struct StreamingParams {
   int tokens, token_blocks, chunks;
   int cluster_shift;                 ///< Sizes are powers of two, and a division would delay the first loads.
   int fewest_strips, fuller_groups;  ///< The first so many groups have one more.
+
+  StreamingParams(const LinearArgs& args, const Tiling& tiling)
+      : feed(args, tiling),
+        tiling(tiling),
+        epilogue(args),
+        scales(args),
+        tokens(static_cast<int>(args.x.shape[0])),
+        token_blocks(ceil_div(tokens, tiling.block_tokens)),
+        chunks(static_cast<int>(chunks_of(args.spec))),
+        cluster_shift(std::countr_zero(static_cast<unsigned>(tiling.cluster))),
+        fewest_strips(static_cast<int>(strips_of(args.spec) / tiling.groups)),
+        fuller_groups(static_cast<int>(strips_of(args.spec) % tiling.groups)) {}
+
+  /// For so many blocks of tokens.
+  Grid grid(int64_t count) const {
+    return {.blocks = count * tiling.groups * tiling.cluster,
+            .threads = (tiling.row_warps * tiling.k_warps + (scales ? 1 : 0)) * kWarp + Feed::kThreads,
+            .shared_memory = tiling.ring.shared_memory(),
+            .cluster = tiling.cluster};
+  }
 };
 
 /// One block's work, and the steps that its warps take.
 template <class Format, class Feed, int kTokenTiles>
 class StreamingBlock {
   using Sums = float[2][kTokenTiles][4];
-  static constexpr bool kFew = kTokenTiles * kTileTokens <= kSomeTokens;
   static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens));
   static constexpr int kChunkBytes = chunk_bytes(Format::kPacked);
   static constexpr int kXLines = Format::kXLines;
 
  public:
-  WOOTZ_DEVICE explicit StreamingBlock(const StreamingParams<Feed>& params)
+  /// It has one of the tiling's groups of strips.
+  WOOTZ_DEVICE StreamingBlock(const StreamingParams<Feed>& params, int group, int first_token, int tokens)
       : p(params),
         tiling(params.tiling),
         ring{params.tiling.ring},
         shift(Feed::kBulk ? p.cluster_shift : 0),
         rank(blockIdx.x & ((1 << shift) - 1)),
         strip_share(kStripPairs >> shift) {
-    // Neighbours in the grid share their weights through L2.
-    const int tile = blockIdx.x >> shift, group = kFew ? tile : tile / p.token_blocks;
-    span.first_token = kFew ? 0 : tile % p.token_blocks * tiling.block_tokens;
-    span.tokens = min(p.tokens - span.first_token, tiling.block_tokens);
-
+    span.first_token = first_token, span.tokens = tokens;
     span.first_strip = group * p.fewest_strips + min(group, p.fuller_groups);
     span.strips = p.fewest_strips + (group < p.fuller_groups);
 
@@ -170,17 +186,16 @@ class StreamingBlock {
     int x_at[kTurn][kTiles];
     for (int turn = 0; turn < kTurn; ++turn) {
       for (int i = 0; i < kTiles; ++i) {
-        // Lanes past the last token repeat it. A lane's quarter of a chunk is 2 * kXLines pieces.
+        // Lanes past the last token repeat it.
         const int token = min(i * kTileTokens + lane_index() / 4, span.tokens - 1);
-        const int piece = lane_index() % 4 * 2 * kXLines, line = (turn * tiling.k_warps + k_warp) * kXLines + piece / 8;
-        x_at[turn][i] = tiling.x_offset + swizzled(line * tiling.block_tokens + token, piece % 8);
+        x_at[turn][i] =
+            tiling.x_offset + x_offset<Format>((turn * tiling.k_warps + k_warp) * kXLines, tiling.block_tokens, token);
       }
     }
     const StagedScales staged{tiling};
     const int row_scales_at = staged.of_weight(strip, k_warp, lane_index() / 4 * 2);
     const int token_scales_at = staged.of_x(k_warp, lane_index() % 4 * 2);
 
-    // FP8 tensor cores keep few bits of a sum, so theirs is moved to a float32 one often, and scaled on the way.
     auto promote = [&](SharedAddress stage, int i, const float(&partial)[2][4]) {
       auto scales_at = [&](bool any, int at) { return any ? shared<float2>(stage + at) : float2{1, 1}; };
       const bool real = i * kTileTokens < span.tokens;
@@ -191,29 +206,9 @@ class StreamingBlock {
       }
     };
 
-    auto multiply_chunk = [&](SharedAddress stage, int turn) {
-      const Format weights(stage + weights_at + turn * tiling.k_warps * kChunkBytes);
-
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint4 a[2][2 * kXLines];
-        for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, half);
-#pragma unroll
-        for (int i = 0; i < kTiles; ++i) {
-          float partial[2][4] = {};
-          auto add = [&](int step, uint32_t b0, uint32_t b1) {
-            for (int tile = 0; tile < 2; ++tile) {
-              mma<typename Format::Operand>(Format::kFp8 ? partial[tile] : sums[tile][i], a[tile][step], b0, b1);
-            }
-          };
-          for (int piece = 0; piece < kXLines; ++piece) {
-            const uint4 b = shared<uint4>(stage + (x_at[turn][i] ^ (half * kXLines + piece) * kPieceBytes));
-            add(2 * piece, b.x, b.y);
-            add(2 * piece + 1, b.z, b.w);
-          }
-          if constexpr (Format::kFp8) promote(stage, i, partial);
-        }
-      }
+    auto take_turn = [&](SharedAddress stage, int turn) {
+      multiply_chunk(sums, Format(stage + weights_at + turn * tiling.k_warps * kChunkBytes), stage, x_at[turn],
+                     [&](int i, const auto& partial) { promote(stage, i, partial); });
     };
 
     RingCursor at;
@@ -222,13 +217,13 @@ class StreamingBlock {
     for (; left > (kTurn - 1) * tiling.k_warps; left -= tiling.depth, ring.advance(at)) {
       ring.filled(at.slot).wait(at.parity);
 #pragma unroll
-      for (int turn = 0; turn < kTurn; ++turn) multiply_chunk(ring.stage(at.slot), turn);
+      for (int turn = 0; turn < kTurn; ++turn) take_turn(ring.stage(at.slot), turn);
       ring.hand_back(at.slot);
     }
     // Only the last stage can be short, and nobody waits for its slot.
     if (kTurn > 1 && left > 0) {
       ring.filled(at.slot).wait(at.parity);
-      multiply_chunk(ring.stage(at.slot), 0);
+      take_turn(ring.stage(at.slot), 0);
     }
   }
 
@@ -271,49 +266,36 @@ class StreamingBlock {
 };
 
 /// With few tokens, two blocks must fit in an SM's registers, and a small kernel beside them.
-template <class Format, class Feed, int kTokenTiles>
-__global__ void __maxnreg__(kTokenTiles > 4 ? 168 : (Format::kFp8 || kTokenTiles > 2 ? 96 : 88))
-    streaming_kernel(const __grid_constant__ StreamingParams<Feed> params) {
-  StreamingBlock<Format, Feed, kTokenTiles>(params).run();
-}
+template <class Format, int kTokenTiles>
+inline constexpr int kStreamingRegisters = kTokenTiles > 4 ? 168 : (Format::kFp8 || kTokenTiles > 2 ? 96 : 88);
 
 template <class Format, class Feed, int kTokenTiles>
-void launch_streaming(Context& context, const LinearArgs& args, const Tiling& tiling) {
-  const int tokens = args.x.shape[0], token_blocks = ceil_div(tokens, tiling.block_tokens);
-  const StreamingParams<Feed> params{.feed = Feed(args, tiling),
-                                     .tiling = tiling,
-                                     .epilogue = Epilogue(args),
-                                     .scales = BlockScales(args),
-                                     .tokens = tokens,
-                                     .token_blocks = token_blocks,
-                                     .chunks = static_cast<int>(chunks_of(args.spec)),
-                                     .cluster_shift = std::countr_zero(static_cast<unsigned>(tiling.cluster)),
-                                     .fewest_strips = static_cast<int>(strips_of(args.spec) / tiling.groups),
-                                     .fuller_groups = static_cast<int>(strips_of(args.spec) % tiling.groups)};
-  const Grid grid{.blocks = int64_t{token_blocks} * tiling.groups * tiling.cluster,
-                  .threads = (tiling.row_warps * tiling.k_warps + (params.scales ? 1 : 0)) * kWarp + Feed::kThreads,
-                  .shared_memory = tiling.ring.shared_memory(),
-                  .cluster = tiling.cluster};
-  launch<streaming_kernel<Format, Feed, kTokenTiles>>(context, grid, params);
+__global__ void __maxnreg__((kStreamingRegisters<Format, kTokenTiles>))
+    streaming_kernel(const __grid_constant__ StreamingParams<Feed> p) {
+  constexpr bool kFew = kTokenTiles * kTileTokens <= kSomeTokens;
+  // Neighbours in the grid share their weights through L2.
+  const int tile = blockIdx.x >> (Feed::kBulk ? p.cluster_shift : 0);
+  const int first_token = kFew ? 0 : tile % p.token_blocks * p.tiling.block_tokens;
+  StreamingBlock<Format, Feed, kTokenTiles>(p, kFew ? tile : tile / p.token_blocks, first_token,
+                                            min(p.tokens - first_token, p.tiling.block_tokens))
+      .run();
 }
 
 /// Picks the instantiation. `Feed<kPacked>` fills the ring, and `device` has the features that it comes with.
 template <template <bool> class Feed>
 void run_streaming(Context& context, const LinearArgs& args, const DeviceInfo& device) {
   const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device);
-  auto with_format = [&]<class Format>() {
+  with_format(args.spec, args.x.dtype, [&]<class Format>() {
     using Filler = Feed<Format::kPacked>;
-    auto run = [&]<int kTokens>() { launch_streaming<Format, Filler, kTokens / kTileTokens>(context, args, tiling); };
+    const StreamingParams<Filler> params(args, tiling);
+    auto run = [&]<int kTokens>() {
+      launch<streaming_kernel<Format, Filler, kTokens / kTileTokens>>(context, params.grid(params.token_blocks),
+                                                                      params);
+    };
     if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
     if (tiling.block_tokens <= kFewTokens) return run.template operator()<kFewTokens>();
     if (tiling.block_tokens <= kSomeTokens) return run.template operator()<kSomeTokens>();
     run.template operator()<kManyTokens>();
-  };
-  if (args.x.dtype == DType::float8_e4m3) return with_format.template operator()<DenseFormat<E4M3>>();
-  with_16bit_type(args.x.dtype, [&]<class T>() {
-    if (args.spec.format == WeightFormat::nvfp4) return with_format.template operator()<Nvfp4Format<T>>();
-    if (is_fp8(args.spec)) return with_format.template operator()<WidenedFormat<T>>();
-    with_format.template operator()<DenseFormat<T>>();
   });
 }
 

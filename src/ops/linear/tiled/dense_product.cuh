@@ -5,12 +5,12 @@
 
 namespace wootz {
 
-template <class T, int kIndex>
-class DenseProduct : public RowMajorProduct<T, k16BitShapes[kIndex]> {
+template <class T, TileShape kTile>
+class DenseProduct : public RowMajorProduct<T, kTile> {
  public:
   static constexpr bool kBlockScaled = false;
 
-  WOOTZ_DEVICE DenseProduct(const TiledParams& params, int warp) : DenseProduct::RowMajorProduct(params, warp) {}
+  WOOTZ_DEVICE DenseProduct(const StageForm& form, int warp) : DenseProduct::RowMajorProduct(form, warp) {}
 
   /// One stage's products stay under way while the next's are issued.
   template <class Release>

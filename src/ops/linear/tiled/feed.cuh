@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/copy.cuh"
+#include "ops/linear/tiled/maps.cuh"
 #include "ops/linear/tiled/params.cuh"
 
 namespace wootz {
@@ -26,9 +27,8 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
     x_rows = tile.first_token < p.tokens ? p.x_rows[last] : 0;
   };
 
-  auto corner = [&](int pair, int chunk) -> int4 {
-    if (kShape.packed()) return {0, chunk * int{sizeof(nvfp4::Chunk) / kRowBytes}, pair / kStripPairs, 0};
-    return p.epilogue.spec.gated ? int4{chunk * kRowBytes, 0, pair, 0} : int4{chunk * kRowBytes, 2 * pair, 0, 0};
+  auto corner = [&](int pair, int chunk) {
+    return weights_corner<kShape.packed()>(p.epilogue.spec.gated, pair, chunk);
   };
   auto copy_weights = [&](int slot, int chunk) {
     const SharedAddress to = ring.stage(slot) + p.plan.weights_offset;

@@ -8,16 +8,15 @@
 
 namespace wootz {
 
-template <int kIndex, bool kScaled>
-class Fp8Product : public RowMajorProduct<E4M3, kFp8Shapes[kIndex]> {
-  static constexpr TileShape kTile = kFp8Shapes[kIndex];
+template <TileShape kTile, bool kScaled>
+class Fp8Product : public RowMajorProduct<E4M3, kTile> {
   static constexpr bool kSwapped = kTile.swapped();
   static constexpr int kUnitRows = kTile.unit_rows(), kUnits = kTile.units(), kWeightBytes = kTile.weight_bytes();
 
  public:
   static constexpr bool kBlockScaled = kScaled;
 
-  WOOTZ_DEVICE Fp8Product(const TiledParams& params, int warp) : Fp8Product::RowMajorProduct(params, warp) {
+  WOOTZ_DEVICE Fp8Product(const StageForm& form, int warp) : Fp8Product::RowMajorProduct(form, warp) {
     const unsigned row = this->own_row_;
     own_scale_ = kSwapped ? row / kUnitRows * 8 + row % 2 * 4 : kRowScaleBytes + 4 * row;
     if constexpr (kScaled) pin(own_scale_);
@@ -53,7 +52,7 @@ class Fp8Product : public RowMajorProduct<E4M3, kFp8Shapes[kIndex]> {
 
     template <class Meanwhile>
     WOOTZ_DEVICE void start(const Stage& stage, int slab, Meanwhile meanwhile) {
-      scales_at_ = stage.address + product_.p_.plan.weights_offset + kWeightBytes;
+      scales_at_ = stage.address + product_.form_.weights_offset + kWeightBytes;
       wgmma::hold(partial_);
       wgmma::begin();
       Fp8Product::template issue<false>(partial_, stage, slab, [&] {

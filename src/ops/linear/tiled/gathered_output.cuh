@@ -132,7 +132,7 @@ class GatheredOutput {
         load_residuals(first + 2 * share.step);
       }
       if constexpr (kHalves) {
-        with_fused_gate(e.activation, [&](auto gate) {
+        with_fused_gate(e.gate.activation, [&](auto gate) {
           for (auto& pair : sums) pair[0] = gate(pair[0], pair[1]);
         });
       }

@@ -10,6 +10,7 @@
 #include "core/launch.cuh"
 #include "ops/linear/tiled/feed.cuh"
 #include "ops/linear/tiled/gathered_output.cuh"
+#include "ops/linear/tiled/product.cuh"
 #include "ops/linear/tiled/staged_output.cuh"
 
 namespace wootz {
@@ -36,7 +37,7 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   const ChunkRange chunks = walk.chunks();
   const int stages = (chunks.end - chunks.first) / chunks.step;
   RingCursor at;
-  Product product(p, warp);
+  Product product(p.plan, warp);
 
   do {
     const Tile tile = walk.tile();

@@ -7,16 +7,16 @@
 namespace wootz {
 
 /// A warp has a tile of 8 pairs for each slab.
-template <class T, int kIndex>
-class PackedProduct : public TileSums<kPackedShapes[kIndex]> {
-  static constexpr int kSlabs = kPackedShapes[kIndex].slabs, kDepth = kPackedShapes[kIndex].depth();
+template <class T, TileShape kTile>
+class PackedProduct : public TileSums<kTile> {
+  static constexpr int kSlabs = kTile.slabs, kDepth = kTile.depth();
 
  public:
   static constexpr bool kBlockScaled = false;
   static constexpr float kFactor = nvfp4::kUnpackedScale;
 
-  WOOTZ_DEVICE PackedProduct(const TiledParams& params, int warp)
-      : PackedProduct::TileSums(params),
+  WOOTZ_DEVICE PackedProduct(const StageForm& form, int warp)
+      : PackedProduct::TileSums(form),
         token(lane_index() % 4 * 2),
         pair(warp * kSlabs * 8 + lane_index() / 4),
         first_tile_(warp * kSlabs) {}
@@ -54,7 +54,7 @@ class PackedProduct : public TileSums<kPackedShapes[kIndex]> {
   WOOTZ_DEVICE void multiply(float (&sums)[kSlabs][kWidth / 2], const Ring& ring, RingCursor& at, int stages,
                              Release release) {
     static_assert(kSlabs * kDepth == 2);
-    const int strip_at = kDepth * (kWidth * kRowBytes + first_tile_ / 2 * sizeof(nvfp4::Chunk));
+    const int strip_at = this->form_.weights_offset + kDepth * (first_tile_ / 2) * sizeof(nvfp4::Chunk);
     const int codes_at = strip_at + nvfp4::codes_offset(first_tile_ % 2 * 8 + lane_index() % 8, lane_index() / 8);
     const int scales_at = strip_at + offsetof(nvfp4::Chunk, scales) + lane_index() / 4 * 16;
 
@@ -66,35 +66,59 @@ class PackedProduct : public TileSums<kPackedShapes[kIndex]> {
       if (turn < kDepth) scales = shared<uint4>(chunk + scales_at);
     };
 
-    for (auto& slab : sums) wgmma::hold(slab);
-    int previous = -1;
-    load(0);
-#pragma unroll 1
-    while (stages-- > 0) {
-      const int slot = at.slot;
+    uint4 a[2][kLineSteps];
+    auto unpack_turn = [&](int turn) {
+      const int tile = kSlabs == 2 ? turn : first_tile_ % 2;
+      a[turn][0] = unpack(codes.x, scales.x, tile), a[turn][1] = unpack(codes.y, scales.y, tile);
+      a[turn][2] = unpack(codes.z, scales.z, tile), a[turn][3] = unpack(codes.w, scales.w, tile);
+      for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
+    };
+    auto issue = [&](int turn, int slot) {
+      const wgmma::Operand x = wgmma::Operand(ring.stage(slot)) + turn % kDepth * kWidth * kRowBytes;
+      wgmma::begin();
 #pragma unroll
-      for (int turn = 0; turn < 2; ++turn) {
-        const int slab = turn % kSlabs, tile = kSlabs == 2 ? slab : first_tile_ % 2;
-        uint4 a[kLineSteps] = {unpack(codes.x, scales.x, tile), unpack(codes.y, scales.y, tile),
-                               unpack(codes.z, scales.z, tile), unpack(codes.w, scales.w, tile)};
-        for (uint4& step : a) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
-        if (turn == 1) ring.advance(at);
-        if (turn == 0 || stages > 0) load(1 - turn);
+      for (int step = 0; step < kLineSteps; ++step)
+        wgmma::multiply<T>(sums[turn % kSlabs], a[turn][step], x + step * wgmma::kDepthBytes);
+      wgmma::commit();
+    };
 
-        const wgmma::Operand x = wgmma::Operand(ring.stage(slot)) + turn % kDepth * kWidth * kRowBytes;
-        wgmma::begin();
-#pragma unroll
-        for (int step = 0; step < kLineSteps; ++step)
-          wgmma::multiply<T>(sums[slab], a[step], x + step * wgmma::kDepthBytes);
-        wgmma::commit();
-        wgmma::wait<1>();
-        if (turn == 0 && previous >= 0) release(previous);
-      }
-      previous = slot;
-    }
-    wgmma::wait<0>();
     for (auto& slab : sums) wgmma::hold(slab);
-    release(previous);
+    if constexpr (kTile.lasts() && kTile.least_width < kTile.width) {
+      // ptxas would keep the operands of a product that is under way between rounds alive all round the loop over
+      // tiles, for every width at once. So here each stage is seen to its end.
+      load(0), unpack_turn(0);
+#pragma unroll 1
+      while (stages-- > 0) {
+        const int slot = at.slot;
+        load(1), issue(0, slot), unpack_turn(1), issue(1, slot);
+        ring.advance(at);
+        if (stages > 0) load(0);
+        wgmma::wait<1>();
+        unpack_turn(0);
+        wgmma::wait<0>();
+        release(slot);
+      }
+    } else {
+      int previous = -1;
+      load(0);
+#pragma unroll 1
+      while (stages-- > 0) {
+        const int slot = at.slot;
+#pragma unroll
+        for (int turn = 0; turn < 2; ++turn) {
+          unpack_turn(turn);
+          if (turn == 1) ring.advance(at);
+          if (turn == 0 || stages > 0) load(1 - turn);
+          issue(turn, slot);
+          wgmma::wait<1>();
+          if (turn == 0 && previous >= 0) release(previous);
+        }
+        previous = slot;
+      }
+      wgmma::wait<0>();
+      release(previous);
+    }
+    for (auto& slab : sums) wgmma::hold(slab);
   }
 
   /// A scale group is one instruction's depth, and word t of a pair has just what lane 4g + t must hold.

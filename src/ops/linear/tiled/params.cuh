@@ -29,7 +29,6 @@ struct TiledParams {
   int tokens, pairs, chunks;
   bool has_factors;
   PairsBecome pairs_become;
-  float one = 1;  ///< As a value that the compiler cannot know.
   Divisor cluster, splits;
   Divisor sharers;  ///< The warps that finish the sums of one.
   Divisor band_tiles, band_height, last_band_height;
@@ -44,11 +43,6 @@ struct TiledParams {
 
 struct Tile {
   int first_token, first_pair;
-};
-
-struct Place {
-  int token, pair;
-  WOOTZ_DEVICE Place(int token = 0, int pair = 0) : token(token), pair(pair) {}
 };
 
 /// A cluster's tiles: every so many, in an order that keeps what all clusters read at one time within L2.

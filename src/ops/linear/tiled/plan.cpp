@@ -109,10 +109,9 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
     for (int tokens = shape.least_tokens(); tokens <= shape.most_tokens(); tokens += kWidthStep) {
       for (int mode = 0; mode < kModes; ++mode) {
         if (++number != variant && variant) continue;
-        TilePlan plan{.shape = index,
-                      .tokens = tokens,
-                      .splits = mode < kMaxSplits ? mode + 1 : 1,
-                      .sharing = static_cast<Sharing>(std::max(mode + 1 - kMaxSplits, 0))};
+        TilePlan plan{};
+        plan.shape = index, plan.tokens = tokens, plan.splits = mode < kMaxSplits ? mode + 1 : 1;
+        plan.sharing = static_cast<Sharing>(std::max(mode + 1 - kMaxSplits, 0));
         if (!complete(plan, shape, args, device)) continue;
         if (!variant && !plausible(plan, shape, args.x.shape[0], device)) continue;
         if (const double cycles = estimate(plan, shape, args, device); !best || cycles < fewest)

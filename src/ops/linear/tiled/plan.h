@@ -9,9 +9,8 @@ namespace wootz {
 /// The operand that two blocks load half each of, for both.
 enum class Sharing { none, x, weights };
 
-struct TilePlan {
+struct TilePlan : StageForm {
   int shape;   ///< In the format's list.
-  int tokens;  ///< Of a tile.
   int splits;  ///< The blocks of a cluster that split K.
 
   Sharing sharing;  ///< If there is any, K is not split.
@@ -24,7 +23,6 @@ struct TilePlan {
   RingLayout ring;
   int l2_stages;
   int release_chunks;              ///< The next kernel may start when so many are still to be requested.
-  int weights_offset;              ///< In a stage.
   int out_offset, factors_offset;  ///< In shared memory.
 
   /// Whether the results take the ring's place.

@@ -9,12 +9,17 @@
 
 #include "device/ring.cuh"
 #include "device/wgmma.cuh"
-#include "ops/linear/tiled/params.cuh"
+#include "ops/linear/tiled/shapes.h"
 
 namespace wootz {
 
 /// The instructions in a line of 128 bytes.
 inline constexpr int kLineSteps = kRowBytes / wgmma::kDepthBytes;
+
+struct Place {
+  int token, pair;
+  WOOTZ_DEVICE Place(int token = 0, int pair = 0) : token(token), pair(pair) {}
+};
 
 /// A thread's sums, for the widest tile of a shape.
 template <TileShape kTile>
@@ -39,14 +44,14 @@ class TileSums {
  protected:
   static constexpr int kSlabs = kShape.slabs, kSums = kShape.width / 2;
 
-  WOOTZ_DEVICE explicit TileSums(const TiledParams& params) : p_(params) {}
+  WOOTZ_DEVICE explicit TileSums(const StageForm& form) : form_(form) {}
 
   /// Of the first slab.
   WOOTZ_DEVICE static int first_row(unsigned warp) {
     return warp / wgmma::kWarps * kSlabs * kSlabRows + warp % wgmma::kWarps * 16;
   }
 
-  /// Calls `body.operator()<kWidth>(sums)` for the plan's width, with zeros to add to.
+  /// Calls `body.operator()<kWidth>(sums)` for the tile's width, with zeros to add to.
   template <int kLeast = kShape.least_width, int kMost = kShape.width, class Body>
   WOOTZ_DEVICE void with_width(Body body) {
     if constexpr (kLeast == kMost) {
@@ -54,29 +59,37 @@ class TileSums {
       body.template operator()<kMost>(sums);
 #pragma unroll
       for (int i = 0; i < kSlabs * kSums; ++i) {
-        // ptxas serialises products of several widths whose sums meet, unless arithmetic parts them.
-        const float factor = kShape.least_width < kShape.width ? p_.one : 1;
-        sums_[i / kSums][i % kSums] = i % kSums < kMost / 2 ? sums[i / kSums][i % kSums] * factor : 0;
+        sums_[i / kSums][i % kSums] = i % kSums < kMost / 2 ? parted<kMost>(sums[i / kSums][i % kSums]) : 0;
       }
     } else {
       constexpr int kMiddle = (kLeast + kMost) / (2 * kWidthStep) * kWidthStep;
-      p_.plan.tokens <= kMiddle ? with_width<kLeast, kMiddle>(body) : with_width<kMiddle + kWidthStep, kMost>(body);
+      form_.tokens <= kMiddle ? with_width<kLeast, kMiddle>(body) : with_width<kMiddle + kWidthStep, kMost>(body);
     }
   }
 
-  /// Calls `visit(slab, column, sums)` for each quad within the plan's width, or for kAll.
+  /// ptxas serialises products of several widths whose sums meet, unless arithmetic parts them. In a loop over packed
+  /// tiles the compiler would merge that arithmetic, so there it names the width.
+  template <int kWidth>
+  WOOTZ_DEVICE float parted(float sum) const {
+    if constexpr (kShape.least_width == kShape.width) return sum;
+    if constexpr (!kShape.packed() || !kShape.lasts()) return sum * form_.one;
+    asm("mul.f32 %0, %0, %1; // %2" : "+f"(sum) : "f"(form_.one), "n"(kWidth));
+    return sum;
+  }
+
+  /// Calls `visit(slab, column, sums)` for each quad within the tile's width, or for kAll.
   template <bool kAll = false, class Visit>
   WOOTZ_DEVICE void walk(Visit visit) {
 #pragma unroll
     for (int column = 0; column < kShape.width; column += 8) {
-      if (!kAll && column >= kShape.least_width && column % kWidthStep == 0 && column >= p_.plan.tokens) return;
+      if (!kAll && column >= kShape.least_width && column % kWidthStep == 0 && column >= form_.tokens) return;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) visit(slab, column, sums_[slab] + column / 2);
     }
   }
 
   float sums_[kSlabs][kSums];
-  const TiledParams& p_;
+  const StageForm& form_;
 };
 
 /// Adds the two sides of a pair, which lie `apart`, for each of two tokens.
@@ -134,8 +147,8 @@ class RowMajorProduct : public TileSums<kTile> {
   }
 
  protected:
-  WOOTZ_DEVICE RowMajorProduct(const TiledParams& params, int warp)
-      : TileSums<kTile>(params),
+  WOOTZ_DEVICE RowMajorProduct(const StageForm& form, int warp)
+      : TileSums<kTile>(form),
         group_row_(this->first_row(warp & -wgmma::kWarps)),
         own_row_(this->first_row(warp) + lane_index() / 4),
         token(kTile.swapped() ? lane_index() % 4 * 2 + own_row_ % 2 : own_row_),
@@ -147,7 +160,7 @@ class RowMajorProduct : public TileSums<kTile> {
   };
 
   WOOTZ_DEVICE Stage stage_at(SharedAddress address) const {
-    const wgmma::Operand x(address), weights = x + this->p_.plan.weights_offset;
+    const wgmma::Operand x(address), weights = x + this->form_.weights_offset;
     return {address, (kTile.swapped() ? weights : x) + group_row_ * kRowBytes, kTile.swapped() ? x : weights};
   }
 

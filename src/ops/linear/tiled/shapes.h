@@ -66,6 +66,13 @@ struct TileShape {
   constexpr int units() const { return rows() / unit_rows(); }
 };
 
+/// What a main loop is told at run time.
+struct StageForm {
+  int tokens = 0;          ///< Of the tile.
+  int weights_offset = 0;  ///< In a stage.
+  float one = 1;           ///< As a value that the compiler cannot know.
+};
+
 inline constexpr TileShape k16BitShapes[] = {{Slabs::weights, 1, 1, 16, 128, Tenure::half},
                                              {Slabs::weights, 2, 1, 16, 64, Tenure::half},
                                              {Slabs::weights, 2, 1, 64, 208, Tenure::lasting},

@@ -5,9 +5,14 @@ namespace wootz {
 namespace {
 
 template <int kIndex>
-using InFloat16 = DenseProduct<Float16, kIndex>;
+struct InFloat16 : DenseProduct<Float16, k16BitShapes[kIndex]> {
+  using InFloat16::DenseProduct::DenseProduct;
+};
+
 template <int kIndex>
-using InBFloat16 = DenseProduct<BFloat16, kIndex>;
+struct InBFloat16 : DenseProduct<BFloat16, k16BitShapes[kIndex]> {
+  using InBFloat16::DenseProduct::DenseProduct;
+};
 
 }  // namespace
 

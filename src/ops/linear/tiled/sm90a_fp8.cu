@@ -5,9 +5,14 @@ namespace wootz {
 namespace {
 
 template <int kIndex>
-using BlockScaled = Fp8Product<kIndex, true>;
+struct BlockScaled : Fp8Product<kFp8Shapes[kIndex], true> {
+  using BlockScaled::Fp8Product::Fp8Product;
+};
+
 template <int kIndex>
-using RowScaled = Fp8Product<kIndex, false>;
+struct RowScaled : Fp8Product<kFp8Shapes[kIndex], false> {
+  using RowScaled::Fp8Product::Fp8Product;
+};
 
 }  // namespace
 

@@ -5,9 +5,14 @@ namespace wootz {
 namespace {
 
 template <int kIndex>
-using InFloat16 = PackedProduct<Float16, kIndex>;
+struct InFloat16 : PackedProduct<Float16, kPackedShapes[kIndex]> {
+  using InFloat16::PackedProduct::PackedProduct;
+};
+
 template <int kIndex>
-using InBFloat16 = PackedProduct<BFloat16, kIndex>;
+struct InBFloat16 : PackedProduct<BFloat16, kPackedShapes[kIndex]> {
+  using InBFloat16::PackedProduct::PackedProduct;
+};
 
 }  // namespace
 

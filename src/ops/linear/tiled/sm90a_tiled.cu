@@ -4,26 +4,6 @@
 namespace wootz {
 namespace {
 
-TensorMap map_rows(const Tensor& matrix, int rows) {
-  return {matrix.data, row_bytes(matrix), {{matrix.shape[0], row_pitch(matrix), rows}, {}, {}}};
-}
-
-/// A box is so many rows of a stage, by pairs.
-TensorMap map_weights(const LinearArgs& args, int rows, int depth) {
-  const WeightSpec& spec = args.spec;
-  if (spec.format == WeightFormat::nvfp4) {
-    constexpr int kLines = sizeof(nvfp4::Chunk) / kRowBytes;
-    const int64_t lines = chunks_of(spec) * kLines;
-    return {args.weight.data,
-            kRowBytes,
-            {{lines, kRowBytes, depth * kLines}, {strips_of(spec), lines * kRowBytes, rows / kStripRows}, {}},
-            /*swizzle=*/false};
-  }
-  if (!spec.gated) return map_rows(args.weight, rows);
-  const int64_t pitch = row_pitch(args.weight);
-  return {args.weight.data, row_bytes(args.weight), {{2, spec.n / 2 * pitch, 2}, {spec.n / 2, pitch, rows / 2}, {}}};
-}
-
 PairsBecome form_of_results(const LinearArgs& args) {
   auto near = [](const Tensor& matrix) { return !matrix || std::abs(row_pitch(matrix)) <= INT_MAX; };
   if (size_of(args.out.dtype) != 2 || !near(args.out) || !near(args.residual)) return PairsBecome::anything;
@@ -35,7 +15,8 @@ PairsBecome form_of_results(const LinearArgs& args) {
 }  // namespace
 
 TiledParams::TiledParams(const LinearArgs& args, const TilePlan& plan, const TileShape& shape)
-    : weights(map_weights(args, shape.rows() / (plan.sharing == Sharing::weights ? 2 : 1), shape.depth())),
+    : weights(map_weights(args.weight, args.spec, shape.rows() / (plan.sharing == Sharing::weights ? 2 : 1),
+                          shape.depth())),
       out(plan.staged ? map_rows(args.out, shape.swapped() ? plan.tokens : kSlabRows / wgmma::kWarps) : TensorMap{}),
       plan(plan),
       epilogue(args),

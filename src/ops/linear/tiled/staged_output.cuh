@@ -31,7 +31,7 @@ class StagedOutput {
     }
     if (e.residual) add_residual();
     if (e.activates()) {
-      with_fused_gate(e.activation, [&](auto gate) {
+      with_fused_gate(e.gate.activation, [&](auto gate) {
         product.for_each([&](int, int, float& first, float& second) { first = gate(first, second); });
       });
       stage<uint16_t>([&](float first, float) { return p.narrow(first, 0); });

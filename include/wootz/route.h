@@ -1,0 +1,28 @@
+#pragma once
+
+#include "wootz/context.h"
+
+namespace wootz {
+
+enum class Scoring : int64_t { softmax, sigmoid };
+
+struct RouteArgs {
+  size_t size = sizeof(RouteArgs);
+  Tensor weights;  ///< Out: [tokens, top_k] float32.
+  Tensor ids;      ///< Out: [tokens, top_k] int32, best first.
+  Tensor logits;   ///< [tokens, experts]: float32, float16 or bfloat16. At most 1,024 experts.
+  Scoring scoring = Scoring::softmax;
+  Tensor bias;  ///< Optional [experts], in any of those dtypes. It is added to the scores for choosing only.
+  /// Experts are chosen only from the best `top_groups` of so many equal runs. A run counts as much as its best score,
+  /// or with a bias, as its best two together.
+  int64_t groups = 1;
+  int64_t top_groups = 1;
+  int64_t renormalize = 1;  ///< Whether a token's weights are divided by their sum.
+  double scale = 1;         ///< Multiplies them last.
+  Tensor padding;           ///< Optional [tokens] uint8. Where it is not 0, ids are -1 and weights are 0.
+};
+
+/// Chooses each token's experts. Ties go to the lower id, and NaN comes last, so a token's ids always differ.
+WOOTZ_API void route(Context& context, const RouteArgs& args);
+
+}  // namespace wootz

@@ -1,0 +1,176 @@
+"""`pack_experts`, which stacks the weights of a mixture's experts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wootz.ops.packing import Packer, aliased, in_format
+from wootz.ops.parts import NAMES, Layer, Part, read_part, unstack
+from wootz.ops.quantize import Quantizer
+from wootz.ops.weights import DENSE, PackedWeight, WeightSpec
+from wootz.runtime import DeviceLike, resolve_device
+
+GateUp = Layer | Sequence[Layer]
+
+
+class ExpertsSpec(NamedTuple):
+    """Describes the experts. It does not depend on the values."""
+
+    gate_up: WeightSpec
+    down: WeightSpec
+    shared: int = 0  # So many at the end of the stack take every token.
+
+
+@dataclass(frozen=True, eq=False)
+class PackedExperts:
+    """`PackedExperts(w.tensors, w.spec)` rebuilds `w` without a copy. Every tensor has the experts outermost.
+
+    Attributes:
+        tensors: Those of `gate_up`, and then as many of `down`.
+        gate_up: A stack, [experts, 2 * width, hidden].
+        down: A stack, [experts, hidden, width].
+    """
+
+    tensors: tuple[Tensor, ...]
+    spec: ExpertsSpec
+    gate_up: PackedWeight = field(init=False, repr=False)
+    down: PackedWeight = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        tensors, half, (first, second, shared) = tuple(self.tensors), len(self.tensors) // 2, self.spec
+        gate_up, down = PackedWeight(tensors[:half], first), PackedWeight(tensors[half:], second)
+        spec = ExpertsSpec(gate_up.spec, down.spec, shared)
+        for name, value in {"tensors": tensors, "spec": spec, "gate_up": gate_up, "down": down}.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def quantizer(self) -> Quantizer | None:
+        """What `x` goes through, or None if it stays 16-bit."""
+        return self.gate_up.quantizer
+
+    @property
+    def device(self) -> torch.device:
+        return self.down.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
+
+    def dequantize(self) -> tuple[Tensor, Tensor]:
+        """The values that `moe` multiplies by, as float32 `gate_up` and `down`."""
+        return self.gate_up.dequantize(), self.down.dequantize()
+
+
+def _halves(layer: Layer) -> list[Layer]:
+    """Parts a fused layer that has one scale for its gate and one for its values."""
+    if isinstance(layer, Tensor):
+        return [layer]
+    paired = {name for name, tensor in layer.items() if tensor.shape == (2,) and name not in NAMES["values"]}
+    if not paired:
+        return [layer]
+    return [{name: t.chunk(2)[half] if t.numel() > 1 else t for name, t in layer.items()} for half in range(2)]
+
+
+def _read_gate_up(layer: GateUp, format: str | None, device: torch.device) -> Sequence[Part]:
+    parts = [read_part(own) for own in (_halves(layer) if isinstance(layer, Tensor | Mapping) else layer)]
+    if len(parts) == 1 and parts[0].format == DENSE and parts[0].n % 2 == 0:  # Each half is to have its own scales.
+        parts = [parts[0].cut(0, start, start + parts[0].n // 2) for start in (0, parts[0].n // 2)]
+    if len(parts) not in (1, 2) or parts[0].n != parts[-1].n:
+        raise ValueError(f"pack_experts: a gate_up has parts of {[p.n for p in parts]} rows, expected two equal halves")
+    return in_format(parts, format, device)
+
+
+def _pieces(gate_up: Sequence[Part], down: Part, width: int) -> list[tuple[Sequence[Part], Part]]:
+    """A wide expert as several of `width`, whose results add up to its own."""
+    if down.k == width:
+        return [(gate_up, down)]
+    if width == 0 or down.k % width or sum(part.n for part in gate_up) != 2 * down.k:
+        raise ValueError(
+            f"pack_experts: the shared expert has width {down.k} and {sum(part.n for part in gate_up)} gated rows, "
+            f"expected a multiple of {width} and twice that; pass the result of any other to moe as `residual`"
+        )
+    gate, up = gate_up if len(gate_up) == 2 else (gate_up[0].cut(0, i, i + down.k) for i in (0, down.k))
+    return [
+        ([gate.cut(0, i, i + width), up.cut(0, i, i + width)], down.cut(1, i, i + width))
+        for i in range(0, down.k, width)
+    ]
+
+
+def _check_input_scales(gate_ups: Sequence[Sequence[Part]], downs: Sequence[Part], routed: int) -> None:
+    if all(part.input_scale is None for parts in (*gate_ups, downs) for part in parts):
+        return
+    for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
+        for name, part in (*(("gate_up", part) for part in gate_up), ("down", down)):
+            scale = None if part.input_scale is None else part.input_scale.item()
+            if scale is None or not 0 < scale < math.inf:
+                expert = f"expert {index}" if index < routed else "the shared expert"
+                raise ValueError(
+                    f"pack_experts: input_scale is {scale} in {name} of {expert}, expected a positive one for each "
+                    "or for none; activations='16bit' needs none"
+                )
+
+
+def pack_experts(
+    gate_up: Layer | Sequence[GateUp],
+    down: Layer | Sequence[Layer],
+    format: str | None = None,
+    *,
+    shared: tuple[GateUp, Layer] | None = None,
+    activations: str = "auto",
+    power_of_two: bool = False,
+    device: DeviceLike = None,
+    out: PackedExperts | None = None,
+) -> PackedExperts:
+    """Prepares experts for `moe`. They are ready on every stream when this returns. Other arguments are as for `pack`.
+
+    Args:
+        gate_up: [experts, 2 * width, hidden] with the gate's rows first, or a layer's tensors by name, each with that
+            first dimension. Or a list with an entry for each expert: a layer as `pack` takes it, or [gate, up]. Each
+            expert and each half keeps its own scales. All share `x`, so they take the widest `input_scale`.
+        down: [experts, hidden, width], in the same forms.
+        shared: The `gate_up` and `down` of an expert that takes every token with weight 1. It has the others' format,
+            and a multiple of their width.
+    """
+    gate_layers = unstack("gate_up", gate_up) if isinstance(gate_up, Tensor | Mapping) else gate_up
+    downs = [read_part(layer) for layer in (unstack("down", down) if isinstance(down, Tensor | Mapping) else down)]
+    routed = len(downs)
+    if len(gate_layers) != routed or not routed:
+        raise ValueError(f"pack_experts: gate_up has {len(gate_layers)} experts and down {routed}, expected as many")
+    device = out.device if out is not None else resolve_device(device or downs[0].values.device)
+    gate_ups = [_read_gate_up(layer, format, device) for layer in gate_layers]
+    downs = list(in_format(downs, format, device))
+    if shared is not None:
+        for first, second in _pieces(_read_gate_up(shared[0], None, device), read_part(shared[1]), downs[0].k):
+            gate_ups.append(in_format(first, format, device))
+            downs += in_format([second], format, device)
+
+    model, (hidden, width) = gate_ups[0][0], (downs[0].n, downs[0].k)
+    if (shape := [sum(part.n for part in gate_ups[0]), model.k]) != [2 * width, hidden]:
+        raise ValueError(f"pack_experts: gate_up is {shape} for each expert, expected {[2 * width, hidden]}")
+    if (model.format, model.values.dtype) != (downs[0].format, downs[0].values.dtype):
+        raise ValueError("pack_experts: gate_up and down have different formats or dtypes, expected one")
+    if activations != "16bit":
+        _check_input_scales(gate_ups, downs, routed)
+    if scales := [part.input_scale for parts in gate_ups for part in parts if part.input_scale is not None]:
+        widest = max(scales, key=float)
+        gate_ups = [[part._replace(input_scale=widest) for part in parts] for parts in gate_ups]
+    if out is not None and out.spec.shared != len(downs) - routed:
+        raise ValueError(f"pack_experts: out has {out.spec.shared} shared experts, expected {len(downs) - routed}")
+
+    jobs = (
+        (Packer(activations, True, power_of_two, device), gate_up, gate_ups, out.gate_up if out else None),
+        (Packer(activations, False, power_of_two, device), down, [[part] for part in downs], out.down if out else None),
+    )
+    for packer, _, entries, into in jobs:
+        packer.check_stack(entries, into)
+    as_given = out is None and format is None and shared is None
+    one, other = (
+        (as_given and aliased(given, packer.gated, device)) or packer.stack(entries, into)
+        for packer, given, entries, into in jobs
+    )
+    jobs[0][0].settle()
+    return out or PackedExperts(one.tensors + other.tensors, ExpertsSpec(one.spec, other.spec, len(downs) - routed))

@@ -1,0 +1,112 @@
+"""A mixture of experts: choosing them, and running them."""
+
+import torch
+from torch import Tensor
+
+from wootz._library import call, native
+from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz.ops.activation import FUNCTIONS
+from wootz.ops.experts import PackedExperts
+from wootz.ops.linear import quantized_operand
+from wootz.ops.quantize import Quantized
+
+_SCORINGS = {"softmax": 0, "sigmoid": 1}  # wootz::Scoring
+_GATES = {name: code for name, code in FUNCTIONS.items() if "and" in name}
+_GATES |= {name.removesuffix("_and_mul"): code for name, code in _GATES.items()}
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    padding: Tensor | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's experts, best first: float32 weights and int32 ids, both [..., top_k].
+
+    Ties go to the lower id, and NaN comes last, so a token's ids always differ.
+
+    Args:
+        logits: [..., experts], for up to 1,024 experts.
+        scoring: "softmax" or "sigmoid" makes scores of them. The weights are the chosen scores.
+        bias: [experts]. It is added to the scores for choosing only.
+        groups: Experts are chosen only from the best `top_groups` of so many equal runs. A run counts as much as its
+            best score, or with a bias, as its best two together.
+        renormalize: Divide a token's weights by their sum.
+        scale: Multiplies them last.
+        padding: bool [...]. Such rows, which only fill a captured graph's batch, get id -1 and weight 0.
+    """
+    if scoring not in _SCORINGS:
+        raise ValueError(f"route: scoring is {scoring!r}, expected 'softmax' or 'sigmoid'")
+    if logits.dim() == 0 or top_k < 1:
+        raise ValueError(
+            f"route: top_k is {top_k} of logits {list(logits.shape)}, expected 1 or more of [..., experts]"
+        )
+    shape = (*logits.shape[:-1], top_k)
+    weights = result("route", out[0] if out else None, logits, shape, torch.float32)
+    ids = result("route", out[1] if out else None, logits, shape, torch.int32)
+    if padding is not None:
+        padding = dense(expect_shape("route", "padding", padding, shape[:-1]).reshape(-1))
+        padding = padding.view(torch.uint8) if padding.dtype == torch.bool else padding
+    call(
+        native.route, first := writable_rows(weights), second := writable_rows(ids), rows(logits), _SCORINGS[scoring],
+        dense(bias), groups, top_groups, renormalize, scale, padding,
+    )  # fmt: skip
+    return write_back(weights, first), write_back(ids, second)
+
+
+def moe(
+    x: Tensor | Quantized,
+    experts: PackedExperts,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str = "silu",
+    alpha: float = 1.702,
+    limit: float | None = None,
+    expert_map: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The sum of weight * down(activation(gate_up(x))) over each token's experts, in the order of its ids.
+
+    The activation's result and each expert's are rounded to the dtype of `x`. All else is float32.
+
+    Args:
+        x: [..., hidden] in float16 or bfloat16; on the CPU, float32 too. It goes through the experts' `quantizer` on
+            the way, unless it is `Quantized` already.
+        experts: From `pack_experts`.
+        weights: [..., top_k] float32.
+        ids: [..., top_k] int32 or int64. One that names no expert, as -1, adds nothing.
+        activation: "silu", "gelu", "gelu_tanh", "fatrelu", "swigluoai" or "mul_and_silu".
+        alpha: swigluoai's.
+        limit: swigluoai's clamp, by default 7, or fatrelu's threshold, by default 0.
+        expert_map: int32 [ids]: each id's place among these experts, or -1 if another rank has it.
+        residual: Shaped as `x`, and added to the sum. It may be `out`.
+    """
+    data = x if isinstance(x, Tensor) else x.data
+    expect_rows("moe", data)
+    if activation not in _GATES:
+        raise ValueError(f"moe: activation is {activation!r}, expected one of {list(_GATES)}")
+    if limit is None:
+        limit = 7.0 if activation.startswith("swigluoai") else 0.0
+    first, second, shape = experts.gate_up, experts.down, (*data.shape[:-1], experts.spec.down.n)
+    expect_shape("moe", "ids", ids, (*shape[:-1], ids.shape[-1] if ids.dim() else 1))
+    expect_shape("moe", "weights", weights, ids.shape)
+    if residual is not None:
+        residual = rows(expect_shape("moe", "residual", residual, shape))
+    out = result("moe", out, data, shape, x.dtype if out is None else None)
+    operand, x_scales = (rows(x), None) if isinstance(x, Tensor) else quantized_operand("moe", x, first)
+    call(
+        native.moe, written := writable_rows(out), operand, x_scales, rows(weights), rows(ids),
+        first.tensors[0], list(first.spec), first.scales, first.input_scales,
+        second.tensors[0], list(second.spec), second.scales, second.input_scales,
+        experts.spec.shared, dense(expert_map), residual, _GATES[activation], alpha, limit,
+    )  # fmt: skip
+    return write_back(out, written)

@@ -1,0 +1,35 @@
+// What `moe` keeps in its workspace.
+#pragma once
+
+#include "ops/linear/stack.h"
+#include "wootz/moe.h"
+
+namespace wootz {
+
+/// Rows in the experts' precision.
+struct ScaledRows {
+  Tensor values, scales;
+};
+
+/// A matrix has a row for each slot, aligned to 16 bytes. Rows are in the slots' order, or else grouped by expert.
+struct Buffers {
+  Tensor hidden;   ///< The activation's results.
+  Tensor results;  ///< The experts'.
+  ScaledRows x, rounded_hidden;
+
+  int32_t* rows;     ///< Of each slot, or -1.
+  int32_t* tokens;   ///< Of each row.
+  int32_t* experts;  ///< Of each row.
+  int32_t* row_count;
+  TokenTile* tiles;
+  int32_t* tile_count;
+
+  int64_t bytes;
+
+  explicit Buffers(const MoeArgs& args);
+};
+
+/// For any routing.
+int64_t most_tiles(const MoeArgs& args, int tile_tokens);
+
+}  // namespace wootz

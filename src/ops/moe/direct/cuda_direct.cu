@@ -1,0 +1,143 @@
+// The experts for a few tokens, in two launches and with no sort. The bound is the time to read the chosen weights.
+//
+// In the first kernel, blocks share out the strips of all chosen experts, and activate their sums. In the second, a
+// block has one strip of every chosen expert, so it can add up each token's results in order. Activations are quantised
+// as they arrive in shared memory.
+//
+// The first kernel releases the second only after its own wait. So the second may read the routing, and with it start
+// on its weights, while the first still runs.
+
+#include <utility>
+
+#include "core/launch.cuh"
+#include "device/pdl.cuh"
+#include "ops/moe/buffers.h"
+#include "ops/moe/direct/stream.cuh"
+
+namespace wootz {
+namespace {
+
+constexpr int kThreads = kDirectWarps * kWarp;
+
+/// By all threads. `expert_of(row)` is negative for a row that is not used.
+template <class Expert>
+WOOTZ_DEVICE void find_row_scales(const DirectParams& p, int rows, Expert expert_of) {
+  if (p.spec.activations == Precision::unquantized || p.rounding.by_group || p.x_scales.chunk_stride) return;
+  for (int row = threadIdx.x; row < rows; row += kThreads) {
+    const int expert = max(expert_of(row), 0);
+    row_scale(p.layout, row) =
+        p.x_scales ? *p.x_scales.at(row, 0) : (p.rounding.fixed ? p.rounding.fixed_scale(expert) : 0);
+  }
+  __syncthreads();
+  if (!p.rounding.measures()) return;
+
+  constexpr int kBatch = 4, kSpan = kBatch * kWarp * kPieceBytes;
+  const int spans = static_cast<int>(ceil_div(p.x_bytes, kSpan));
+#pragma unroll 1
+  for (int i = warp_index(); i < rows * spans; i += kDirectWarps) {
+    const int row = i / spans;
+    if (expert_of(row) < 0) continue;
+    uint4 pieces[kBatch];
+    for (int j = 0; j < kBatch; ++j) {
+      pieces[j] = load_piece(p.x.row(row), int64_t{i % spans} * kSpan + (j * kWarp + lane_index()) * kPieceBytes,
+                             p.x_bytes, p.x_aligned);
+    }
+    float largest = 0;
+    for (const uint4& piece : pieces) largest = fmaxf(largest, RowPiece(piece, p.dtype).largest());
+    const uint32_t bits = __reduce_max_sync(~0U, bit_cast<uint32_t>(largest));
+    if (lane_index() == 0) atomicMax(reinterpret_cast<uint32_t*>(&row_scale(p.layout, row)), bits);
+  }
+  __syncthreads();
+  for (int row = threadIdx.x; row < rows; row += kThreads) {
+    row_scale(p.layout, row) = p.rounding.measured_scale(row_scale(p.layout, row));
+  }
+  __syncthreads();
+}
+
+WOOTZ_DEVICE uint16_t narrow(float value, DType dtype) {
+  return dtype == DType::float16 ? make_pair<Float16>(value, 0) : make_pair<BFloat16>(value, 0);
+}
+
+WOOTZ_DEVICE float widen(uint16_t bits, DType dtype) {
+  return dtype == DType::float16 ? float(bit_cast<Float16>(bits)) : float(bit_cast<BFloat16>(bits));
+}
+
+template <class Format>
+__global__ void __launch_bounds__(kThreads, 3) gate_up_kernel(const __grid_constant__ DirectParams p) {
+  const Groups groups(p.layout, p.routing);
+  groups.clear();
+  warm_parameters(p);
+  pdl::wait();
+  pdl::release();
+
+  WarpStream<Format, Projection::gate_up> stream(p, groups, groups.form());
+  stream.start([&] { find_row_scales(p, p.routing.tokens, [](int) { return 0; }); });
+  stream.run([&](int slot, int pair, float gate, float value) {
+    if (pair < p.spec.n / 2) p.out.row(slot)[pair] = narrow(p.gate(gate, value), p.dtype);
+  });
+}
+
+template <class Format>
+__global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant__ DirectParams p) {
+  const Routing& routing = p.routing;
+  const Groups groups(p.layout, routing);
+  auto weight = [&](int slot) -> float& {
+    return shared<float>(dynamic_shared_memory() + p.layout.slot_weights + 4 * slot);
+  };
+  auto result = [&](int slot, int row) {
+    return dynamic_shared_memory() + p.layout.results + 2 * (slot * kStripRows + row);
+  };
+  pdl::release();
+  groups.clear();
+  for (int slot = threadIdx.x; slot < routing.slots; slot += kThreads) {
+    weight(slot) = routing.weight_of(routing.token_of(slot), slot % routing.by_token);
+  }
+
+  // A warp will add up a token's strip.
+  const int lane = lane_index(), column = blockIdx.x * kStripRows + lane;
+  auto load_residual = [&](int token) -> uint16_t {
+    return p.residual && token < routing.tokens && column < p.spec.n ? p.residual.row(token)[column] : 0;
+  };
+  uint16_t residual;
+  WarpStream<Format, Projection::down> stream(p, groups, groups.form());
+  stream.start([&] {
+    warm_parameters(p);
+    pdl::wait();
+    residual = load_residual(warp_index());
+    find_row_scales(p, routing.slots, [&](int slot) -> int { return groups.slot_expert(slot); });
+  });
+  stream.run([&](int slot, int pair, float first, float second) {
+    shared<uint32_t>(result(slot, pair % kStripPairs * 2)) = narrow(first, p.dtype) | narrow(second, p.dtype) << 16;
+  });
+  __syncthreads();
+
+#pragma unroll 1
+  for (int token = warp_index(); token < routing.tokens; token += kDirectWarps) {
+    const uint16_t own = std::exchange(residual, load_residual(token + kDirectWarps));
+    float sum = 0;
+#pragma unroll 4
+    for (int slot = token * routing.token_slots; slot < (token + 1) * routing.token_slots; ++slot) {
+      const float with = fmaf(weight(slot), widen(shared<uint16_t>(result(slot, lane)), p.dtype), sum);
+      sum = groups.slot_expert(slot) >= 0 ? with : sum;
+    }
+    if (column < p.spec.n) p.out.row(token)[column] = narrow(sum + widen(own, p.dtype), p.dtype);
+  }
+}
+
+}  // namespace
+
+void cuda_direct_moe(Context& context, const MoeArgs& args) {
+  const Tensor hidden = Buffers(args).hidden;
+  const DirectParams first(args, Projection::gate_up, hidden, context.info());
+  const DirectParams second(args, Projection::down, hidden, context.info());
+  const int64_t items = int64_t{first.layout.most_groups} * first.strips.value();
+  const int64_t blocks = std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift),
+                                  context.info().sms * first.layout.blocks_per_sm);
+  const bool fp8 = args.down.spec.activations == Precision::fp8;
+  with_format(args.down.spec, fp8 ? DType::float8_e4m3 : args.out.dtype, [&]<class Format>() {
+    launch<gate_up_kernel<Format>>(context, {blocks, kThreads, first.layout.shared_memory}, first);
+    launch<down_kernel<Format>>(context, {second.strips.value(), kThreads, second.layout.shared_memory}, second);
+  });
+}
+
+}  // namespace wootz

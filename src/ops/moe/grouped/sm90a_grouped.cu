@@ -1,0 +1,146 @@
+// The stacked product on Hopper's `wgmma`, with the main loops of the tiled kernel.
+//
+// A block stays on its SM for many tiles. A planner reads the list of tiles and passes notes to the other warps, in a
+// ring of their own. Weights come through the copy engine. So does x, unless it is gathered from the tokens' rows.
+
+#include "core/launch.cuh"
+#include "ops/linear/tiled/dense_product.cuh"
+#include "ops/linear/tiled/fp8_product.cuh"
+#include "ops/linear/tiled/packed_product.cuh"
+#include "ops/moe/grouped/feed.cuh"
+#include "ops/moe/grouped/output.cuh"
+#include "ops/moe/grouped/passes.h"
+#include "ops/moe/kernels.h"
+#include "ops/moe/routing.h"
+
+namespace wootz {
+namespace {
+
+constexpr int kNotes = 4;
+static int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+template <class T>
+struct Dense : DenseProduct<T, kGroupedShape> {
+  using Dense::DenseProduct::DenseProduct;
+};
+
+template <bool kScaled>
+struct Fp8 : Fp8Product<kGroupedShape, kScaled> {
+  using Fp8::Fp8Product::Fp8Product;
+};
+
+template <class T>
+struct Packed : PackedProduct<T, kGroupedPackedShape> {
+  using Packed::PackedProduct::PackedProduct;
+};
+
+template <class Product>
+WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
+  const Ring ring{p.ring, uniform(dynamic_shared_memory())};
+  auto release = [&](int slot) { ring.hand_back(slot); };
+  StageForm form = p.form;
+  Product product(form, warp);
+  RingCursor at;
+#pragma unroll 1
+  for (NoteReader<Product> reader(p); const int count = form.tokens = reader.open(); reader.close()) {
+    if (Product::kShape.skips() && warp / wgmma::kWarps * kSlabRows >= count) {
+#pragma unroll 1
+      for (int left = p.chunks; left > 0; --left, ring.advance(at))
+        ring.filled(at.slot).wait(at.parity), release(at.slot);
+    } else {
+      product.multiply(ring, at, p.chunks, release);
+      GroupedOutput<Product>(p, product, warp).store(reader.note(), count);
+    }
+  }
+  await_stores();
+}
+
+template <class Product>
+__global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1)
+    grouped_kernel(const __grid_constant__ GroupedParams p) {
+  constexpr TileShape kShape = Product::kShape;
+  constexpr int kConsumers = kShape.groups * wgmma::kWarps;
+  const int warp = warp_index();
+  if (warp == 0) {
+    Ring{p.ring}.init(feeds_by_threads<Product>(p) ? 1 + kFeedThreads : 1, kConsumers);
+    p.note_ring().init(kNoteArrivals, kConsumers + kFeedWarps);
+    publish_barriers();
+    if (elect()) p.weights.prefetch(), p.x_boxes.prefetch();
+  }
+  __syncthreads();
+  pdl::wait();
+
+  if (warp < kConsumers) {
+    wgmma::grow_to<kShape.registers()>();
+    consume_tiles<Product>(p, warp);
+  } else {
+    wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
+    if (warp < kConsumers + kFeedWarps) return feed_tiles<Product>(p, warp - kConsumers);
+    plan_tiles<Product>(p);
+    pdl::release();
+  }
+}
+
+void multiply(Context& context, const StackedProduct& product, int tile_tokens, const int32_t* sources) {
+  auto run = [&]<class Product>() {
+    const GroupedParams p(product, Product::kShape, tile_tokens, sizeof(NoteOf<Product>), sources, context.info());
+    const int64_t products = product.tiles.most * p.row_tiles.value();
+    if (products > INT_MAX / 2) fail(Error::Kind::unsupported, "moe: there may be ", products, " tiles, over 2^30");
+    const Grid grid{std::min(products, context.info().sms), Product::kShape.threads() + wgmma::kThreads,
+                    p.shared_memory};
+    launch<grouped_kernel<Product>>(context, grid, p);
+  };
+  const WeightFormat format = product.args.spec.format;
+  if (format == WeightFormat::fp8_block) return run.operator()<Fp8<true>>();
+  if (format == WeightFormat::fp8) return run.operator()<Fp8<false>>();
+  with_16bit_type(product.args.x.dtype, [&]<class T>() {
+    format == WeightFormat::nvfp4 ? run.operator()<Packed<T>>() : run.operator()<Dense<T>>();
+  });
+}
+
+}  // namespace
+
+GroupedParams::GroupedParams(const StackedProduct& product, const TileShape& shape, int tile_tokens, int note_bytes,
+                             const int32_t* sources, const DeviceInfo& device)
+    : scales(product.args.weight, product.args.weight_scales, product.args.spec),
+      list(product.tiles),
+      row_tiles(ceil_div(product.args.spec.n, shape.rows())),
+      chunks(static_cast<int>(chunks_of(product.args.spec))),
+      gated(product.args.spec.gated),
+      sources(sources),
+      x(bytes_of(product.args.x)),
+      x_bytes(static_cast<int>(row_bytes(product.args.x))),
+      x_scales(product.args.x_scales),
+      gate(product.gate),
+      out(bytes_of(product.args.out)),
+      out_bytes(static_cast<int>(row_pitch(product.args.out))),
+      dtype(product.args.out.dtype),
+      form{tile_tokens, tile_tokens * kRowBytes},
+      notes{kNotes, note_bytes, kNotes * note_bytes},
+      staging_pitch(wootz::staging_pitch(gate.activation == Activation::none ? 4 : 2)) {
+  const LinearArgs& args = product.args;
+  weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows(), 1,
+                        {args.weight.shape[0], row_pitch(args.weight)});
+  x_boxes = sources ? weights : map_rows(args.x, box_rows(shape));
+
+  const int scale_bytes = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * tile_tokens : 0;
+  const int staging = shape.rows() / 2 / kTeamPairs * tile_tokens * staging_pitch;
+  const int others = staging + round_up(notes.shared_memory(), 16) + RingLayout::kBarrierBytes;
+  ring.stage_bytes = round_up(form.weights_offset + shape.weight_bytes() + scale_bytes, RingLayout::kAlignment);
+  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes, RingLayout::kMaxStages);
+  staging_offset = ring.stages * ring.stage_bytes;
+  notes_offset = staging_offset + staging;
+  ring.barriers_offset = notes_offset + round_up(notes.shared_memory(), 16);
+  shared_memory = ring.shared_memory();
+}
+
+void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
+  const TileShape& shape = args.down.spec.format == WeightFormat::nvfp4 ? kGroupedPackedShape : kGroupedShape;
+  // A smaller tile leaves more of the ring to the weights. It should still hold most experts' rows.
+  const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
+  const int box = box_rows(shape), most = context.info().shared_memory < 200 * kKiB ? kSlabRows : shape.most_tokens();
+  const int tokens = knob("W", static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most)));
+  run_grouped(context, args, {{shape.swapped() ? kWidthStep : kSlabRows, tokens}, knob("A", 1) != 0, multiply});
+}
+
+}  // namespace wootz

@@ -1,0 +1,92 @@
+#include "ops/linear/checks.h"
+#include "ops/linear/geometry.h"
+#include "ops/moe/buffers.h"
+#include "ops/moe/direct/layout.h"
+#include "ops/moe/kernels.h"
+#include "ops/moe/routing.h"
+
+namespace wootz {
+namespace {
+
+bool suits_wgmma(const MoeArgs& args) {
+  auto suits = [](const ExpertWeights& w) {
+    const WeightSpec& spec = w.spec;
+    // Each side of a tile must lie within one block of scales.
+    const bool one_scale = spec.gated ? spec.block_rows >= 64 && spec.n % 128 == 0 : spec.block_rows >= 128;
+    if (spec.format == WeightFormat::fp8_block && !one_scale) return false;
+    auto mappable = [&](int d) { return w.weight.shape[d] == 1 || w.weight.strides[d] > 0; };
+    return x_lines_of(spec) == 1 && rows_aligned(16, w.weight) && mappable(0) && mappable(1) &&
+           w.weight.strides[0] < int64_t{1} << 39 && std::max(spec.n, spec.k) < kMaxExtent / 2;
+  };
+  return suits(args.gate_up) && suits(args.down);
+}
+
+const Table<MoeArgs> kKernels(
+    "moe",
+    {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_direct,
+      "up to 16 tokens, or more while each expert gets few"},
+     {"sm90a_grouped_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
+      suits_wgmma, "aligned weights, FP8 only by FP8, and with block scales a width that is a multiple of 64"},
+     {"cuda_grouped_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_grouped_moe)},
+     {"cpu_moe", feature::cpu, cpu_moe}});
+
+void check_experts(const Check& check, const MoeArgs& args) {
+  const WeightSpec &first = args.gate_up.spec, &second = args.down.spec;
+  check_spec(check, first), check_spec(check, second);
+  check.that(first.gated && !second.gated && first.n == 2 * second.k && first.k == second.n, "gate_up is [", first.n,
+             ", ", first.k, "] and down [", second.n, ", ", second.k,
+             "], expected a gated [2 * width, hidden] and [hidden, width]");
+  check.that(first.format == second.format && first.activations == second.activations,
+             "gate_up and down differ in format or precision, expected one");
+  check.that(first.format != WeightFormat::plain, "the weights' format is plain, expected weights at rest");
+  const int64_t experts = experts_of(args);
+  check.that(experts >= 0 && experts <= kMaxExperts, "there are ", experts, " experts, expected at most ", kMaxExperts);
+  check.that(args.shared >= 0 && args.shared <= experts, "shared is ", args.shared, ", expected 0 to ", experts);
+  for (const ExpertWeights* w : {&args.gate_up, &args.down}) {
+    check_stack(check, w->weight, w->weight_scales, w->spec, args.out.dtype, experts);
+    if (w->input_scales) check.tensor("input_scales", w->input_scales, DType::float32, {experts}, kAnyStrides);
+  }
+}
+
+MoeArgs checked(const Check& check, const MoeArgs& given) {
+  MoeArgs args = upgrade(given);
+  const int64_t tokens = args.x.shape[0], hidden = args.down.spec.n;
+  if (args.x_scales) {
+    check_x(check, args.x, args.x_scales, args.gate_up.spec);
+  } else {
+    check.tensor("x", args.x, check.matrix_dtypes(), {kAny, hidden});
+  }
+  check.tensor("out", args.out, args.x.dtype == DType::float8_e4m3 ? check.matrix_dtypes() : args.x.dtype,
+               {tokens, hidden});
+  check_experts(check, args);
+  check.tensor("ids", args.ids, kIndices, {tokens, kAny});
+  check.tensor("weights", args.weights, DType::float32, {tokens, args.ids.shape[1]});
+  check.that(std::max(tokens, slots_of(args)) <= kMaxExtent, "tokens go to ", slots_of(args),
+             " experts in all, expected at most 2^30");
+  check.optional("expert_map", args.expert_map, DType::int32, {kAny});
+  check.optional("residual", args.residual, args.out.dtype, {tokens, hidden});
+  check.that(inputs_of(args.activation) != Inputs::one && args.activation > Activation::none, "activation is ",
+             static_cast<int64_t>(args.activation), ", expected a gated one");
+  // Experts of no width add nothing.
+  if (args.down.weight.elements() == 0 || args.down.spec.k == 0) args.ids.shape[1] = args.shared = 0;
+  return args;
+}
+
+int64_t bytes_needed(const Context& context, const MoeArgs& args) {
+  return context.device().is_cuda() ? Buffers(args).bytes : 0;
+}
+
+}  // namespace
+
+int64_t workspace_size(const Context& context, const MoeArgs& args) {
+  return bytes_needed(context, checked(Check("moe", context.device()), args));
+}
+
+void moe(Context& context, const MoeArgs& given) {
+  const Check check("moe", context.device());
+  const MoeArgs args = checked(check, given);
+  check.workspace(args.workspace, bytes_needed(context, args));
+  if (args.out.elements()) kKernels.run(context, args);
+}
+
+}  // namespace wootz

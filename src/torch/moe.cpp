@@ -1,0 +1,39 @@
+#include "torch/binding.h"
+
+namespace wootz::binding {
+namespace {
+
+void moe(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scales, const TorchTensor& weights,
+         const TorchTensor& ids, const TorchTensor& gate_up, const Integers& gate_up_spec,
+         const MaybeTensor& gate_up_scales, const MaybeTensor& gate_up_input_scales, const TorchTensor& down,
+         const Integers& down_spec, const MaybeTensor& down_scales, const MaybeTensor& down_input_scales,
+         int64_t shared, const MaybeTensor& expert_map, const MaybeTensor& residual, int64_t activation, double alpha,
+         double limit) {
+  Context& context = context_of(x);
+  MoeArgs args{.out = view(out),
+               .x = view(x),
+               .x_scales = view(x_scales),
+               .weights = view(weights),
+               .ids = view(ids),
+               .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales)},
+               .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales)},
+               .shared = shared,
+               .expert_map = view(expert_map),
+               .residual = view(residual),
+               .activation = static_cast<Activation>(activation),
+               .alpha = alpha,
+               .limit = limit};
+  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
+  args.workspace = view(scratch);
+  wootz::moe(context, args);
+}
+
+const Op kOp(
+    "moe(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weights, Tensor ids, Tensor gate_up, int[] gate_up_spec, "
+    "Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor down, int[] down_spec, Tensor? down_scales, "
+    "Tensor? down_input_scales, int shared, Tensor? expert_map, Tensor? residual, int activation, float alpha, "
+    "float limit) -> ()",
+    WOOTZ_BOX(moe));
+
+}  // namespace
+}  // namespace wootz::binding

@@ -1,0 +1,165 @@
+"""Random experts, and what a mixture of them should give."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional as F
+
+import oracles
+import wootz
+from support import FLOAT32_STEP, assert_rounded, laid_out, randn
+
+# A format of weights, then any precision of activations, then whether their scale is static.
+FORMATS = [
+    "dense", "nvfp4", "nvfp4 nvfp4", "nvfp4 nvfp4 static", "rows", "rows fp8", "rows fp8 static", "blocks",
+    "blocks fp8", "blocks fp8 static",
+]  # fmt: skip
+
+GATES = {
+    "silu": lambda gate, up, limit: F.silu(gate) * up,
+    "gelu": lambda gate, up, limit: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up, limit: F.gelu(gate, approximate="tanh") * up,
+    "mul_and_silu": lambda gate, up, limit: gate * F.silu(up),
+    "fatrelu": lambda gate, up, limit: F.threshold(gate, limit, 0) * up,
+    "swigluoai": lambda g, up, limit: (
+        (up.clamp(-limit, limit) + 1) * g.clamp(max=limit) * (1.702 * g.clamp(max=limit)).sigmoid()
+    ),
+}
+
+
+class Projection(NamedTuple):
+    values: torch.Tensor
+    input_scale: torch.Tensor | None
+
+
+class Mixture(NamedTuple):
+    packed: wootz.PackedExperts
+    format: str
+    gate_ups: list[Projection]
+    downs: list[Projection]
+
+
+def random_layer(format, n, k, dtype):
+    """A layer as a checkpoint has it, and its values."""
+    if format.startswith("dense"):
+        weight = randn(n, k, dtype=dtype, scale=max(k, 1) ** -0.5)
+        return weight, Projection(weight.double(), None)
+    if format.startswith("nvfp4"):
+        layer = oracles.random_nvfp4(n, k, max(k, 1) ** -0.5 / 750 * (0.5 + float(torch.rand(()))))
+        values = oracles.nvfp4_values(layer)
+    else:
+        layer, values = oracles.random_fp8(n, k, format.startswith("blocks"))
+    if "static" in format:
+        layer["input_scale"] = (3 + 5 * torch.rand(())) / (2688 if "nvfp4" in format else 448)
+    return layer, Projection(values, layer.get("input_scale"))
+
+
+def random_mixture(format, experts, hidden, width, dtype=torch.bfloat16, shared=False, layout="dense"):
+    gates, ups, downs = (
+        [random_layer(format, *shape, dtype) for _ in range(experts + shared)]
+        for shape in ((width, hidden), (width, hidden), (hidden, width))
+    )
+    pairs = [[gate[0], up[0]] for gate, up in zip(gates, ups, strict=True)]
+    packed = wootz.pack_experts(
+        pairs[:experts],
+        [layer for layer, _ in downs[:experts]],
+        shared=(pairs[-1], downs[-1][0]) if shared else None,
+        activations=[*format.split(), "16bit"][1],
+    )
+    if not format.startswith("nvfp4"):
+        tensors, half = list(packed.tensors), len(packed.tensors) // 2
+        tensors[0], tensors[half] = laid_out(tensors[0], layout), laid_out(tensors[half], layout)
+        packed = wootz.PackedExperts(tensors, packed.spec)
+        torch.cuda.synchronize() if tensors[0].is_cuda else None
+    widest = max(part.input_scale for _, part in gates + ups) if "static" in format else None
+    gate_ups = [Projection(torch.cat([g[1].values, u[1].values]), widest) for g, u in zip(gates, ups, strict=True)]
+    return Mixture(packed, format, gate_ups, [part for _, part in downs])
+
+
+def random_routing(tokens, experts, top_k):
+    return torch.rand(tokens, top_k), torch.rand(tokens, experts).argsort(1)[:, :top_k].int()
+
+
+def in_precision(x, ruler, format, fixed):
+    """The values that stand for `x`, with the scales that `ruler` would get."""
+    x, ruler, width = x.float(), ruler.float().abs(), x.shape[1]
+
+    def largest(group):
+        padded = F.pad(ruler, (0, -width % group)).unflatten(1, (-1, group))
+        return padded.amax(-1).repeat_interleave(group, 1)[:, :width]
+
+    if " fp8" in format and fixed is not None:
+        return oracles.to_fp8(x * (1 / fixed)).double() * fixed
+    if " fp8" in format:
+        scales = largest(128).clamp(min=1e-10) if "blocks" in format else largest(width).clamp(min=2**-9)
+        return oracles.to_fp8(x / (scales := (scales.double() / 448).float())).double() * scales
+    if " nvfp4" in format:
+        overall = (largest(width).clamp(min=1e-10).double() / 2688).float() if fixed is None else fixed
+        scales = oracles.to_fp8(largest(16) / (6 * overall)).float()
+        codes = oracles.e2m1_codes(torch.where(scales > 0, x / (scales * overall), 0)).long()
+        return torch.tensor(oracles.E2M1).double()[codes & 7] * (1 - codes // 8 * 2) * scales * overall
+    return x.double()
+
+
+def _product(inputs, weight, format):
+    """The exact sums, and the error that adding may give them."""
+    step = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP + (2**-11 if inputs.is_cuda and " fp8" in format else 0)
+    return inputs @ weight.T, step * (inputs.abs() @ weight.abs().T)
+
+
+def _expert(x, gate_up, down, format, gate):
+    sums, slack = _product(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
+    (first, second), (first_slack, second_slack) = sums.chunk(2, 1), slack.chunk(2, 1)
+    exact = gate(first, second)
+    corners = [gate(first + a * first_slack, second + b * second_slack) for a in (-1, 1) for b in (-1, 1)]
+    slack = (torch.stack(corners) - exact).abs().amax(0) + 16 * FLOAT32_STEP * (first * second).abs()
+
+    # Within that slack a value may round to a neighbour, and so may the largest, which sets the others' scale.
+    near = [(exact + side * exact.sign() * slack).to(x.dtype) for side in (0, -1, 1)]
+    rounded = [in_precision(value, ruler, format, down.input_scale) for value, ruler in itertools.product(near, near)]
+    spread = (torch.stack(rounded) - rounded[0]).abs().amax(0)
+    sums, slack = _product(rounded[0], down.values, format)
+    slack += spread @ down.values.abs().T
+    format = torch.finfo(x.dtype)
+    return sums, slack + format.eps / 2 * (sums.abs() + slack + format.smallest_normal)
+
+
+def expected(x, mixture, weights, ids, *, activation="silu", limit=None, expert_map=None, residual=None):
+    """The exact result, and the error that the number formats allow."""
+    exact = torch.zeros_like(x, dtype=torch.float64) if residual is None else residual.double()
+    slack, size = torch.zeros_like(exact), exact.abs()
+    routed = len(mixture.downs) - mixture.packed.spec.shared
+    if expert_map is not None:
+        ids = torch.where((ids >= 0) & (ids < len(expert_map)), expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
+    for expert, projections in enumerate(zip(mixture.gate_ups, mixture.downs, strict=True)):
+        shares = torch.where(ids == expert, weights, 0).double() if expert < routed else torch.ones(len(x), 1)
+        tokens = (ids == expert).any(1) if expert < routed else torch.ones(len(x), dtype=torch.bool)
+        if tokens.any() and projections[1].values.numel():
+            sums, own = _expert(x[tokens], *projections, mixture.format, lambda a, b: GATES[activation](a, b, limit))
+            exact[tokens] += shares[tokens].sum(1, keepdim=True) * sums
+            slack[tokens] += shares[tokens].abs().sum(1, keepdim=True) * own
+            size[tokens] += shares[tokens].abs().sum(1, keepdim=True) * sums.abs()
+    return exact, slack + (ids.shape[1] + 2) * FLOAT32_STEP * size
+
+
+def on_every_kernel(call):
+    """Its result from each kernel that takes its arguments."""
+    results = {}
+    for kernel in wootz.info(torch.get_default_device())["ops"]["moe"]:
+        with wootz.settings(kernel=kernel):
+            try:
+                results[kernel] = call()
+            except RuntimeError as error:
+                assert "was forced, but it takes only" in str(error)
+    assert results
+    return results
+
+
+def check(x, mixture, weights, ids, **options):
+    exact, slack = expected(x, mixture, weights, ids, **options)
+    for kernel, got in on_every_kernel(lambda: wootz.moe(x, mixture.packed, weights, ids, **options)).items():
+        try:
+            assert_rounded(got, exact, slack)
+        except AssertionError as error:
+            raise AssertionError(f"{kernel}: {error}") from None
