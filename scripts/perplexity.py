@@ -4,6 +4,7 @@ python scripts/perplexity.py [MODEL] [--text FILE] [--device DEVICE]
 """
 
 import argparse
+import operator
 from pathlib import Path
 
 import torch
@@ -13,10 +14,10 @@ import wootz
 
 WINDOW = 512
 FUSED = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
+    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.out": ("self_attn.o_proj",),
+    "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down": ("mlp.down_proj",),
 }
 
 
@@ -29,7 +30,7 @@ def twin_of(model: "wootz.Model") -> torch.nn.Module:
     twin = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
     for ours, theirs in zip(model.network.layers, twin.model.layers, strict=True):
         for name, parts in FUSED.items():
-            values = torch.cat([weight.dequantize() for weight in getattr(ours, name).weights])
+            values = torch.cat([weight.dequantize() for weight in operator.attrgetter(name)(ours).weights])
             layers = [theirs.get_submodule(part) for part in parts]
             for layer, rows in zip(layers, values.split([layer.out_features for layer in layers]), strict=True):
                 layer.weight.copy_(rows)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import tokenizers
 import torch
@@ -13,6 +14,20 @@ import oracles
 TINY = {
     "vocab_size": 260, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "max_position_embeddings": 512, "eos_token_id": 256, "bos_token_id": None,
+}  # fmt: skip
+
+QWEN3_MOE = {
+    "model_type": "qwen3_moe", "head_dim": 64, "num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 8,
+    "num_experts_per_tok": 3, "moe_intermediate_size": 128, "norm_topk_prob": True,
+}  # fmt: skip
+DEEPSEEK = {
+    "model_type": "deepseek_v3", "num_key_value_heads": 4, "num_hidden_layers": 3, "first_k_dense_replace": 1,
+    "n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "moe_intermediate_size": 128,
+    "q_lora_rank": 96, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "yarn", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64,
+        "mscale": 1.0, "mscale_all_dim": 1.0,
+    },
 }  # fmt: skip
 
 
@@ -40,7 +55,11 @@ def write_tiny(folder, model_type="llama", shard="1GB", **config):
             transformers.AutoConfig.for_model(model_type, **TINY | config)
         )
         for name, parameter in model.named_parameters():
-            parameter.copy_(parameter.normal_("norm" in name, 0.1).bfloat16().half())
+            spread = 0.1 if parameter.shape[-1] < 256 else 0.03
+            parameter.copy_(parameter.normal_("norm" in name, spread).bfloat16().half())
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.copy_(buffer.normal_(0, 0.1).bfloat16().half())
     model.save_pretrained(folder, max_shard_size=shard)
     write_tokenizer(folder)
     return folder
@@ -66,27 +85,45 @@ def declare_nvfp4(folder, ignored=()):
     (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": scheme}))
 
 
-def write_nvfp4(source, folder, plain_folder, ignored=()):
-    """The checkpoint in `source` as ModelOpt's NVFP4, and the same values as float32 for transformers."""
+def _write_quantized(source, folder, plain_folder, ignored, quantize):
+    """`quantize(weight)` gives a layer's tensors and their values. `plain_folder` gets those, for transformers."""
 
-    def convert(tensors, stored):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            prefix = name.removesuffix("weight")
-            if not any(part in name for part in ignored):
-                layer = stored(oracles.quantize_nvfp4(tensors[name]))
-                tensors.update({prefix + key: value for key, value in layer.items()})
+    def convert(tensors, plain):
+        for name in [name for name in tensors if name.endswith(("_proj.weight", "_with_mqa.weight"))]:
+            if not any(part in name for part in (*ignored, "eh_proj")):
+                layer, values = quantize(tensors[name])
+                stored = {"weight": values.float()} if plain else layer
+                tensors.update({name.removesuffix("weight") + key: value for key, value in stored.items()})
 
     with torch.device("cpu"):
-        shutil.copytree(source, folder), shutil.copytree(source, plain_folder)
-        edit_tensors(
-            folder, lambda tensors: convert(tensors, lambda layer: layer | {"input_scale": torch.tensor(0.01)})
-        )
-        edit_tensors(
-            plain_folder,
-            lambda tensors: convert(tensors, lambda layer: {"weight": oracles.nvfp4_values(layer).float()}),
-        )
-    declare_nvfp4(folder, [f"*{part}*" for part in ignored])
+        for target in folder, plain_folder:
+            edit_tensors(shutil.copytree(source, target), partial(convert, plain=target == plain_folder))
     return folder, plain_folder
+
+
+def write_nvfp4(source, folder, plain_folder, ignored=()):
+    """As ModelOpt would."""
+
+    def quantize(weight):
+        layer = oracles.quantize_nvfp4(weight)
+        return layer | {"input_scale": torch.tensor(0.01)}, oracles.nvfp4_values(layer)
+
+    folders = _write_quantized(source, folder, plain_folder, ignored, quantize)
+    declare_nvfp4(folder, [f"*{part}*" for part in ignored])
+    return folders
+
+
+def write_block_fp8(source, folder, plain_folder, ignored=()):
+    """As DeepSeek would."""
+
+    def quantize(weight):
+        scales = torch.nn.functional.max_pool2d(weight.float().abs()[None], 128, ceil_mode=True)[0] / 448
+        codes = oracles.to_fp8(weight * oracles.fp8_values(torch.ones_like(weight), 1 / scales, 128, 128).float())
+        return {"weight": codes, "weight_scale_inv": scales}, oracles.fp8_values(codes, scales, 128, 128)
+
+    folders = _write_quantized(source, folder, plain_folder, ignored, quantize)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    return folders
 
 
 def reference(folder, dtype=torch.float32):

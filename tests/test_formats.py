@@ -70,7 +70,7 @@ def written(tmp_path_factory):
 
 def weights_of(model):
     for layer in model.network.layers:
-        for projection in (layer.qkv, layer.out, layer.gate_up, layer.down):
+        for projection in (layer.attention.qkv, layer.attention.out, layer.mlp.gate_up, layer.mlp.down):
             yield torch.cat([weight.dequantize() for weight in projection.weights])
 
 
@@ -93,13 +93,13 @@ def test_runs_in_every_precision(device, written, kind):
         wootz.load(folder, device=device, activations="quantized"),
         reference(plain)(torch.tensor([tokens])).logits[0],
     )
-    assert getattr(model.network.layers[0].down.quantizer, "format", None) == KINDS[kind][2]
+    assert getattr(model.network.layers[0].mlp.down.quantizer, "format", None) == KINDS[kind][2]
     # Eight quantisers, whose errors of at most half the format's step add up at random.
     step = 2**-1 if KINDS[kind][2] == "nvfp4" else 2**-3
     assert (model.logits(tokens) - exact).norm() / exact.norm() < 8**0.5 * step / 2
 
     native = "fp8" in str(KINDS[kind][2]) and "fp8_mma" in wootz.info(device)["features"]
-    assert (wootz.load(folder, device=device).network.layers[0].down.quantizer is not None) == native
+    assert (wootz.load(folder, device=device).network.layers[0].mlp.down.quantizer is not None) == native
 
 
 def edited(folder, tmp_path, edit):
@@ -142,7 +142,7 @@ def test_options_of_schemes(written, tmp_path):
     def quantizers(kind, **changes):
         folder = edited(written(kind)[0], tmp_path / kind, lambda config: config.update(changes))
         layer = wootz.load(folder, device="cpu", activations="quantized").network.layers[0]
-        return layer.out.quantizer, layer.down.quantizer
+        return layer.attention.out.quantizer, layer.mlp.down.quantizer
 
     assert quantizers("deepseek", scale_fmt="UE8M0")[0].power_of_two
     assert quantizers("modelopt-fp8-block", quant_algo="fp8_pb_wo") == (None, None)

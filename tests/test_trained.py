@@ -80,3 +80,11 @@ def test_gpu_logits_match(gpu, folder, nvfp4, dtype):
         model = wootz.load(ours, dtype=dtype)
         for text in (PROMPTS[0], " ".join(PROMPTS * 4)):
             assert_logits_match(model, theirs, model.tokenizer.encode(text))
+
+
+def test_ngram_drafts_are_accepted_and_leave_the_text_as_it_is(folder):
+    model = wootz.load(folder, device="cpu", dtype=torch.float32)
+    prompts = ["def add(a, b):\n    return a + b\n\n\ndef subtract(a, b):\n", PROMPTS[0]]
+    assert model.generate(prompts, 24) == model.generate(prompts, 24, draft_tokens=3)
+    assert model.drafts.accepted > 0
+    print(model.drafts)

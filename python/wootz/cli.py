@@ -24,9 +24,16 @@ def _generate(args: argparse.Namespace) -> None:
     from wootz.text import TextStream
 
     prompt = model.tokenizer.encode(args.prompt, chat=model.tokenizer.has_chat_template and not args.raw)
+    drafter = "the prediction layer" if args.draft_tokens > 0 and model.predictor else "n-grams"
     text, times = TextStream(model.tokenizer, prompt), [time.perf_counter()]
     for _, token in model.stream_tokens(
-        [prompt], args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
+        [prompt],
+        args.max_new_tokens,
+        args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=args.seed,
+        draft_tokens=args.draft_tokens,
     ):
         times.append(time.perf_counter())
         print(text.push(token), end="", flush=True)
@@ -36,6 +43,10 @@ def _generate(args: argparse.Namespace) -> None:
     if len(times) > 2:
         report += (
             f": first after {times[1] - times[0]:.2f} s, then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+        )
+    if (drafts := model.drafts).proposed:
+        report += (
+            f"; {drafts.accepted} of {drafts.proposed} drafts from {drafter} accepted ({drafts.acceptance_rate:.0%})"
         )
     print(report, file=sys.stderr)
 
@@ -84,6 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
     generate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest P of all")
     generate.add_argument("--seed", type=int, help="(default: random)")
+    generate.add_argument(
+        "--draft-tokens", type=int, default=0, metavar="K", help="check K guessed tokens in each step (default: 0)"
+    )
 
     info = commands.add_parser("info", help="show the build, the device and each op's kernels")
     info.set_defaults(run=_info)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wootz.graphs import capture
-from wootz.models.batch import PagedCache, Span
-from wootz.models.llama import Llama
+from wootz.models.batch import Batch, PagedCache, Span
+from wootz.models.transformer import Transformer
 from wootz.ops.sample import sample
 
 PREFILL_TOKENS = 2048
@@ -39,13 +40,24 @@ def chunks(lengths: Sequence[int], budget: int) -> Iterator[list[Span]]:
 
 
 class Generation:
-    """The state of some requests that advance together."""
+    """The state of some requests that advance together, by a token each step.
 
-    def __init__(self, model: Llama, lengths: Sequence[int], new_tokens: int, sampling: Sampling) -> None:
+    `spare_positions` and `spare_layers` enlarge the cache, for drafts.
+    """
+
+    def __init__(
+        self,
+        model: Transformer,
+        lengths: Sequence[int],
+        new_tokens: int,
+        sampling: Sampling,
+        spare_positions: int = 0,
+        spare_layers: int = 0,
+    ) -> None:
         self.model, self.lengths, self.new_tokens, self.sampling = model, lengths, new_tokens, sampling
-        capacities = [length + new_tokens for length in lengths]
-        self.cache = PagedCache(model.config, capacities, model.device, model.cache_dtype)
-        self.cos_sin = model.rope_table.build(max(lengths) + new_tokens, model.device)
+        capacities, layers = [n + new_tokens + spare_positions for n in lengths], len(model.layers) + spare_layers
+        self.cache = PagedCache(model.config, layers, capacities, model.device, model.cache_dtype)
+        self.cos_sin = model.rope_table.build(max(capacities), model.device)
         # The prompts' last tokens, until the first step.
         self.batch, self.cursor = self.cache.decode([length - 1 for length in lengths])
         self.tokens = torch.zeros(len(lengths), dtype=torch.int64, device=model.device)
@@ -53,44 +65,53 @@ class Generation:
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[Span, Tensor]]:
         """Fills the cache, and gives the hidden states of each span on the way."""
         for spans in chunks(self.lengths, PREFILL_TOKENS):
-            tokens = [token for span in spans for token in prompts[span.request][span.start : span.end]]
-            hidden = self.model.hidden_states(
-                torch.tensor(tokens, device=self.model.device), self.cache.prefill(spans), self.cache, self.cos_sin
-            )
+            hidden = self._prefill_chunk(prompts, spans, self.cache.prefill(spans))
             yield from zip(spans, hidden.split([span.end - span.start for span in spans]), strict=True)
 
-    def _draw(self, hidden: Tensor) -> None:
+    def _prefill_chunk(self, prompts: Sequence[Sequence[int]], spans: Sequence[Span], batch: Batch) -> Tensor:
+        tokens = [token for span in spans for token in prompts[span.request][span.start : span.end]]
+        return self.model.hidden_states(torch.tensor(tokens, device=self.model.device), batch, self.cache, self.cos_sin)
+
+    def _draw(self, hidden: Tensor, positions: Tensor, seeds: int | Tensor, out: Tensor | None = None) -> Tensor:
+        """A token's random number depends only on its request's seed and its position."""
         s = self.sampling
-        sample(
-            self.model.logits(hidden), temperature=s.temperature, top_k=s.top_k, top_p=s.top_p, seeds=s.seed,
-            offsets=self.batch.positions, out=self.tokens,
+        return sample(
+            self.model.logits(hidden), temperature=s.temperature, top_k=s.top_k, top_p=s.top_p, seeds=seeds,
+            offsets=positions, out=out,
         )  # fmt: skip
+
+    def _begin(self, hidden: Tensor) -> Tensor:
+        """Draws the first tokens. Gives the tensor in which each step leaves what it has for the host."""
+        return self._draw(hidden, self.batch.positions, self.sampling.seed, self.tokens)
 
     def step(self) -> None:
         """Replaces each request's token with its next. It reads nothing from the host."""
         self.cursor.add_(1)
-        self._draw(self.model.hidden_states(self.tokens, self.batch, self.cache, self.cos_sin))
+        self._begin(self.model.hidden_states(self.tokens, self.batch, self.cache, self.cos_sin))
 
-    def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-        """Gives a token for every request, `new_tokens` times."""
+    def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[list[list[int]]]:
+        """Gives every request's new tokens, step by step, until all have `new_tokens`."""
+        return ([[token] for token in tokens] for tokens in self._reports(prompts))
+
+    def _reports(self, prompts: Sequence[Sequence[int]]) -> Iterator[list[Any]]:
         last = [hidden[-1].clone() for span, hidden in self.prefill(prompts) if span.end == self.lengths[span.request]]
-        self._draw(torch.stack(last))
+        report = self._begin(torch.stack(last))
         if self.model.device.type == "cuda" and self.new_tokens > 1:
-            yield from self._replay()
+            yield from self._replay(report)
             return
-        yield self.tokens.tolist()
+        yield report.tolist()
         for _ in range(self.new_tokens - 1):
             self.step()
-            yield self.tokens.tolist()
+            yield report.tolist()
 
-    def _replay(self) -> Iterator[list[int]]:
+    def _replay(self, report: Tensor) -> Iterator[list[Any]]:
         """The GPU is kept one step ahead, so it never waits while the host deals with a token."""
         step, stream = capture(self.step, self.model.device), torch.cuda.current_stream(self.model.device)
-        on_host, copied = torch.empty_like(self.tokens, device="cpu", pin_memory=True), torch.cuda.Event()
+        on_host, copied = torch.empty_like(report, device="cpu", pin_memory=True), torch.cuda.Event()
         try:
             for remaining in reversed(range(self.new_tokens)):
                 with torch.cuda.stream(stream):
-                    on_host.copy_(self.tokens, non_blocking=True)
+                    on_host.copy_(report, non_blocking=True)
                     copied.record(stream)
                     if remaining:
                         step()

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ from wootz.checkpoint.files import SafetensorsFolder, locate
 from wootz.checkpoint.schemes import check_cache_scheme, read_scheme
 from wootz.checkpoint.weights import WeightReader
 from wootz.generation import Generation, Sampling
-from wootz.models.llama import Llama
+from wootz.models.predictor import Predictor
+from wootz.models.transformer import Transformer
 from wootz.ops.parts import FORMATS
 from wootz.runtime import DeviceLike, resolve_device
+from wootz.speculation import Speculation
 from wootz.text import TextStream, Tokenizer
 
 ACTIVATIONS = ("auto", "16bit", "quantized")
@@ -28,18 +30,43 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 MAX_REQUESTS = 256  # More prompts than this take turns.
+MAX_DRAFTS = 15
+
+
+@dataclasses.dataclass
+class Drafts:
+    """How draft tokens fared."""
+
+    proposed: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.proposed, 1)
 
 
 class Model:
-    """What `load` returns."""
+    """What `load` returns.
 
-    def __init__(self, network: Llama, folder: Path, max_context: int) -> None:
-        self.network, self.folder, self.max_context = network, folder, max_context
+    Attributes:
+        drafts: Of the latest generation.
+    """
+
+    def __init__(
+        self, network: Transformer, reader: Callable[[], WeightReader], folder: Path, max_context: int
+    ) -> None:
+        self.network, self._reader, self.folder, self.max_context = network, reader, folder, max_context
         self.config, self.device, self.dtype = network.config, network.device, network.dtype
+        self.drafts = Drafts()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.folder)
+
+    @cached_property
+    def predictor(self) -> Predictor | None:
+        """The checkpoint's layer for multi-token prediction, if it has one. It is read when first needed."""
+        return Predictor.read(self.network, self._reader()) if self.config.predicts else None
 
     def _checked(self, prompt: Sequence[int], room: int) -> list[int]:
         tokens = [operator.index(token) for token in prompt]
@@ -67,26 +94,42 @@ class Model:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
+        draft_tokens: int = 0,
     ) -> Iterator[tuple[int, int]]:
         """Gives (a prompt's index, its next token), until its end token, `max_new_tokens` or the context's end.
 
         The settings are those of `wootz.sample`. Prompt i uses `seed + i`, and the default seed is random.
+        With `draft_tokens`, each step also checks so many guesses: from the model's prediction layer, or else from
+        n-grams of the text so far. That changes the speed, and not the tokens.
         """
         prompts = [self._checked(prompt, room=1) for prompt in prompts]
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens is {max_new_tokens}, expected 0 or more")
+        if not 0 <= draft_tokens <= MAX_DRAFTS:
+            raise ValueError(f"draft_tokens is {draft_tokens}, expected 0 to {MAX_DRAFTS}")
         sampling = Sampling(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed % 2**62)
+        self.drafts = drafts = Drafts()
         for first in range(0, len(prompts) if max_new_tokens else 0, MAX_REQUESTS):
             group = prompts[first : first + MAX_REQUESTS]
             left = [min(max_new_tokens, self.max_context - len(prompt)) for prompt in group]
-            own_seed = dataclasses.replace(sampling, seed=sampling.seed + first)
-            for tokens in Generation(self.network, [len(p) for p in group], max(left), own_seed).run(group):
-                for request, token in enumerate(tokens):
-                    if token in self.config.end_tokens:
-                        left[request] = 0
-                    if left[request]:
-                        left[request] -= 1
-                        yield first + request, token
+            job = (
+                self.network,
+                [len(p) for p in group],
+                max(left),
+                dataclasses.replace(sampling, seed=sampling.seed + first),
+            )
+            state = Speculation(*job, draft_tokens, self.predictor) if draft_tokens else Generation(*job)
+            for step, runs in enumerate(state.run(group)):
+                for request, tokens in enumerate(runs):
+                    if step and left[request]:
+                        drafts.proposed += draft_tokens
+                        drafts.accepted += len(tokens) - 1
+                    for token in tokens:
+                        if token in self.config.end_tokens:
+                            left[request] = 0
+                        if left[request]:
+                            left[request] -= 1
+                            yield first + request, token
                 if not any(left):
                     break
 
@@ -110,10 +153,20 @@ class Model:
         top_p: float = 1.0,
         seed: int | None = None,
         chat: bool = False,
+        draft_tokens: int = 0,
     ) -> list[str]:
         """The continuation of each prompt. With `chat`, a prompt is a user's message in the model's chat template."""
         texts = [""] * (1 if isinstance(prompts, str) else len(prompts))
-        pieces = self.stream(prompts, max_new_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, chat=chat)
+        pieces = self.stream(
+            prompts,
+            max_new_tokens,
+            temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            chat=chat,
+            draft_tokens=draft_tokens,
+        )
         for request, text in pieces:
             texts[request] += text
         return texts
@@ -164,6 +217,9 @@ def load(
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
     if kv_cache == "fp8":
         check_cache_scheme(folder)
-    dtype = _choose_dtype(dtype, config, device)
-    reader = WeightReader(SafetensorsFolder(folder), device, dtype, quantize, scheme, activations, kv_cache == "fp8")
-    return Model(Llama(config, reader, progress), folder, max_context or config.max_context)
+    chosen = _choose_dtype(dtype, config, device)
+
+    def reader() -> WeightReader:
+        return WeightReader(SafetensorsFolder(folder), device, chosen, quantize, scheme, activations, kv_cache == "fp8")
+
+    return Model(Transformer(config, reader(), progress), reader, folder, max_context or config.max_context)

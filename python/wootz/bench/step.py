@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from wootz.bench.case import Case, Row, expect_close, random
 from wootz.checkpoint.config import ModelConfig
 from wootz.checkpoint.weights import WeightReader
 from wootz.generation import Generation, Sampling
-from wootz.models.llama import Llama
+from wootz.models.attention import Attention
+from wootz.models.mlp import Mlp
+from wootz.models.transformer import Transformer
 from wootz.runtime import resolve_device
 
 CONTEXT = 1024
@@ -46,8 +49,8 @@ class RandomTensors:
 
 
 @functools.lru_cache(maxsize=1)
-def random_model(format: str | None) -> Llama:
-    return Llama(LLAMA_8B, WeightReader(RandomTensors(LLAMA_8B), resolve_device("cuda"), torch.bfloat16, format))
+def random_model(format: str | None) -> Transformer:
+    return Transformer(LLAMA_8B, WeightReader(RandomTensors(LLAMA_8B), resolve_device("cuda"), torch.bfloat16, format))
 
 
 def oracle_logits(state: Generation) -> Tensor:
@@ -68,13 +71,14 @@ def oracle_logits(state: Generation) -> Tensor:
 
     hidden = model.embedding[state.tokens].float()
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
-        qkv = norm(hidden, layer.attention_norm) @ layer.qkv.weights[0].dequantize().T
+        attention, mlp = cast(Attention, layer.attention), cast(Mlp, layer.mlp)
+        qkv = norm(hidden, attention.norm) @ attention.qkv.weights[0].dequantize().T
         q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
         q = rotate(q).view(requests, c.kv_heads, -1, c.head_dim)
         x = (q @ history(k_cache, rotate(k)).mT * c.head_dim**-0.5).softmax(-1) @ history(v_cache, v)
-        hidden = hidden + x.flatten(1) @ layer.out.weights[0].dequantize().T
-        gate, values = (norm(hidden, layer.mlp_norm) @ layer.gate_up.weights[0].dequantize().T).chunk(2, -1)
-        hidden = hidden + (functional.silu(gate) * values) @ layer.down.weights[0].dequantize().T
+        hidden = hidden + x.flatten(1) @ attention.out.weights[0].dequantize().T
+        gate, values = (norm(hidden, layer.mlp_norm) @ mlp.gate_up.weights[0].dequantize().T).chunk(2, -1)
+        hidden = hidden + (functional.silu(gate) * values) @ mlp.down.weights[0].dequantize().T
     return norm(hidden, model.norm) @ model.head.weights[0].dequantize().T
 
 

@@ -4,9 +4,10 @@ A model names its weights first, which checks their shapes and counts their byte
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from torch import Tensor
 from wootz.checkpoint.files import CheckpointError, TensorSource
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.schemes import DYNAMIC, Activations, Scheme, weight_only
+from wootz.ops.experts import PackedExperts, pack_experts
 from wootz.ops.packing import pack
 from wootz.ops.parts import ALL_NAMES, FLOATS, FORMATS, NAMES, read_part
+from wootz.ops.quantize import FP8_BLOCK
 from wootz.ops.weights import DENSE, NVFP4, PackedWeight
 
 T = TypeVar("T")
@@ -31,12 +34,28 @@ class Pending(Generic[T]):
     read: Callable[[], T]
 
 
+def assemble(build: Callable[..., T], **parts: Pending[Any] | None) -> Pending[T]:
+    """What `build` makes of the parts, once they are read. Those that are None are left out."""
+    named = {name: part for name, part in parts.items() if part is not None}
+    nbytes = sum(part.nbytes for part in named.values())
+    return Pending(nbytes, lambda: build(**{name: part.read() for name, part in named.items()}))
+
+
 class _Layer(NamedTuple):
     name: str
     tensors: list[str]
     n: int
+    k: int
     stored: int  # The format in the file.
     activations: Activations
+
+    @property
+    def kind(self) -> tuple[int, Activations]:
+        return self.stored, self.activations
+
+
+def _final_format(layer: _Layer, format: str | None) -> int:
+    return FORMATS[format] if format and layer.stored == DENSE else layer.stored
 
 
 @contextlib.contextmanager
@@ -44,7 +63,7 @@ def _blaming(*layers: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise CheckpointError(f"{', '.join(layers)}: {str(error).removeprefix('pack: ')}") from error
+        raise CheckpointError(f"{', '.join(layers)}: {re.sub('^pack(_experts)?: ', '', str(error))}") from error
 
 
 @dataclass(frozen=True)
@@ -64,11 +83,15 @@ class WeightReader:
         if found.dtype not in FLOATS:
             raise CheckpointError(f"the tensor {name} has dtype {found.dtype}, expected bfloat16, float16 or float32")
 
-    def tensor(self, name: str, *shape: int) -> Pending[Tensor]:
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Pending[Tensor]:
         self._check_floats(name, *shape)
-        nbytes = torch.Size(shape).numel() * self.dtype.itemsize
+        dtype = dtype or self.dtype
+        nbytes = torch.Size(shape).numel() * dtype.itemsize
         # Always a copy, so that nothing depends on the file once the model is loaded.
-        return Pending(nbytes, lambda: self.source.read(name).to(self.device, self.dtype, copy=True))
+        return Pending(nbytes, lambda: self.source.read(name).to(self.device, dtype, copy=True))
+
+    def _zeros(self, count: int) -> Pending[Tensor]:
+        return Pending(count * self.dtype.itemsize, lambda: torch.zeros(count, dtype=self.dtype, device=self.device))
 
     def cache_scale(self, attention: str, side: str, kv_heads: int) -> Pending[Tensor | None]:
         """Of the cached keys ("k") or values ("v"). None stands for 1."""
@@ -96,7 +119,7 @@ class WeightReader:
         names = [name for name in ALL_NAMES if name not in NAMES["input_scale"] and f"{layer}.{name}" in self.source]
         if set(names) <= {"weight"}:
             self._check_floats(f"{layer}.weight", n, k)
-            return _Layer(layer, ["weight"], n, DENSE, DYNAMIC)
+            return _Layer(layer, ["weight"], n, k, DENSE, DYNAMIC)
 
         with _blaming(layer):
             part = read_part({name: self.source.peek(f"{layer}.{name}") for name in names})
@@ -110,50 +133,91 @@ class WeightReader:
                     f"the tensor {layer}.input_scale is missing, and the scheme's activations need it"
                 )
             names += inputs
-        return _Layer(layer, names, n, part.format, activations)
+        return _Layer(layer, names, n, k, part.format, activations)
 
-    def _pack(self, layers: Sequence[_Layer], format: str | None, gated: bool) -> PackedWeight:
-        stored, activations = layers[0].stored, layers[0].activations
-        format = format if stored == DENSE else None
+    def _read(self, layer: _Layer, format: str | None) -> dict[str, Tensor]:
+        tensors = {name: self.source.read(f"{layer.name}.{name}") for name in layer.tensors}
+        kept = layer.stored != DENSE or format
+        return {
+            name: t.to(t.dtype if kept else self.dtype, copy=self.device.type == "cpu") for name, t in tensors.items()
+        }
 
-        def read(name: str) -> Tensor:
-            tensor = self.source.read(name)
-            dtype = self.dtype if stored == DENSE and not format else tensor.dtype
-            return tensor.to(dtype, copy=self.device.type == "cpu")
-
-        final = FORMATS[format] if format else stored
+    def _options(self, layer: _Layer, format: str | None) -> dict[str, Any]:
+        """Of `pack`."""
+        final, activations = _final_format(layer, format), layer.activations
         precision = self.activations if activations.quantized and final != DENSE else "16bit"
         if precision == "quantized":
             precision = "nvfp4" if final == NVFP4 else "fp8"
-        parts = [{name: read(f"{layer.name}.{name}") for name in layer.tensors} for layer in layers]
+        own = {"format": format if layer.stored == DENSE else None, "activations": precision}
+        return own | {"power_of_two": activations.power_of_two, "device": self.device}
+
+    def _nbytes(self, layer: _Layer, format: str | None) -> int:
+        return int(layer.n * layer.k * {DENSE: self.dtype.itemsize, NVFP4: 9 / 16}.get(_final_format(layer, format), 1))
+
+    def _pack(self, layers: Sequence[_Layer], format: str | None, gated: bool) -> PackedWeight:
+        parts = [self._read(layer, format) for layer in layers]
         with _blaming(*(layer.name for layer in layers)):
-            return pack(
-                parts,
-                format,
-                activations=precision,
-                gated=gated,
-                power_of_two=activations.power_of_two,
-                device=self.device,
-            )
+            return pack(parts, gated=gated, **self._options(layers[0], format))
 
     def projection(
-        self, rows: Mapping[str, int], k: int, *, bias: bool = False, gated: bool = False, quantize: bool = True
+        self,
+        rows: Mapping[str, int],
+        k: int,
+        *,
+        bias: bool = False,
+        unbiased: str = "",
+        gated: bool = False,
+        quantize: bool = True,
     ) -> Pending[Projection]:
-        """The layers that `rows` names, fused if they are quantised alike."""
+        """The layers that `rows` names, fused if they are quantised alike. With `bias`, all but `unbiased` have one."""
         layers, format = (
             [self._check_layer(name, n, k) for name, n in rows.items()],
             self.quantize if quantize else None,
         )
-        biases = [self.tensor(f"{name}.bias", n) for name, n in rows.items() if bias]
-        alike = len({(layer.stored, layer.activations) for layer in layers}) == 1
+        biases = [
+            self._zeros(n) if name == unbiased else self.tensor(f"{name}.bias", n) for name, n in rows.items() if bias
+        ]
+        alike = len({layer.kind for layer in layers}) == 1
 
         def read() -> Projection:
             groups = [layers] if alike else [[layer] for layer in layers]
             weights = tuple(self._pack(group, format, gated and alike) for group in groups)
             return Projection(weights, torch.cat([part.read() for part in biases]) if bias else None)
 
-        def nbytes(layer: _Layer) -> int:
-            final = FORMATS[format] if format and layer.stored == DENSE else layer.stored
-            return int(layer.n * k * {DENSE: self.dtype.itemsize, NVFP4: 9 / 16}.get(final, 1))
+        return Pending(sum(self._nbytes(layer, format) for layer in layers) + sum(b.nbytes for b in biases), read)
 
-        return Pending(sum(map(nbytes, layers)) + sum(part.nbytes for part in biases), read)
+    def floats(self, name: str, n: int, k: int) -> Pending[Tensor]:
+        """A layer's weight in the model's dtype, however it is stored."""
+        layer = self._check_layer(name, n, k)
+        return Pending(
+            n * k * self.dtype.itemsize, lambda: self._pack([layer], None, False).dequantize().to(self.dtype)
+        )
+
+    def _check_expert(self, name: str, hidden: int, width: int) -> list[_Layer]:
+        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        return [self._check_layer(f"{name}.{role}_proj", *shape) for role, shape in shapes.items()]
+
+    def can_join(self, shared: str, shared_width: int, routed: str, hidden: int, width: int) -> bool:
+        """Whether a shared expert can be packed with the routed ones."""
+        layers = self._check_expert(shared, hidden, shared_width) + self._check_expert(f"{routed}.0", hidden, width)
+        whole_blocks = shared_width == width or layers[0].stored == DENSE or width % FP8_BLOCK == 0
+        return len({layer.kind for layer in layers}) == 1 and whole_blocks
+
+    def experts(
+        self, routed: str, count: int, hidden: int, width: int, shared: tuple[str, int] | None = None
+    ) -> Pending[PackedExperts]:
+        """`routed`.0 and on, and any shared expert by its name and width."""
+        experts = [self._check_expert(f"{routed}.{index}", hidden, width) for index in range(count)]
+        experts += [self._check_expert(shared[0], hidden, shared[1])] if shared else []
+        layers = [layer for expert in experts for layer in expert]
+        if other := next((layer for layer in layers if layer.kind != layers[0].kind), None):
+            raise CheckpointError(f"{other.name} is not quantised as {layers[0].name} is, and experts must be alike")
+
+        def read() -> PackedExperts:
+            tensors = [[self._read(layer, self.quantize) for layer in expert] for expert in experts]
+            gate_ups, downs = [own[:2] for own in tensors], [own[2] for own in tensors]
+            last = (gate_ups.pop(), downs.pop()) if shared else None
+            with _blaming(routed):
+                return pack_experts(gate_ups, downs, shared=last, **self._options(layers[0], self.quantize))
+
+        return Pending(sum(self._nbytes(layer, self.quantize) for layer in layers), read)

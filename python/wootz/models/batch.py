@@ -1,6 +1,7 @@
 """What a forward pass needs besides weights: the paged cache, and where the tokens of a batch belong in it."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -31,28 +32,27 @@ class Batch:
     kv_lens: Tensor
     q_starts: Tensor | None = None  # Absent when each request has one token.
     max_q_len: int = 1
-
-    def plans(self, windows: Iterable[int | None]) -> dict[int | None, Tensor]:
-        """By window, for a batch that is large enough to gain from them."""
-        if len(self.kv_lens) <= UNPLANNED_REQUESTS:
-            return {}
-        return {window: attention_plan(self.kv_lens, q_starts=self.q_starts, window=window) for window in windows}
+    keys: int | None = None  # The sum of `kv_lens`, where the host knows it.
 
 
 class PagedCache:
     """Keys and values for a fixed set of requests. Each has consecutive pages, so its slots count up by one."""
 
     def __init__(
-        self, config: ModelConfig, capacities: Sequence[int], device: torch.device, dtype: torch.dtype
+        self, config: ModelConfig, layers: int, capacities: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> None:
         pages = [-(-capacity // PAGE_SIZE) for capacity in capacities]
         *self._first_pages, total = accumulate(pages, initial=0)
-        shape = torch.Size((config.layers, 2, total, config.kv_heads, PAGE_SIZE, config.head_dim))
+        if config.latent:
+            shape = torch.Size((layers, total, PAGE_SIZE, config.latent.kv_rank + config.head_dim))
+        else:
+            shape = torch.Size((layers, 2, total, config.kv_heads, PAGE_SIZE, config.head_dim))
         require_memory(f"the cache for {sum(capacities):,} tokens", shape.numel() * dtype.itemsize, device)
+        self.storage = torch.empty(shape, dtype=dtype, device=device)
         # A head's keys lie together within a page, which is how attention reads them.
-        self.storage = torch.empty(shape, dtype=dtype, device=device).transpose(3, 4)
-        self.layers = [(layer[0], layer[1]) for layer in self.storage]
+        self.layers = [(own,) if config.latent else own.transpose(2, 3).unbind() for own in self.storage]
         self._page_table = (torch.tensor(self._first_pages)[:, None] + torch.arange(max(pages))).to(device, torch.int32)
+        self._first_slots = self._page_table[:, :1] * PAGE_SIZE
 
     def _indices(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.storage.device)
@@ -71,6 +71,7 @@ class PagedCache:
             kv_lens=self._indices([span.end for span in spans]),
             q_starts=self._indices(list(accumulate(lengths, initial=0))),
             max_q_len=max(lengths),
+            keys=sum(span.end for span in spans),
         )
 
     def decode(self, positions: Sequence[int]) -> tuple[Batch, Tensor]:
@@ -78,3 +79,26 @@ class PagedCache:
         slots = [self._slot(*place) for place in enumerate(positions)]
         cursor = self._indices([positions, slots, [position + 1 for position in positions]])
         return Batch(cursor[0], cursor[1], self._page_table, cursor[2]), cursor
+
+    def following(self, positions: Tensor, count: int = 1) -> Batch:
+        """The batch for `count` tokens of every request, from int32 `positions` on. The host need not know them."""
+        arange = functools.partial(torch.arange, dtype=torch.int32, device=positions.device)
+        places = positions[:, None] + arange(count) if count > 1 else positions[:, None]
+        q_starts = arange(0, (len(positions) + 1) * count, count) if count > 1 else None
+        slots = (places + self._first_slots).flatten()
+        return Batch(places.flatten(), slots, self._page_table, positions + count, q_starts, count)
+
+
+class Pass:
+    """What all the layers of one forward pass share."""
+
+    def __init__(self, batch: Batch, cos_sin: Tensor) -> None:
+        self.batch, self.cos_sin = batch, cos_sin
+        self._plans: dict[int | None, Tensor] = {}
+
+    def plan(self, window: int | None = None) -> Tensor | None:
+        """Of attention, for a batch that is large enough to gain from one."""
+        batch = self.batch
+        if len(batch.kv_lens) > UNPLANNED_REQUESTS and window not in self._plans:
+            self._plans[window] = attention_plan(batch.kv_lens, q_starts=batch.q_starts, window=window)
+        return self._plans.get(window)

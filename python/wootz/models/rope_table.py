@@ -1,5 +1,6 @@
 """The cosines and sines of rotary embeddings, with the scalings that stretch a model's context."""
 
+import functools
 import math
 from typing import Any
 
@@ -16,15 +17,17 @@ def _llama3(frequencies: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
     return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1
 
 
+def yarn_gain(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(frequencies: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
     pairs, factor = len(frequencies), rope["factor"]
+    gain = functools.partial(yarn_gain, factor)
 
     def pair_making(turns: float) -> float:
         ratio = rope["original_max_position_embeddings"] / (2 * math.pi * turns)
         return pairs * math.log(ratio) / math.log(rope["rope_theta"])
-
-    def gain(weight: float = 1) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first, last = pair_making(rope.get("beta_fast") or 32), pair_making(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):

@@ -1,0 +1,56 @@
+"""Grouped-query attention, as in Llama, Mistral and Qwen."""
+
+import functools
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from wootz.checkpoint.config import ModelConfig
+from wootz.checkpoint.projection import Projection
+from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.models.batch import Pass
+from wootz.ops.attention import attention
+from wootz.ops.norm import rms_norm
+from wootz.ops.rope import rope
+
+
+@dataclass(frozen=True)
+class Attention:
+    config: ModelConfig
+    window: int | None
+    norm: Tensor
+    qkv: Projection
+    out: Projection
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+
+    @staticmethod
+    def name(reader: WeightReader, c: ModelConfig, layer: int) -> "Pending[Attention]":
+        q_width, kv_width, own = c.heads * c.head_dim, c.kv_heads * c.head_dim, f"model.layers.{layer}.self_attn"
+        qkv = {f"{own}.q_proj": q_width, f"{own}.k_proj": kv_width, f"{own}.v_proj": kv_width}
+        return assemble(
+            functools.partial(Attention, c, c.windows.get(layer)),
+            norm=reader.tensor(f"model.layers.{layer}.input_layernorm.weight", c.hidden),
+            qkv=reader.projection(qkv, c.hidden, bias=c.qkv_bias),
+            out=reader.projection({f"{own}.o_proj": c.hidden}, q_width, bias=c.out_bias),
+            k_scale=reader.cache_scale(own, "k", c.kv_heads),
+            v_scale=reader.cache_scale(own, "v", c.kv_heads),
+            q_norm=reader.tensor(f"{own}.q_norm.weight", c.head_dim) if c.qk_norm else None,
+            k_norm=reader.tensor(f"{own}.k_norm.weight", c.head_dim) if c.qk_norm else None,
+        )
+
+    def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
+        c, batch, (k_cache, v_cache) = self.config, step.batch, caches
+        qkv = self.qkv(rms_norm(hidden, self.norm, c.eps, quantize=self.qkv.quantizer))
+        q, k, v = qkv.unflatten(1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
+        rope(
+            batch.positions, q, k, step.cos_sin, v=v, k_cache=k_cache, v_cache=v_cache, slots=batch.slots,
+            q_weight=self.q_norm, k_weight=self.k_norm, eps=c.eps, k_scale=self.k_scale, v_scale=self.v_scale,
+        )  # fmt: skip
+        x = attention(
+            q, k_cache, v_cache, batch.page_table, batch.kv_lens, q_starts=batch.q_starts, max_q_len=batch.max_q_len,
+            window=self.window, k_scale=self.k_scale, v_scale=self.v_scale, plan=step.plan(self.window),
+        )  # fmt: skip
+        self.out.add_to(hidden, x.flatten(1))

@@ -1,0 +1,55 @@
+"""DeepSeek's layer for multi-token prediction (MTP). It shares the model's embedding and head."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from wootz.checkpoint.projection import Projection
+from wootz.checkpoint.weights import WeightReader, assemble
+from wootz.memory import require_memory
+from wootz.models.batch import Pass
+from wootz.models.transformer import Layer, Transformer
+from wootz.ops.norm import rms_norm
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: Transformer
+    token_norm: Tensor
+    state_norm: Tensor
+    join: Projection
+    layer: Layer
+    norm: Tensor
+
+    @staticmethod
+    def read(model: Transformer, reader: WeightReader) -> "Predictor | None":
+        """None if the checkpoint has no such layer. transformers drops it when saving, but keeps it in the config."""
+        c = model.config
+        own = f"model.layers.{c.layers}"
+        if not c.predicts or not any(f"{own}.{name}.weight" in reader.source for name in ("enorm", "hnorm")):
+            return None
+        pending = assemble(
+            functools.partial(Predictor, model),
+            token_norm=reader.tensor(f"{own}.enorm.weight", c.hidden),
+            state_norm=reader.tensor(f"{own}.hnorm.weight", c.hidden),
+            join=reader.projection({f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False),
+            layer=Layer.name(reader, c, c.layers),
+            norm=reader.tensor(f"{own}.shared_head.norm.weight", c.hidden),
+        )
+        require_memory("the prediction layer", pending.nbytes, model.device)
+        return pending.read()
+
+    def __call__(self, states: Tensor, tokens: Tensor, caches: tuple[Tensor, ...], step: Pass) -> Tensor:
+        """From each position's state and the token after it, the state that predicts the one after that.
+
+        A state is what the head takes: the model's or this layer's last hidden state, normalised.
+        """
+        c = self.model.config
+        both = torch.empty((len(tokens), 2, c.hidden), dtype=states.dtype, device=states.device)
+        rms_norm(self.model.embedding.index_select(0, tokens), self.token_norm, c.eps, out=both[:, 0])
+        rms_norm(states, self.state_norm, c.eps, out=both[:, 1])
+        self.layer.add_to(hidden := self.join(both.flatten(1)), caches, step)
+        normalised: Tensor = rms_norm(hidden, self.norm, c.eps)
+        return normalised

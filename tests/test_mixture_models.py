@@ -1,0 +1,162 @@
+"""Qwen3-MoE and DeepSeek V3 against transformers, on tiny models that it saved."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+
+import wootz
+from checkpoints import (
+    DEEPSEEK,
+    QWEN3_MOE,
+    edit_json,
+    edit_tensors,
+    reference,
+    write_block_fp8,
+    write_nvfp4,
+    write_tiny,
+)
+from mixtures import in_precision
+from wootz import generation
+from wootz.checkpoint.files import CheckpointError
+from wootz.models import latent_attention
+
+KINDS = {
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_moe, sparse": QWEN3_MOE | {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
+    "deepseek": DEEPSEEK,
+    "deepseek, lite": DEEPSEEK | {
+        "q_lora_rank": None, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24,
+        "n_shared_experts": 2, "moe_intermediate_size": 48, "rope_interleave": False, "attention_bias": True,
+        "n_group": 1, "topk_group": 1, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}  # fmt: skip
+TOKENS = [(7 * i * i + 3) % 256 for i in range(150)]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folders = {}
+    return lambda kind: (
+        folders.get(kind) or folders.setdefault(kind, write_tiny(tmp_path_factory.mktemp("tiny"), **KINDS[kind]))
+    )
+
+
+def dtypes_on(device):
+    return [torch.float32, torch.bfloat16] if device.type == "cpu" else [torch.float16, torch.bfloat16]
+
+
+def errors_of(logits, exact):
+    return (logits.float() - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def assert_logits_match(model, folder):
+    """In float32, to rounding. In 16 bits, as closely as transformers in that dtype matches itself in float32.
+
+    There rounding decides a router's near ties, which moves a few tokens far, so the others are compared.
+    """
+    ids = torch.tensor([TOKENS])
+    exact = reference(folder)(ids).logits[0]
+    errors = errors_of(model.logits(TOKENS), exact)
+    if model.dtype == torch.float32:
+        assert errors.max() <= 1e-5
+    else:
+        theirs = errors_of(reference(folder, model.dtype)(ids).logits[0], exact)
+        assert errors.median() <= 1.25 * theirs.median()
+        assert errors.quantile(0.75) <= 2 * theirs.quantile(0.75)
+
+
+def with_quantised_inputs(model, format, ignored):
+    def rounded(x):
+        rows, scale = x.flatten(0, -2), torch.tensor(0.01) if "nvfp4" in format else None
+        return in_precision(rows, rows, format, scale).float().view_as(x)
+
+    def experts(own, x, ids, weights):
+        gate, up = (rounded(x) @ own.gate_up_proj.mT).chunk(2, 2)
+        results = (rounded(torch.nn.functional.silu(gate) * up) @ own.down_proj.mT).transpose(0, 1)
+        return (results[torch.arange(len(x))[:, None], ids] * weights[..., None]).sum(1)
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.forward = functools.partial(experts, module)
+        elif "_proj" in name and not any(part in name for part in (*ignored, "kv_b_proj")):
+            module.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_match_transformers(device, written, kind, monkeypatch):
+    # MLA expands the first two chunks, a few heads at a time, and absorbs the last.
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 70)
+    monkeypatch.setattr(latent_attention, "EXPANDING_QUERIES", 20)
+    monkeypatch.setattr(latent_attention, "EXPANDED_BYTES", 400_000)
+    for dtype in dtypes_on(device):
+        assert_logits_match(wootz.load(written(kind), device=device, dtype=dtype), written(kind))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek", "deepseek, lite"])
+@pytest.mark.parametrize(
+    ("write", "ignored"),
+    [(write_block_fp8, ()), (write_nvfp4, ()), (write_nvfp4, ("self_attn",)), (write_nvfp4, ("shared_experts",))],
+)
+def test_quantised_checkpoints_match_transformers_on_the_same_values(device, written, kind, write, ignored, tmp_path):
+    folder, plain = write(written(kind), tmp_path / "stored", tmp_path / "plain", ignored)
+    assert_logits_match(wootz.load(folder, device=device, dtype=dtypes_on(device)[0], activations="16bit"), plain)
+
+    model = wootz.load(folder, device=device, activations="quantized")
+    assert model.network.layers[2].mlp.experts.quantizer.format == ("nvfp4" if write is write_nvfp4 else "fp8-block")
+    twin = with_quantised_inputs(reference(plain), "nvfp4 nvfp4" if write is write_nvfp4 else "blocks fp8", ignored)
+    exact, theirs = (oracle(torch.tensor([TOKENS])).logits[0] for oracle in (reference(plain), twin))
+    assert 0.8 < errors_of(model.logits(TOKENS), exact).median() / errors_of(theirs, exact).median() < 1.25
+
+
+@pytest.mark.parametrize(("format", "write"), [("nvfp4", write_nvfp4), ("fp8-block", write_block_fp8)])
+def test_experts_are_quantised_while_loading(device, written, format, write, tmp_path):
+    _, plain = write(written("deepseek"), tmp_path / "stored", tmp_path / "plain", ["kv_b_proj"])
+    model = wootz.load(written("deepseek"), device=device, dtype=dtypes_on(device)[0], quantize=format)
+    assert_logits_match(model, plain)
+
+
+@pytest.mark.graphs
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek"])
+@pytest.mark.parametrize("kv_cache", ["auto", "fp8"])
+def test_a_batch_decodes_what_transformers_finds_likeliest(device, written, kind, kv_cache):
+    model, oracle = (
+        wootz.load(written(kind), device=device, dtype=dtypes_on(device)[0], kv_cache=kv_cache),
+        reference(written(kind)),
+    )
+    prompts, new = [TOKENS[:5], TOKENS[5:120], TOKENS[120:121]], [[], [], []]
+    for request, token in model.stream_tokens(prompts, 20):
+        new[request].append(token)
+    shortfalls = []
+    for prompt, tokens in zip(prompts, new, strict=True):
+        logits = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        shortfalls.append((logits.amax(1) - logits[torch.arange(len(tokens)), tokens]) / logits.abs().max())
+    exact = model.dtype == torch.float32 and kv_cache == "auto"
+    step = 2**-3 if kv_cache == "fp8" else 8 * torch.finfo(model.dtype).eps
+    assert torch.cat(shortfalls).quantile(1 if exact else 0.9) <= step
+
+
+def test_damage_is_named(written, tmp_path):
+    def load(change):
+        change(folder := shutil.copytree(written("deepseek"), tmp_path / str(len(list(tmp_path.iterdir())))))
+        wootz.load(folder, device="cpu")
+
+    for field, value in (
+        ("n_routed_experts", 2000), ("n_group", 3), ("topk_group", 5), ("num_experts_per_tok", 9), ("kv_lora_rank", 0),
+        ("scoring_func", "softmax"), ("moe_layer_freq", 2),
+    ):  # fmt: skip
+        with pytest.raises(CheckpointError, match=f"{field} is {value!r}, expected"):
+            load(lambda folder: edit_json(folder / "config.json", **{field: value}))  # noqa: B023
+
+    name = "model.layers.2.mlp.experts.5.up_proj"
+    with pytest.raises(CheckpointError, match=f"has no tensor {name}.weight"):
+        load(lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(f"{name}.weight")))
+    mixed, _ = write_nvfp4(written("deepseek"), tmp_path / "mixed", tmp_path / "plain", [name])
+    with pytest.raises(CheckpointError, match=f"{name} is not quantised as"):
+        wootz.load(mixed, device="cpu")
+    lacking, _ = write_nvfp4(written("deepseek"), tmp_path / "lacking", tmp_path / "plain2")
+    edit_tensors(lacking, lambda tensors: tensors.pop(f"{name}.input_scale"))
+    with pytest.raises(CheckpointError, match=r"layers.2.mlp.experts: input_scale is None in gate_up of expert 5"):
+        wootz.load(lacking, device="cpu")
