@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import wootz
-from wootz.bench import attention, deepseek, linear, moe, pointwise, step
+from wootz.bench import attention, linear, moe, pointwise, step
 from wootz.bench.case import Row, time_us
 from wootz.runtime import DeviceLike, resolve_device
 
-FAMILIES = (linear, pointwise, attention, moe, step, deepseek)
+FAMILIES = (linear, pointwise, attention, moe, step)
 
 
 def select(patterns: Sequence[str]) -> list[Row]:

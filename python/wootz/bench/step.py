@@ -1,111 +1,136 @@
-"""One decode step of the runner's own model, from embedding to sampled token. A shape is the number of requests."""
+"""One decode step of the runner's own model, from embedding to sampled token, at a context of 1,024.
 
+A shape is the number of requests, or for R1 requests x drafts. A step with drafts checks them, and then drafts anew.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from wootz.bench.case import Case, Row, expect_close, random
-from wootz.checkpoint.config import ModelConfig
-from wootz.checkpoint.weights import WeightReader
+import wootz
+from wootz._library import native
+from wootz.bench.case import Case, Row, expect_close
+from wootz.bench.checkpoint import random_model
+from wootz.bench.step_oracle import oracle_logits
+from wootz.checkpoint.config import LatentConfig, MixtureConfig, ModelConfig
 from wootz.generation import Generation, Sampling
-from wootz.models.attention import Attention
-from wootz.models.mlp import Mlp
+from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
-from wootz.runtime import resolve_device
+from wootz.speculation import Speculation
 
-CONTEXT = 1024
+CONTEXT, STEPS = 1024, 8
+
 LLAMA_8B = ModelConfig(
     vocabulary=128256, hidden=4096, intermediate=14336, layers=32, heads=32, kv_heads=8, head_dim=128,
     max_context=131072, rope={"rope_theta": 500000.0},
 )  # fmt: skip
+QWEN3_32B = ModelConfig(
+    vocabulary=151936, hidden=5120, intermediate=25600, layers=64, heads=64, kv_heads=8, head_dim=128,
+    max_context=40960, rope={"rope_theta": 1000000.0}, eps=1e-6, qk_norm=True,
+)  # fmt: skip
+QWEN3_4B = dataclasses.replace(QWEN3_32B, hidden=2560, intermediate=9728, layers=36, heads=32, tied=True)
+QWEN3_30B_A3B = dataclasses.replace(
+    QWEN3_32B, hidden=2048, layers=48, heads=32, kv_heads=4,
+    mixture=MixtureConfig(layers=range(48), experts=128, width=768, top_k=8),
+)  # fmt: skip
+# As a rank has it under tensor parallelism. Nothing is communicated.
+EIGHTH_OF_R1 = ModelConfig(
+    vocabulary=16160, hidden=7168, intermediate=2304, layers=61, heads=16, kv_heads=1, head_dim=64,
+    max_context=163840, rope={"rope_theta": 10000.0}, eps=1e-6, predicts=True,
+    latent=LatentConfig(q_rank=1536, kv_rank=512, key_dim=128, value_dim=128),
+    mixture=MixtureConfig(
+        layers=range(3, 62), experts=256, width=256, top_k=8, shared_width=256, biased=True, scoring="sigmoid",
+        groups=8, top_groups=4, scale=2.5,
+    ),
+)  # fmt: skip
 
 
-class RandomTensors:
-    """A 16-bit checkpoint of a Llama, which is made up as it is read."""
+def _as_nvidia_ships_r1(layer: str, predictor: bool) -> str | None:
+    return "nvfp4" if ".mlp." in layer and not predictor else None
 
-    def __init__(self, c: ModelConfig) -> None:
-        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        inputs = {"embed_tokens": c.vocabulary, "lm_head": c.vocabulary, "q_proj": q, "k_proj": kv, "v_proj": kv}
-        inputs |= {"gate_proj": c.intermediate, "up_proj": c.intermediate}
-        self._norm = (c.hidden,)
-        self._shapes = {name: (n, c.hidden) for name, n in inputs.items()}
-        self._shapes |= {"o_proj": (c.hidden, q), "down_proj": (c.hidden, c.intermediate)}
 
-    def __contains__(self, name: str) -> bool:
-        return name.endswith(".weight")
-
-    def peek(self, name: str) -> Tensor:
-        return torch.empty(self._shapes.get(name.split(".")[-2], self._norm), dtype=torch.bfloat16, device="meta")
-
-    def read(self, name: str) -> Tensor:
-        shape = self.peek(name).shape
-        if len(shape) == 1:
-            return 1 + random(*shape, scale=0.1)
-        return random(*shape, scale=1 if "embed" in name else shape[1] ** -0.5)
+MODELS = {
+    "step_nvfp4": functools.partial(random_model, LLAMA_8B, quantize="nvfp4"),
+    "step_fp8": functools.partial(random_model, LLAMA_8B, lambda *_: "fp8"),
+    "step_bf16": functools.partial(random_model, LLAMA_8B),
+    "step_qwen3_4b": functools.partial(random_model, QWEN3_4B, quantize="nvfp4"),
+    "step_qwen3_32b": functools.partial(random_model, QWEN3_32B, quantize="nvfp4"),
+    "step_qwen3_moe": functools.partial(random_model, QWEN3_30B_A3B, quantize="nvfp4"),
+    "step_r1": functools.partial(random_model, EIGHTH_OF_R1, _as_nvidia_ships_r1),
+}
 
 
 @functools.lru_cache(maxsize=1)
-def random_model(format: str | None) -> Transformer:
-    return Transformer(LLAMA_8B, WeightReader(RandomTensors(LLAMA_8B), resolve_device("cuda"), torch.bfloat16, format))
+def model_of(op: str) -> tuple[Transformer, Predictor | None]:
+    return MODELS[op]()
 
 
-def oracle_logits(state: Generation) -> Tensor:
-    """The same step in plain float32 torch, on the keys and values that were cached before it."""
-    model, c, requests = state.model, state.model.config, len(state.tokens)
-    cos, sin = state.cos_sin[CONTEXT - 1].chunk(2)
+class Traffic(TorchDispatchMode):
+    """Counts the bytes of weights and of the cache that ops must read."""
 
-    def norm(x: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], weight.float(), c.eps)
+    nbytes = 0
 
-    def rotate(x: Tensor) -> Tensor:
-        first, second = x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-
-    def history(cache: Tensor, last: Tensor) -> Tensor:
-        earlier = cache[state.batch.page_table].flatten(1, 2)[:, : CONTEXT - 1].transpose(1, 2)
-        return torch.cat([earlier.float(), last], 2)
-
-    hidden = model.embedding[state.tokens].float()
-    for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
-        attention, mlp = cast(Attention, layer.attention), cast(Mlp, layer.mlp)
-        qkv = norm(hidden, attention.norm) @ attention.qkv.weights[0].dequantize().T
-        q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
-        q = rotate(q).view(requests, c.kv_heads, -1, c.head_dim)
-        x = (q @ history(k_cache, rotate(k)).mT * c.head_dim**-0.5).softmax(-1) @ history(v_cache, v)
-        hidden = hidden + x.flatten(1) @ attention.out.weights[0].dequantize().T
-        gate, values = (norm(hidden, layer.mlp_norm) @ mlp.gate_up.weights[0].dequantize().T).chunk(2, -1)
-        hidden = hidden + (functional.silu(gate) * values) @ mlp.down.weights[0].dequantize().T
-    return norm(hidden, model.norm) @ model.head.weights[0].dequantize().T
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        a = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+        if op == native.linear.default:
+            self.nbytes += a["weight"].nbytes
+        elif op == native.attention.default:
+            self.nbytes += int(a["kv_lens"].sum()) * (a["k_cache"][0, 0].nbytes + a["v_cache"][0, 0].nbytes)
+        elif op == native.mla_attention.default:
+            self.nbytes += int(a["kv_lens"].sum()) * a["cache"][0, 0].nbytes
+        elif op == native.moe.default:
+            self.nbytes += (len(a["ids"].unique()) + a["shared"]) * (a["gate_up"][0].nbytes + a["down"][0].nbytes)
+        return op(*args, **kwargs or {})
 
 
-def decode_step(format: str | None, requests: int) -> Case:
-    model = random_model(format)
-    state = Generation(model, [CONTEXT] * requests, 8, Sampling())
+def _check(state: Generation, logits: Callable[[], Tensor]) -> None:
+    model = state.model
+    if model.config.latent:
+        with wootz.settings(disable=["wgmma", "bulk_copy", "clusters", "pdl"]):
+            expected = logits()
+    else:
+        expected = oracle_logits(state, CONTEXT - 1)
+    if model.config.mixture:
+        tolerance = 0.15  # A near tie in some of the routers goes the other way.
+    elif model.layers[0].mlp.quantizer:
+        tolerance = 4 * 2**-4  # Once inputs differ at all, a layer's four roundings to FP8 go their own ways.
+    else:
+        tolerance = 2**-9 * (10 * len(model.layers)) ** 0.5  # About ten roundings in each layer add up at random.
+    expect_close(logits(), expected, tolerance)
+
+
+def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
+    model, predictor = model_of(op)
+    job = model, [CONTEXT] * requests, STEPS * (1 + drafts), Sampling()
+    state = Speculation(*job, drafts, predictor) if drafts else Generation(*job)
     state.cache.storage.normal_()
-    state.tokens.random_(model.config.vocabulary)
-    start = state.cursor - 1
+    tokens = state.tokens.random_(model.config.vocabulary).clone()
+    place = state.positions if isinstance(state, Speculation) else state.cursor
+    start = place - (0 if drafts else 1)
 
     def call(i: int) -> None:
-        if i % 8 == 0:
-            state.cursor.copy_(start)  # So the context runs from 1,024 to 1,031.
+        if i % STEPS == 0:
+            place.copy_(start)
+            state.tokens.copy_(tokens)
         state.step()
 
-    def check() -> None:
-        state.cursor.copy_(start + 1)
-        logits = model.logits(model.hidden_states(state.tokens, state.batch, state.cache, state.cos_sin))
-        # Roundings to bfloat16, each of 2^-9 at most, add up at random: about ten in each layer.
-        expect_close(logits, oracle_logits(state), 2**-9 * (10 * model.config.layers) ** 0.5)
+    def logits() -> Tensor:
+        batch = state.cache.following(state.batch.positions.new_full((requests,), CONTEXT - 1), 1 + drafts)
+        return model.logits(model.hidden_states(state.tokens.flatten(), batch, state.cache, state.cos_sin))
 
-    c = model.config
-    cached = 2 * c.layers * requests * CONTEXT * c.kv_heads * c.head_dim * model.dtype.itemsize
-    return Case(call, check, nbytes=model.nbytes - model.embedding.nbytes + cached)
+    with Traffic() as traffic:  # type: ignore[no-untyped-call]
+        call(0)
+    return Case(call, functools.partial(_check, state, logits), nbytes=traffic.nbytes)
 
 
 def rows() -> Iterator[Row]:
-    for op, format in (("step_nvfp4", "nvfp4"), ("step_bf16", None)):
+    for op in list(MODELS)[:-1]:
         for requests in (1, 16, 64):
-            yield Row(op, str(requests), functools.partial(decode_step, format, requests))
+            yield Row(op, str(requests), functools.partial(decode_step, op, requests))
+    for drafts in (0, 1, 3):
+        for requests in (1, 4, 7, 8, 12, 16):
+            yield Row("step_r1", f"{requests}x{drafts}", functools.partial(decode_step, "step_r1", requests, drafts))

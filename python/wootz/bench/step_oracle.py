@@ -1,0 +1,60 @@
+"""A decode step of a model with grouped-query attention, in plain float32 torch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from wootz.generation import Generation
+from wootz.models.attention import Attention
+from wootz.models.mlp import Mixture, Mlp
+from wootz.ops.weights import PackedWeight
+
+
+def _product(x: Tensor, w: PackedWeight) -> Tensor:
+    if (scale := w.input_scales) is not None:
+        x = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    return x @ w.dequantize().T
+
+
+def _gated(x: Tensor, gate_up: PackedWeight, down: PackedWeight) -> Tensor:
+    gate, values = _product(x, gate_up).chunk(2, -1)
+    return _product(functional.silu(gate) * values, down)
+
+
+def _mlp(x: Tensor, mlp: Mlp | Mixture) -> Tensor:
+    if isinstance(mlp, Mlp):
+        return _gated(x, mlp.gate_up.weights[0], mlp.down.weights[0])
+    logits, ids = _product(x, mlp.router.weights[0]).topk(mlp.config.top_k)
+    out = torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        weights = (logits.softmax(1) * (ids == expert)).sum(1, keepdim=True)
+        out += weights * _gated(x, mlp.experts.gate_up[expert], mlp.experts.down[expert])
+    return out
+
+
+def oracle_logits(state: Generation, position: int) -> Tensor:
+    """On the keys and values that were cached before every request's `position`."""
+    model, c, requests = state.model, state.model.config, len(state.tokens)
+    cos, sin = state.cos_sin[position].chunk(2)
+
+    def norm(x: Tensor, weight: Tensor | None) -> Tensor:
+        return x if weight is None else functional.rms_norm(x, x.shape[-1:], weight.float(), c.eps)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    def history(cache: Tensor, last: Tensor) -> Tensor:
+        earlier = cache[state.batch.page_table].flatten(1, 2)[:, :position].transpose(1, 2)
+        return torch.cat([earlier.float(), last], 2)
+
+    hidden = model.embedding[state.tokens].float()
+    for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
+        assert isinstance(attention := layer.attention, Attention)
+        qkv = _product(norm(hidden, attention.norm), attention.qkv.weights[0])
+        q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
+        q, k = rotate(norm(q, attention.q_norm)), rotate(norm(k, attention.k_norm))
+        scores = q.view(requests, c.kv_heads, -1, c.head_dim) @ history(k_cache, k).mT * c.head_dim**-0.5
+        hidden = hidden + _product((scores.softmax(-1) @ history(v_cache, v)).flatten(1), attention.out.weights[0])
+        hidden = hidden + _mlp(norm(hidden, layer.mlp_norm), layer.mlp)
+    return _product(norm(hidden, model.norm), model.head.weights[0])
