@@ -16,7 +16,15 @@ WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPi
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// The same for 8 or 16 bytes. Unless they are `real`, the source is not read.
+/// The compiler would make a branch of this condition.
+WOOTZ_DEVICE void copy_async_if(bool wanted, SharedAddress to, const void* from, int bytes) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(int{wanted})
+               : "memory");
+}
+
+/// `copy_async` for 8 or 16 bytes. Unless they are `real`, the source is not read.
 ///
 /// If `to` is a sum with a uniform term, ptxas 13.0 encodes a copy with an eviction as an illegal instruction. So that
 /// is given only where the machine code has been run.

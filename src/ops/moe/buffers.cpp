@@ -31,7 +31,7 @@ Buffers::Buffers(const MoeArgs& args) {
   };
 
   hidden = matrix(dtype, slots, width);
-  results = matrix(dtype, slots, hidden_size);
+  results = matrix(dtype, slots, round_up(hidden_size, kStripRows)), results.shape[1] = hidden_size;
   // x is done with before there are results.
   x = {results, scales_for(args.gate_up.spec)};
   x.values.dtype = operand, x.values.strides[0] = round_up(hidden_size, 16 / size_of(operand));
@@ -39,8 +39,10 @@ Buffers::Buffers(const MoeArgs& args) {
   rounded_hidden.values = rounded_hidden.scales ? matrix(operand, slots, width) : hidden;
 
   for (int32_t** list : {&rows, &tokens, &experts}) *list = carver.take<int32_t>(slots);
-  row_count = carver.take<int32_t>(1), tile_count = carver.take<int32_t>(1);
-  tiles = carver.take<TokenTile>(most_tiles(args, kSmallStackTile));
+  row_count = carver.take<int32_t>(1);
+  for (TileList& list : lists) {
+    list = {carver.take<TokenTile>(most_tiles(args, kSmallStackTile)), carver.take<int32_t>(1), carver.take<int32_t>(1)};
+  }
   bytes = carver.bytes();
 }
 

@@ -11,6 +11,12 @@ struct ScaledRows {
   Tensor values, scales;
 };
 
+struct TileList {
+  TokenTile* tiles;
+  int32_t* count;
+  int32_t* claimed;  ///< Starts at 0, for a kernel whose blocks take work as they become free.
+};
+
 /// A matrix has a row for each slot, aligned to 16 bytes. Rows are in the slots' order, or else grouped by expert.
 struct Buffers {
   Tensor hidden;   ///< The activation's results.
@@ -21,8 +27,7 @@ struct Buffers {
   int32_t* tokens;   ///< Of each row.
   int32_t* experts;  ///< Of each row.
   int32_t* row_count;
-  TokenTile* tiles;
-  int32_t* tile_count;
+  TileList lists[2];  ///< For each projection.
 
   int64_t bytes;
 

@@ -9,16 +9,44 @@
 
 namespace wootz {
 
-/// From byte `at` of a row of `bytes`, with zeros past its end.
+/// From byte `at` of a row of `bytes`, with zeros past its end. It passes L1, as `Routing`'s loads do.
 WOOTZ_DEVICE uint4 load_piece(const char* row, int64_t at, int64_t bytes, bool aligned) {
-  if (aligned && at + kPieceBytes <= bytes) return *reinterpret_cast<const uint4*>(row + at);
+  if (aligned && at + kPieceBytes <= bytes) return __ldcg(reinterpret_cast<const uint4*>(row + at));
   uint64_t low = 0, high = 0;
 #pragma unroll 1
   for (int i = static_cast<int>(clamp<int64_t>(bytes - at, 0, kPieceBytes)) - 1; i >= 0; --i) {
-    high = high << 8 | low >> 56, low = low << 8 | static_cast<uint8_t>(row[at + i]);
+    high = high << 8 | low >> 56, low = low << 8 | static_cast<uint8_t>(__ldcg(row + at + i));
   }
   return bit_cast<uint4>(ulonglong2{low, high});
 }
+
+/// The rounded quotient, given the rounded `inverse` of the divisor.
+WOOTZ_DEVICE float quotient(float dividend, float divisor, float inverse) {
+  const float product = dividend * inverse;
+  return fmaf(fmaf(-product, divisor, dividend), inverse, product);
+}
+
+/// Makes FP8 codes. It rounds as a division would, without that one's branches for numbers that no scale is.
+struct Fp8Coder {
+  float scale, inverse;
+  bool divides;
+
+  WOOTZ_DEVICE Fp8Coder(float scale, bool divides) : scale(scale), divides(divides) {
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
+  }
+
+  /// `Rounding::measured_scale` of a group.
+  WOOTZ_DEVICE static float scale_of(float largest, bool power_of_two) {
+    const float scale = quotient(fmaxf(largest, kLeastMaximum), E4M3::kMax, 1 / E4M3::kMax);
+    return power_of_two ? next_power_of_two(scale) : scale;
+  }
+
+  WOOTZ_DEVICE uint16_t operator()(float first, float second) const {
+    auto scaled = [&](float value) { return divides ? quotient(value, scale, inverse) : value * inverse; };
+    return make_e4m3_pair(scaled(first), scaled(second));
+  }
+};
 
 struct RowPiece {
   static constexpr int kValues = 8;
@@ -50,16 +78,15 @@ struct RowPiece {
 
   /// By whole warps. `scale` is the row's, or else becomes the group's.
   WOOTZ_DEVICE uint2 to_fp8(const Rounding& rounding, float& scale) const {
-    if (rounding.by_group) scale = rounding.measured_scale(warp_reduce<kFp8ChunkColumns / kValues>(largest(), Max{}));
-    const float inverse = __frcp_rn(scale);
-    auto scaled = [&](int i) {
-      const float product = values[i] * inverse;
-      // One correction makes it the rounded quotient.
-      return rounding.fixed ? product : fmaf(fmaf(-product, scale, values[i]), inverse, product);
-    };
-    auto four = [&](int i) -> uint32_t {
-      return make_e4m3_pair(scaled(i), scaled(i + 1)) | make_e4m3_pair(scaled(i + 2), scaled(i + 3)) << 16;
-    };
+    if (rounding.by_group) {
+      // A group is half a warp.
+      const uint32_t own = bit_cast<uint32_t>(largest());
+      const bool low = lane_index() < kWarp / 2;
+      const uint32_t first = __reduce_max_sync(~0U, low ? own : 0), second = __reduce_max_sync(~0U, low ? 0 : own);
+      scale = Fp8Coder::scale_of(bit_cast<float>(low ? first : second), rounding.power_of_two);
+    }
+    const Fp8Coder code(scale, !rounding.fixed);
+    auto four = [&](int i) -> uint32_t { return code(values[i], values[i + 1]) | code(values[i + 2], values[i + 3]) << 16; };
     return {four(0), four(4)};
   }
 

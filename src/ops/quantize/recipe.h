@@ -15,9 +15,13 @@ inline constexpr int kSwizzleRows = 128, kSwizzleColumns = 4;
 void check_output(const Check& check, const Tensor& out, const Quantizer& quantizer, int64_t tokens, int64_t width,
                   DType dtype);
 
+WOOTZ_INLINE float next_power_of_two(float scale) {
+  return bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7FFFFF) & 0x7F800000);
+}
+
 WOOTZ_INLINE float measured_fp8_scale(float largest, Quantization format, bool power_of_two) {
   const float scale = fmaxf(largest, format == Quantization::fp8_token ? 0x1p-9f : kLeastMaximum) / E4M3::kMax;
-  return power_of_two ? bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+  return power_of_two ? next_power_of_two(scale) : scale;
 }
 
 /// A matrix of scales with any strides, or swizzled.

@@ -12,6 +12,8 @@ template <TileShape kTile, bool kScaled>
 class Fp8Product : public RowMajorProduct<E4M3, kTile> {
   static constexpr bool kSwapped = kTile.swapped();
   static constexpr int kUnitRows = kTile.unit_rows(), kUnits = kTile.units(), kWeightBytes = kTile.weight_bytes();
+  /// A slab that is too wide for the registers to hold its partial sums takes two turns.
+  static constexpr int kHalves = kTile.width > 192 ? 2 : 1;
 
  public:
   static constexpr bool kBlockScaled = kScaled;
@@ -42,7 +44,7 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
     return kTile.slabs * kWidth / 2 + turns * (kWidth / 2 + (kScaled ? kWidth / 4 : 0)) + 24 <= kTile.registers();
   }
 
-  /// One slab's product with one chunk.
+  /// The product of one slab, or of a half of it, with one chunk.
   template <int kWidth>
   class Turn {
     static constexpr bool kEarlyScales = !kSwapped || fits<kWidth>(1);
@@ -51,12 +53,13 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
     WOOTZ_DEVICE explicit Turn(Fp8Product& product) : product_(product) {}
 
     template <class Meanwhile>
-    WOOTZ_DEVICE void start(const Stage& stage, int slab, Meanwhile meanwhile) {
+    WOOTZ_DEVICE void start(Stage stage, int slab, int half, Meanwhile meanwhile) {
+      stage.across = stage.across + half * kWidth * kRowBytes;
       scales_at_ = stage.address + product_.form_.weights_offset + kWeightBytes;
       wgmma::hold(partial_);
       wgmma::begin();
       Fp8Product::template issue<false>(partial_, stage, slab, [&] {
-        if constexpr (kScaled) load_scales(slab);
+        if (kScaled && half == 0) load_scales(slab);
         meanwhile();
       });
       wgmma::commit();
@@ -64,13 +67,14 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
 
     /// Once the product has ended. `release` is called as soon as the stage is no longer needed.
     template <class Release>
-    WOOTZ_DEVICE void finish(float (&sums)[kWidth / 2], int slab, Release release) {
+    WOOTZ_DEVICE void finish(float (&sums)[kHalves * kWidth / 2], int slab, int half, Release release) {
       wgmma::hold(partial_);
       if (kEarlyScales) release();
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
         if (kScaled && !kEarlyScales && i % 4 == 0) load_token_scales(i / 4);
-        sums[i] += kScaled ? partial_[i] * scale_of(slab, i) : partial_[i];
+        const int sum = half * kWidth / 2 + i;
+        sums[sum] += kScaled ? partial_[i] * scale_of(slab, sum) : partial_[i];
       }
       if (!kEarlyScales) release();
     }
@@ -114,9 +118,9 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
     int slots[2];
     auto start = [&](int i) {
       ring.filled(slots[i] = at.slot).wait(at.parity);
-      turns[i].start(this->stage_at(ring.stage(at.slot)), 0, [&] { ring.advance(at); });
+      turns[i].start(this->stage_at(ring.stage(at.slot)), 0, 0, [&] { ring.advance(at); });
     };
-    auto finish = [&](int i) { turns[i].finish(sums, 0, [&] { release(slots[i]); }); };
+    auto finish = [&](int i) { turns[i].finish(sums, 0, 0, [&] { release(slots[i]); }); };
 
 #pragma unroll 1
     for (; stages >= kBatch; stages -= kBatch) {
@@ -131,11 +135,11 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
   WOOTZ_DEVICE void alternate(float (&sums)[kTile.slabs][kWidth / 2], const Ring& ring, RingCursor& at, int stages,
                               Release release) {
     // Two warpgroups that start together share the tensor cores, and then both leave them idle. So one starts late.
-    constexpr bool kStaggered = kTile.whole_sm() && kTile.groups == 2;
-    bool leads = kStaggered && this->group_row_ == 0;
-    if (kStaggered && !leads) sync_some<2>(2 * wgmma::kThreads);
+    const bool staggered = kTile.whole_sm() && kTile.groups == 2 && (kHalves == 1 || this->form_.tokens > kSlabRows);
+    bool leads = staggered && this->group_row_ == 0;
+    if (staggered && !leads) sync_some<2>(2 * wgmma::kThreads);
 
-    Turn<kWidth> turn(*this);
+    Turn<kWidth / kHalves> turn(*this);
     Stage next = this->stage_at(ring.stage(at.slot));
     bool filled = false;
 #pragma unroll 1
@@ -144,19 +148,20 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
       const Stage stage = next;
       if (!filled) ring.filled(slot).wait(at.parity);
 #pragma unroll
-      for (int slab = 0; slab < kTile.slabs; ++slab) {
-        const bool last = slab == kTile.slabs - 1;
+      for (int i = 0; i < kTile.slabs * kHalves; ++i) {
+        const int slab = i / kHalves, half = i % kHalves;
+        const bool last = i == kTile.slabs * kHalves - 1;
         // A warpgroup has only the other's turn for its additions, so it does all else during its own products.
-        turn.start(stage, slab, [&] {
-          if (slab > 0) return;
+        turn.start(stage, slab, half, [&] {
+          if (i > 0) return;
           ring.advance(at);
           next = this->stage_at(ring.stage(at.slot));
           pin(next.address), next.slabs.pin(), next.across.pin();
         });
         if (last) filled = ring.filled(at.slot).has_ended(at.parity);
         wgmma::wait<0>();
-        if (slab == 0 && leads) sync_some<2>(2 * wgmma::kThreads), leads = false;
-        turn.finish(sums[slab], slab, [&] {
+        if (i == 0 && leads) sync_some<2>(2 * wgmma::kThreads), leads = false;
+        turn.finish(sums[slab], slab, half, [&] {
           if (last) release(slot);
         });
       }

@@ -11,7 +11,6 @@
 
 #include "core/launch.cuh"
 #include "device/pdl.cuh"
-#include "ops/moe/buffers.h"
 #include "ops/moe/direct/stream.cuh"
 
 namespace wootz {
@@ -22,7 +21,7 @@ constexpr int kThreads = kDirectWarps * kWarp;
 /// By all threads. `expert_of(row)` is negative for a row that is not used.
 template <class Expert>
 WOOTZ_DEVICE void find_row_scales(const DirectParams& p, int rows, Expert expert_of) {
-  if (p.spec.activations == Precision::unquantized || p.rounding.by_group || p.x_scales.chunk_stride) return;
+  if (!p.row_scaled) return;
   for (int row = threadIdx.x; row < rows; row += kThreads) {
     const int expert = max(expert_of(row), 0);
     row_scale(p.layout, row) =
@@ -64,14 +63,16 @@ WOOTZ_DEVICE float widen(uint16_t bits, DType dtype) {
 
 template <class Format>
 __global__ void __launch_bounds__(kThreads, 3) gate_up_kernel(const __grid_constant__ DirectParams p) {
-  const Groups groups(p.layout, p.routing);
-  groups.clear();
+  WarpShare<Format, Projection::gate_up> share{p};
+  share.groups.clear();
   warm_parameters(p);
   pdl::wait();
-  pdl::release();
 
-  WarpStream<Format, Projection::gate_up> stream(p, groups, groups.form());
+  share.count_items(share.groups.form());
+  WarpStream stream(share);
   stream.start([&] { find_row_scales(p, p.routing.tokens, [](int) { return 0; }); });
+  // The second kernel's weights are to queue behind these.
+  await_copies<1>(), pdl::release();
   stream.run([&](int slot, int pair, float gate, float value) {
     if (pair < p.spec.n / 2) p.out.row(slot)[pair] = narrow(p.gate(gate, value), p.dtype);
   });
@@ -80,14 +81,15 @@ __global__ void __launch_bounds__(kThreads, 3) gate_up_kernel(const __grid_const
 template <class Format>
 __global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant__ DirectParams p) {
   const Routing& routing = p.routing;
-  const Groups groups(p.layout, routing);
+  WarpShare<Format, Projection::down> share{p};
+  const Groups& groups = share.groups;
   auto weight = [&](int slot) -> float& {
     return shared<float>(dynamic_shared_memory() + p.layout.slot_weights + 4 * slot);
   };
-  auto result = [&](int slot, int row) {
-    return dynamic_shared_memory() + p.layout.results + 2 * (slot * kStripRows + row);
-  };
-  pdl::release();
+  // Of the block's strip, in shared memory if there is room.
+  const bool near = p.layout.results >= 0;
+  uint16_t* const results = near ? &shared<uint16_t>(dynamic_shared_memory() + p.layout.results)
+                                 : p.results + int64_t{blockIdx.x} * routing.slots * kStripRows;
   groups.clear();
   for (int slot = threadIdx.x; slot < routing.slots; slot += kThreads) {
     weight(slot) = routing.weight_of(routing.token_of(slot), slot % routing.by_token);
@@ -99,26 +101,28 @@ __global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant
     return p.residual && token < routing.tokens && column < p.spec.n ? p.residual.row(token)[column] : 0;
   };
   uint16_t residual;
-  WarpStream<Format, Projection::down> stream(p, groups, groups.form());
+  share.count_items(groups.form());
+  WarpStream stream(share);
   stream.start([&] {
     warm_parameters(p);
     pdl::wait();
-    residual = load_residual(warp_index());
+    pdl::release();
+    residual = load_residual(share.warp);
     find_row_scales(p, routing.slots, [&](int slot) -> int { return groups.slot_expert(slot); });
   });
   stream.run([&](int slot, int pair, float first, float second) {
-    shared<uint32_t>(result(slot, pair % kStripPairs * 2)) = narrow(first, p.dtype) | narrow(second, p.dtype) << 16;
+    reinterpret_cast<uint32_t*>(results)[slot * kStripPairs + pair % kStripPairs] = narrow(first, p.dtype) | narrow(second, p.dtype) << 16;
   });
   __syncthreads();
 
 #pragma unroll 1
-  for (int token = warp_index(); token < routing.tokens; token += kDirectWarps) {
+  for (int token = share.warp; token < routing.tokens; token += kDirectWarps) {
     const uint16_t own = std::exchange(residual, load_residual(token + kDirectWarps));
     float sum = 0;
-#pragma unroll 4
+#pragma unroll 9
     for (int slot = token * routing.token_slots; slot < (token + 1) * routing.token_slots; ++slot) {
-      const float with = fmaf(weight(slot), widen(shared<uint16_t>(result(slot, lane)), p.dtype), sum);
-      sum = groups.slot_expert(slot) >= 0 ? with : sum;
+      const bool real = groups.slot_expert(slot) >= 0;
+      sum = fmaf(real ? weight(slot) : 0, widen(real ? results[slot * kStripRows + lane] : 0, p.dtype), sum);
     }
     if (column < p.spec.n) p.out.row(token)[column] = narrow(sum + widen(own, p.dtype), p.dtype);
   }
@@ -127,16 +131,20 @@ __global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant
 }  // namespace
 
 void cuda_direct_moe(Context& context, const MoeArgs& args) {
-  const Tensor hidden = Buffers(args).hidden;
-  const DirectParams first(args, Projection::gate_up, hidden, context.info());
-  const DirectParams second(args, Projection::down, hidden, context.info());
-  const int64_t items = int64_t{first.layout.most_groups} * first.strips.value();
-  const int64_t blocks = std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift),
-                                  context.info().sms * first.layout.blocks_per_sm);
+  const Buffers buffers(args);
+  const DirectParams first(args, Projection::gate_up, buffers, context.info());
+  const DirectParams second(args, Projection::down, buffers, context.info());
+  const int64_t items = int64_t{first.layout.most_groups} * first.strips.value(), sms = context.info().sms;
+  const int64_t blocks = std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift), sms * first.layout.blocks_per_sm);
+  // Blocks that start early go wherever there is room. Unless they are few, three on one SM would hold up the rest.
+  const int64_t least_memory = blocks > sms + sms / 4 ? context.info().shared_memory / 3 + kKiB : 0;
+  auto grid = [&](int64_t count, const DirectParams& p) {
+    return Grid{count, kThreads, std::max<int64_t>(p.layout.shared_memory, least_memory)};
+  };
   const bool fp8 = args.down.spec.activations == Precision::fp8;
   with_format(args.down.spec, fp8 ? DType::float8_e4m3 : args.out.dtype, [&]<class Format>() {
-    launch<gate_up_kernel<Format>>(context, {blocks, kThreads, first.layout.shared_memory}, first);
-    launch<down_kernel<Format>>(context, {second.strips.value(), kThreads, second.layout.shared_memory}, second);
+    launch<gate_up_kernel<Format>>(context, grid(blocks, first), first);
+    launch<down_kernel<Format>>(context, grid(second.strips.value(), second), second);
   });
 }
 

@@ -13,9 +13,6 @@ constexpr int chunks_per_step(bool packed) { return packed ? 2 : 1; }
 /// The steps that a warp has in shared memory or under way.
 constexpr int steps_in_ring(bool packed) { return packed ? 3 : 2; }
 
-/// A step's scales: one for each row of a strip, and then one for each slot of a group.
-inline constexpr int kStepScaleBytes = (32 + 8) * sizeof(float);
-
 enum class Projection { gate_up, down };
 
 struct DirectLayout {
@@ -26,10 +23,11 @@ struct DirectLayout {
   int blocks_per_sm;
 
   // In bytes. The warps' rings come first.
-  int stage_bytes;
-  int step_scales, partial_sums;
+  int stage_bytes, scales_offset;
+  int partial_sums;
   int slot_experts, latest_groups, group_count, group_experts, group_sizes, members;
-  int row_scales, slot_weights, results;
+  int row_scales, slot_weights;
+  int results;  ///< -1 if they are in global memory.
   int shared_memory;
 
   DirectLayout(const MoeArgs& args, Projection projection, const DeviceInfo& device);

@@ -1,7 +1,10 @@
 // What a direct kernel is told.
 #pragma once
 
+#include <climits>
+
 #include "ops/linear/scales.h"
+#include "ops/moe/buffers.h"
 #include "ops/moe/direct/layout.h"
 #include "ops/moe/kernels.h"
 #include "ops/moe/rounding.h"
@@ -17,10 +20,11 @@ struct DirectParams {
   WeightSpec spec;
   const char* weights;
   int64_t expert_pitch, row_pitch, row_bytes;
-  int64_t pair_pitch, side_pitch;  ///< Where strips and chunks are all `whole`.
+  int64_t pair_pitch, side_pitch;  ///< Where strips and steps are all `whole`.
   StackScales scales;
   int chunks;
   Divisor strips;
+  int scale_step;  ///< From one chunk's to the next's.
   bool weights_aligned, whole;
 
   View<const char> x;  ///< A row for each token, or for the second projection, each slot.
@@ -28,23 +32,24 @@ struct DirectParams {
   bool x_aligned;
   TokenScales x_scales;  ///< Those that the caller gave.
   Rounding rounding;
+  bool plain_x;                   ///< Whether it comes in aligned, whole steps of 16-bit values.
+  bool chunk_scaled, row_scaled;  ///< What its scales belong to.
 
   Gate gate;
   View<uint16_t> out;
   View<const uint16_t> residual;
+  uint16_t* results;  ///< [strips][slots][rows of a strip]
   DType dtype;
 
-  DirectParams(const MoeArgs& args, Projection projection, const Tensor& hidden, const DeviceInfo& device)
-      : DirectParams(args, DirectLayout(args, projection, device), projection == Projection::down, hidden) {}
+  DirectParams(const MoeArgs& args, Projection projection, const Buffers& buffers, const DeviceInfo& device)
+      : DirectParams(args, projection, buffers, device, projection == Projection::down,
+                     projection == Projection::down ? args.down : args.gate_up,
+                     projection == Projection::down ? buffers.hidden : args.x) {}
 
  private:
-  DirectParams(const MoeArgs& args, const DirectLayout& layout, bool down, const Tensor& hidden)
-      : DirectParams(args, layout, down, down ? args.down : args.gate_up, down ? hidden : args.x,
-                     down ? args.out : hidden) {}
-
-  DirectParams(const MoeArgs& args, const DirectLayout& layout, bool down, const ExpertWeights& w, const Tensor& rows,
-               const Tensor& results)
-      : layout(layout),
+  DirectParams(const MoeArgs& args, Projection projection, const Buffers& buffers, const DeviceInfo& device, bool down,
+               const ExpertWeights& w, const Tensor& rows)
+      : layout(args, projection, device),
         routing(args),
         spec(w.spec),
         weights(data_of<const char>(w.weight)),
@@ -56,16 +61,21 @@ struct DirectParams {
         scales(w.weight, w.weight_scales, spec),
         chunks(static_cast<int>(chunks_of(spec))),
         strips(std::max<int64_t>(strips_of(spec), 1)),
+        scale_step(spec.format == WeightFormat::fp8_block),
         weights_aligned(rows_aligned(16, w.weight)),
-        whole(weights_aligned && spec.n % kStripRows == 0 && row_bytes % kRowBytes == 0),
+        whole(weights_aligned && spec.n % kStripRows == 0 && spec.k % (is_quantized(spec) ? kFp8ChunkColumns : kChunkColumns) == 0),
         x(bytes_of(rows)),
         x_bytes(wootz::row_bytes(rows)),
         x_aligned(rows_aligned(16, rows)),
         x_scales(down ? Tensor{} : args.x_scales),
         rounding(down ? Rounding::of_hidden(args) : Rounding::of_x(args)),
+        plain_x(whole && x_aligned && size_of(rows.dtype) == 2 && std::abs(x.strides[0]) <= INT_MAX),
+        chunk_scaled(rounding.by_group || x_scales.chunk_stride),
+        row_scaled(spec.activations != Precision::unquantized && !chunk_scaled),
         gate(gate_of(args)),
-        out(results),
+        out(down ? args.out : buffers.hidden),
         residual(args.residual),
+        results(data_of<uint16_t>(buffers.results)),
         dtype(args.out.dtype) {}
 };
 

@@ -15,7 +15,7 @@ template <class Values, class T = typename Values::Value>
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(View<T> out, View<const T> results, View<const T> residual, const __grid_constant__ Routing routing,
                    const int32_t* rows, int64_t width, Divisor spans) {
-  constexpr int kCount = Values::kCount, kBatch = 5;
+  constexpr int kCount = Values::kCount, kBatch = kCount == 8 && sizeof(T) == 2 ? 9 : 3;
   pdl::release_and_wait();
   const int token = blockIdx.x / spans;
   const int64_t column = (int64_t{blockIdx.x % spans} * kThreads + threadIdx.x) * kCount;

@@ -14,13 +14,33 @@ namespace {
 constexpr int kMaxThreads = 1024, kMaxBlocks = 32;
 
 /// So many tiles of x stay in L2 while their weight passes.
-constexpr int kBandTiles = 8;
+constexpr int kBandTiles = 12;
+
+struct ListWriter {
+  TileList list;
+  Divisor unit, tile_tokens;
+
+  ListWriter(const TileList& list, TileRule rule) : list(list), unit(rule.unit), tile_tokens(rule.tokens) {}
+
+  WOOTZ_DEVICE int tiles_for(int rows) const { return (rows + tile_tokens.value() - 1) / tile_tokens; }
+
+  WOOTZ_DEVICE void write(int first_tile, int expert, int first_row, int rows) const {
+    const int tiles = tiles_for(rows), units = (rows + unit.value() - 1) / unit;
+    const int fewest = units / tiles, fuller = units % tiles;
+    // Bands are as even as tiles.
+    const int band = ceil_div(tiles, ceil_div(tiles, kBandTiles));
+    for (int i = 0, row = 0; i < tiles; ++i) {
+      const int count = min((fewest + (i < fuller)) * unit.value(), rows - row), place = i % band;
+      list.tiles[first_tile + i] = {expert, first_row + row, count, int16_t(place), int16_t(min(tiles - i + place, band))};
+      row += count;
+    }
+  }
+};
 
 struct GroupParams {
   Routing routing;
-  int32_t *rows, *tokens, *experts, *row_count, *tile_count;
-  TokenTile* tiles;
-  Divisor unit, tile_tokens;
+  int32_t *rows, *tokens, *experts, *row_count;
+  ListWriter writers[2];
   int share;
 };
 
@@ -38,15 +58,6 @@ WOOTZ_DEVICE int64_t running_sum(int64_t value, int64_t& total) {
   return before;
 }
 
-WOOTZ_DEVICE void write_tiles(const GroupParams& p, TokenTile* to, int tiles, int expert, int first_row, int rows) {
-  const int unit = p.unit.value(), units = (rows + unit - 1) / p.unit, fewest = units / tiles, fuller = units % tiles;
-  for (int i = 0, row = 0; i < tiles; ++i) {
-    const int count = min((fewest + (i < fuller)) * unit, rows - row), place = i % kBandTiles;
-    to[i] = {expert, first_row + row, count, int16_t(place), int16_t(min(tiles - i + place, kBandTiles))};
-    row += count;
-  }
-}
-
 __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constant__ GroupParams p) {
   const Routing& routing = p.routing;
   // For each expert: the slots before this block's share, and the others.
@@ -54,7 +65,8 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
   int* const later = earlier + routing.experts;
   for (int i = threadIdx.x; i < 2 * routing.experts; i += blockDim.x) earlier[i] = 0;
   __syncthreads();
-  pdl::release_and_wait();
+  pdl::wait();
+  pdl::release();  // Only now, because the next kernel may run beside this one.
 
   const int first = blockIdx.x * p.share, end = min(first + p.share, routing.slots);
   constexpr int kBatch = 8;
@@ -69,16 +81,18 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
   }
   __syncthreads();
 
+  // The first two blocks write a list each.
+  const ListWriter& writer = p.writers[blockIdx.x % 2];
   int64_t total = 0;  // Tiles in the high half, rows in the low.
 #pragma unroll 1
   for (int expert = threadIdx.x; expert - int(threadIdx.x) < routing.experts; expert += blockDim.x) {
     const int rows = expert < routing.experts ? earlier[expert] + later[expert] : 0;
-    const int tiles = (rows + p.tile_tokens.value() - 1) / p.tile_tokens;
-    const int64_t before = running_sum(int64_t{tiles} << 32 | rows, total);
+    const int64_t before = running_sum(int64_t{writer.tiles_for(rows)} << 32 | rows, total);
     if (rows > 0) earlier[expert] += int(before);
-    if (rows > 0 && blockIdx.x == 0) write_tiles(p, p.tiles + (before >> 32), tiles, expert, int(before), rows);
+    if (rows > 0 && blockIdx.x < 2) writer.write(int(before >> 32), expert, int(before), rows);
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *p.row_count = int(total), *p.tile_count = int(total >> 32);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.row_count = int(total);
+  if (blockIdx.x < 2 && threadIdx.x == 0) *writer.list.count = int(total >> 32), *writer.list.claimed = 0;
   __syncthreads();
 
   for (int slot = first + threadIdx.x; slot < end; slot += blockDim.x) {
@@ -90,13 +104,12 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
 
 }  // namespace
 
-void group_slots(Context& context, const MoeArgs& args, const Buffers& b, TileRule rule) {
+void group_slots(Context& context, const MoeArgs& args, const Buffers& b, const TileRules& rules) {
   const Routing routing(args);
-  const int blocks = std::min(ceil_div(routing.slots, kMaxThreads), kMaxBlocks);
+  const int blocks = clamp(ceil_div(routing.slots, kMaxThreads), 2, kMaxBlocks);
   const int threads = std::min(round_up(std::max(routing.slots, routing.experts), kWarp), kMaxThreads);
   launch<group_kernel>(context, {blocks, threads, 2 * routing.experts * int64_t{sizeof(int)}},
-                       GroupParams{routing, b.rows, b.tokens, b.experts, b.row_count, b.tile_count, b.tiles,
-                                   Divisor(rule.unit), Divisor(rule.tokens), ceil_div(routing.slots, blocks)});
+                       GroupParams{routing, b.rows, b.tokens, b.experts, b.row_count, {{b.lists[0], rules[0]}, {b.lists[1], rules[1]}}, ceil_div(routing.slots, blocks)});
 }
 
 }  // namespace wootz

@@ -1,3 +1,5 @@
+#include <climits>
+
 #include "ops/moe/grouped/passes.h"
 #include "ops/moe/kernels.h"
 #include "ops/moe/routing.h"
@@ -6,41 +8,45 @@ namespace wootz {
 
 void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& kernel) {
   const Buffers buffers(args);
-  const TokenTiles tiles{buffers.tiles, buffers.tile_count, most_tiles(args, kernel.rule.tokens)};
-  auto multiply = [&](const Tensor& out, const ScaledRows& x, const ExpertWeights& w, Gate gate,
-                      const int32_t* sources) {
-    const LinearArgs product{.out = out,
+  auto multiply = [&](const ScaledRows& out, const ScaledRows& x, bool down) {
+    const ExpertWeights& w = down ? args.down : args.gate_up;
+    const TileList& list = buffers.lists[down];
+    const int tokens = kernel.rules[down].tokens;
+    const LinearArgs product{.out = out.values,
                              .x = x.values,
                              .weight = w.weight,
                              .spec = w.spec,
                              .weight_scales = w.weight_scales,
                              .x_scales = x.scales};
-    kernel.multiply(context, {product, gate, tiles}, kernel.rule.tokens, sources);
+    const StackedProduct stacked{product, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};
+    const int32_t* sources = kernel.fuses && !down ? buffers.tokens : nullptr;
+    kernel.multiply(context, {stacked, tokens, list.claimed, sources, out.scales, args.out.dtype});
   };
 
   if (slots_of(args) > 0) {
-    group_slots(context, args, buffers, kernel.rule);
-    ScaledRows x{args.x, args.x_scales}, hidden{buffers.hidden};
+    group_slots(context, args, buffers, kernel.rules);
+    ScaledRows x{args.x, args.x_scales};
     const Rounding x_rounding = Rounding::of_x(args), hidden_rounding = Rounding::of_hidden(args);
-    if (!kernel.gathers || x_rounding.rounds() || !rows_aligned(16, args.x)) {
-      x = round_rows(context, buffers, x, buffers.x, x_rounding,
-                     kernel.gathers ? RowOrder::tokens : RowOrder::gathered);
+    const bool near = rows_aligned(16, args.x) && std::abs(row_pitch(args.x)) <= INT_MAX;
+    if (!kernel.fuses || x_rounding.rounds() || !near) {
+      x = round_rows(context, buffers, x, buffers.x, x_rounding, kernel.fuses ? RowOrder::tokens : RowOrder::gathered);
     }
-    multiply(buffers.hidden, x, args.gate_up, gate_of(args), kernel.gathers ? buffers.tokens : nullptr);
-    if (hidden_rounding.rounds()) {
+    const bool rounds_at_once = kernel.rules[0].unit != 8 && hidden_rounding.by_group;
+    ScaledRows hidden = rounds_at_once ? buffers.rounded_hidden : ScaledRows{buffers.hidden};
+    multiply(hidden, x, /*down=*/false);
+    if (hidden_rounding.rounds() && !rounds_at_once) {
       hidden = round_rows(context, buffers, hidden, buffers.rounded_hidden, hidden_rounding, RowOrder::grouped);
     }
-    multiply(buffers.results, hidden, args.down, {}, nullptr);
+    multiply({buffers.results}, hidden, /*down=*/true);
   }
   combine_results(context, args, buffers);
 }
 
 void cuda_grouped_moe(Context& context, const MoeArgs& args) {
   const int tokens = slots_of(args) <= kSmallStackTile * experts_of(args) ? kSmallStackTile : kLargeStackTile;
-  auto multiply = [](Context& on, const StackedProduct& product, int tile_tokens, const int32_t*) {
-    cuda_stacked_product(on, product, tile_tokens);
-  };
-  run_grouped(context, args, {.rule = {8, tokens}, .gathers = false, .multiply = multiply});
+  auto multiply = [](Context& on, const GroupedProduct& product) { cuda_stacked_product(on, product, product.tile_tokens); };
+  const TileRule rule{8, tokens};
+  run_grouped(context, args, {.rules = {rule, rule}, .fuses = false, .multiply = multiply});
 }
 
 }  // namespace wootz

@@ -27,7 +27,9 @@ struct RoundParams {
 };
 
 __global__ void __launch_bounds__(kWarps* kWarp) round_kernel(const __grid_constant__ RoundParams p) {
-  pdl::release_and_wait();
+  // Rows in the tokens' order need nothing from the sort, which has waited for all else. One block keeps the chain.
+  pdl::release();
+  if (p.count || blockIdx.x == gridDim.x - 1) pdl::wait();
   const int64_t row = int64_t{blockIdx.x / p.spans} * kWarps + warp_index();
   if (row >= (p.count ? *p.count : p.rows)) return;
   const int64_t source = p.tokens ? p.tokens[row] : row, first = blockIdx.x % p.spans * p.span_bytes;
@@ -52,7 +54,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) round_kernel(const __grid_const
     scale = rounding.measured_scale(warp_reduce(scale, Max{}));
   }
   for (int i = lane_index(); first == 0 && !rounding.by_group && i < p.scale_columns; i += kWarp) {
-    p.scales(row, i) = p.given ? *p.given.at(source, i) : scale;
+    p.scales(row, i) = p.given ? __ldcg(p.given.at(source, i)) : scale;
   }
 
   for_each_piece([&](uint4 piece, int64_t byte) {

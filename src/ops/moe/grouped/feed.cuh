@@ -1,55 +1,65 @@
-// The warps that serve the grouped kernel's consumers: a planner, and three that fill the ring.
+// The warps that serve the grouped kernel's consumers: a planner, one for the copy engine, and two that gather.
 #pragma once
+
+#include <utility>
 
 #include "ops/moe/grouped/params.cuh"
 
 namespace wootz {
 
-inline constexpr int kFeedWarps = 3, kFeedThreads = kFeedWarps * kWarp;
+inline constexpr int kGatherWarps = 2, kGatherThreads = kGatherWarps * kWarp;
 
 /// A note is complete once each lane's stores and its copies have come.
 inline constexpr int kNoteArrivals = 2 * kWarp;
 
-/// By one warp. A block takes every so many products of a tile of tokens and a tile of rows. Within a band the tokens
-/// change fastest, so that blocks read the same weights at the same time.
+/// By one warp. Within a band the tokens change fastest, so neighbouring tiles share their weights.
+///
+/// Long tiles are claimed one by one, just in time. Neighbours then start together, and find those weights in L2. Short
+/// ones leave no time for that, so a block takes every so many, and each lane looks one up.
 template <class Product>
 WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
   constexpr TileShape kShape = Product::kShape;
   const Ring notes = p.note_ring();
   const int lane = lane_index(), products = *p.list.count * p.row_tiles.value();
   RingCursor at;
+  const int at_once = p.claimed ? 1 : kWarp;
+  uint32_t parity = 0;
+  auto next = [&](int first) -> int {
+    if (!p.claimed) return first + kWarp * gridDim.x;
+    notes.summed().wait(std::exchange(parity, parity ^ 1));
+    return gridDim.x + uniform(lane == 0 ? atomicAdd(p.claimed, 1) : 0);
+  };
 #pragma unroll 1
-  for (int first = blockIdx.x;; first += kWarp * gridDim.x) {
-    // Each lane looks one up.
-    int4 own = {};
-    if (const int product = first + lane * gridDim.x; product < products) {
+  for (int first = blockIdx.x;; first = next(first)) {
+    TileHeading own = {};
+    if (const int product = first + lane * gridDim.x; lane < at_once && product < products) {
       const int index = product / p.row_tiles, band = p.list.tiles[index].band;
       const int band_start = index - p.list.tiles[index].place, within = product - band_start * p.row_tiles.value();
       const TokenTile tile = p.list.tiles[band_start + unsigned(within) % band];
-      own = {tile.matrix, tile.first, tile.count, int(unsigned(within) / band) * (kShape.rows() / 2)};
+      own = {tile.matrix, tile.first, int(unsigned(within) / band) * (kShape.rows() / 2), int16_t(tile.count), tile.band};
     }
 
 #pragma unroll 1
-    for (int i = 0; i < kWarp; ++i, notes.advance(at)) {
+    for (int i = 0; i < at_once; ++i, notes.advance(at)) {
       auto of_tile = [&](int value) { return __shfl_sync(~0U, value, i); };
-      const int matrix = of_tile(own.x), first_row = of_tile(own.y), count = of_tile(own.z),
-                first_pair = of_tile(own.w);
+      const int matrix = of_tile(own.matrix), first_row = of_tile(own.first), count = of_tile(own.count);
+      const int first_pair = of_tile(own.first_pair);
       notes.drained(at.slot).wait(at.parity ^ 1);
-      const SharedAddress note = notes.stage(at.slot);
-      if (lane == i) shared<int4>(note) = own;
+      const SharedAddress note = notes.stage(at.slot), row_scales = note + sizeof(TileHeading);
+      if (lane == i) shared<TileHeading>(note) = own;
       if (!Product::kBlockScaled && p.scales && count > 0) {
 #pragma unroll 1
         for (int row = lane; row < kShape.rows(); row += kWarp) {
-          copy_float(note + offsetof(NoteOf<Product>, row_scales) + 4 * row,
+          copy_float(row_scales + 4 * row,
                      p.scales.of<kShape.packed()>(matrix, first_pair + row / 2, row % 2));
         }
       }
-#pragma unroll 2
-      for (int token = lane; token < round_up(count, 4); token += kWarp) {
-        const int row = first_row + min(token, count - 1), source = p.sources ? p.sources[row] : row;
+#pragma unroll 4
+      for (int token = lane; token < count; token += kWarp) {
+        const int source = p.sources ? p.sources[first_row + token] : first_row + token;
         shared<NoteOf<Product>>(note).sources[token] = source;
         if (!Product::kBlockScaled && p.x_scales) {
-          copy_float(note + offsetof(NoteOf<Product>, token_scales) + 4 * token, p.x_scales.at(source, 0));
+          copy_float(row_scales + 4 * (kShape.rows() + token), p.x_scales.at(source, 0));
         }
       }
       notes.filled(at.slot).arrive();
@@ -59,68 +69,95 @@ WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
   }
 }
 
-/// Whether the feed's threads copy anything themselves.
+/// By one warp: the weights, and x unless it is gathered.
 template <class Product>
-WOOTZ_DEVICE bool feeds_by_threads(const GroupedParams& p) {
-  return Product::kBlockScaled || p.sources;
-}
-
-/// Each eight threads copy a line of four neighbouring tokens.
-template <class Note>
-WOOTZ_DEVICE void gather_rows(const GroupedParams& p, const Note& note, int count, SharedAddress stage, int chunk,
-                              int thread) {
-  const int byte = chunk * kRowBytes + thread % 8 * kPieceBytes, bytes = clamp(p.x_bytes - byte, 0, kPieceBytes);
-  const char* from = p.x.data + (bytes ? byte : 0);
-  SharedAddress to = stage + swizzled(thread / 8 * 4, thread % 8);
-#pragma unroll 1
-  for (int token = thread / 8 * 4; token < count; token += kFeedThreads / 2, to += kFeedThreads / 2 * kRowBytes) {
-    const auto sources = bit_cast<std::array<int, 4>>(reinterpret_cast<const int4&>(note.sources[token]));
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      copy_async((to ^ i * kPieceBytes) + i * kRowBytes, from + sources[i] * p.x.strides[0], bytes);
-  }
-}
-
-template <class Product>
-WOOTZ_DEVICE void feed_tiles(const GroupedParams& p, int warp) {
+WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
   constexpr TileShape kShape = Product::kShape;
-  constexpr int kBox = box_rows(kShape);
+  constexpr int kBox = box_rows(kShape), kDepth = kShape.depth();
   const Ring ring{p.ring};
-  const int thread = warp * kWarp + lane_index();
   RingCursor at;
 #pragma unroll 1
   for (NoteReader<Product> reader(p); const int count = reader.open(); reader.close()) {
-    if (warp > 0 && !feeds_by_threads<Product>(p)) continue;
     const auto& note = reader.note();
-    // The last two threads bring the scales of the weights' two sides.
-    const float* side_scales = p.scales.of<false>(note.matrix, note.first_pair, thread % 2);
+    const int matrix = uniform(note.matrix), first = uniform(note.first), first_pair = uniform(note.first_pair);
+    const int boxed = p.sources ? 0 : round_up(count, kBox);
+    const Eviction eviction = uniform<int>(note.band) > 1 && !(p.knob & 1) ? Eviction::normal : Eviction::first;
 #pragma unroll 1
-    for (int chunk = 0; chunk < p.chunks; ++chunk, ring.advance(at)) {
-      const SharedAddress stage = ring.stage(at.slot), weights = stage + p.form.weights_offset;
+    for (int chunk = 0; chunk < p.chunks; chunk += kDepth, ring.advance(at)) {
+      const SharedAddress stage = ring.stage(at.slot);
       const Barrier filled = ring.filled(at.slot);
       ring.drained(at.slot).wait(at.parity ^ 1);
-      if (warp == 0 && elect()) {
-        const int boxed = p.sources ? 0 : round_up(count, kBox);
-        filled.arrive_expecting(kShape.weight_bytes() + boxed * kRowBytes);
-        p.weights.copy(weights, weights_corner<kShape.packed()>(p.gated, note.first_pair, chunk, note.matrix), filled,
-                       count + kBox <= p.form.tokens || p.form.tokens == kBox ? Eviction::first : Eviction::normal);
+      if (!elect()) continue;
+      if (chunk == p.claim_chunk) p.note_ring().summed().arrive();
+      filled.arrive_expecting(kShape.weight_bytes() + kDepth * boxed * kRowBytes);
+      p.weights.copy(stage + p.form.weights_offset, weights_corner<kShape.packed()>(p.gated, first_pair, chunk, matrix),
+                     filled, eviction);
 #pragma unroll 1
-        for (int row = 0; row < boxed; row += kBox) {
-          p.x_boxes.copy(stage + row * kRowBytes, {chunk * kRowBytes, note.first + row, 0, 0}, filled,
-                         Eviction::normal);
+      for (int row = 0; row < boxed; row += kBox) {
+        for (int i = 0; i < kDepth; ++i) {
+          p.x_boxes.copy(stage + (i * p.form.tokens + row) * kRowBytes, {(chunk + i) * kRowBytes, first + row, 0, 0},
+                         filled, Eviction::normal);
         }
       }
-      if (p.sources) gather_rows(p, note, count, stage, chunk, thread);
+    }
+  }
+}
+
+/// Whether there is anything for threads to copy.
+template <class Product>
+WOOTZ_DEVICE bool gathers(const GroupedParams& p) {
+  return Product::kBlockScaled || p.sources;
+}
+
+/// One instruction. The compiler would keep all the products, in twice the registers.
+WOOTZ_DEVICE const char* row_at(const char* first, int row, int pitch) {
+  asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));
+  return first;
+}
+
+/// Rows of x, a line by each eight threads, and block scales. Loads from shared memory would wait behind the tensor
+/// cores', so a tile's sources are kept in registers.
+template <class Product>
+WOOTZ_DEVICE void feed_gathered(const GroupedParams& p, int thread) {
+  constexpr TileShape kShape = Product::kShape;
+  constexpr int kRowsAtOnce = kGatherThreads / 8, kRows = takes_sources(kShape) ? kShape.most_tokens() / kRowsAtOnce : 0;
+  constexpr int kScales = Product::kBlockScaled ? kShape.most_tokens() / kGatherThreads : 1;
+  const Ring ring{p.ring};
+  RingCursor at;
+#pragma unroll 1
+  for (NoteReader<Product> reader(p); const int count = reader.open(); reader.close()) {
+    const auto& note = reader.note();
+    int sources[kRows + 1], scale_sources[kScales];
+    for (int i = 0; i < kRows; ++i) sources[i] = note.sources[i * kRowsAtOnce + thread / 8];
+    for (int i = 0; i < kScales; ++i) scale_sources[i] = note.sources[i * kGatherThreads + thread];
+    const int own_rows = p.sources ? ceil_div(count - thread / 8, kRowsAtOnce) : 0;
+    const float* side_scales = p.scales.of<false>(note.matrix, note.first_pair + thread / 2 * (kShape.unit_rows() / 2), thread % 2);
+
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.chunks; chunk += kShape.depth(), ring.advance(at)) {
+      const SharedAddress stage = ring.stage(at.slot);
+      ring.drained(at.slot).wait(at.parity ^ 1);
+#pragma unroll
+      for (int line = 0; line < kShape.depth(); ++line) {
+        const int byte = (chunk + line) * kRowBytes + thread % 8 * kPieceBytes;
+        const int bytes = clamp(p.x_bytes - byte, 0, kPieceBytes);
+        const SharedAddress to = stage + line * p.form.tokens * kRowBytes + swizzled(thread / 8, thread % 8);
+        const char* from = p.x + (bytes ? byte : 0);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          if (i % 4 == 0 && (!p.sources || i * kRowsAtOnce >= count)) break;
+          copy_async_if(i < own_rows, to + i * kRowsAtOnce * kRowBytes, row_at(from, sources[i], p.x_pitch), bytes);
+        }
+      }
       if constexpr (Product::kBlockScaled) {
-        const SharedAddress scales = weights + kShape.weight_bytes();
-        if (thread >= kFeedThreads - 2) copy_float(scales + thread % 2 * 4, side_scales + chunk);
-#pragma unroll 1
-        for (int token = thread; token < count; token += kFeedThreads) {
-          copy_float(scales + kRowScaleBytes + 4 * token, p.x_scales.at(note.sources[token], chunk));
+        const SharedAddress scales = stage + p.form.weights_offset + kShape.weight_bytes() + 4 * thread;
+        if (thread < 2 * kShape.units()) copy_float(scales, side_scales + chunk);
+        for (int i = 0; i < kScales; ++i) {
+          if (i * kGatherThreads + thread < count)
+            copy_float(scales + kRowScaleBytes + 4 * i * kGatherThreads, p.x_scales.at(scale_sources[i], chunk));
         }
       }
-      if (feeds_by_threads<Product>(p)) filled.arrive_after_copies();
-      __syncwarp();
+      ring.filled(at.slot).arrive_after_copies();
     }
   }
   finish_copies();

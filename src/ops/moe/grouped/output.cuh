@@ -1,17 +1,18 @@
-// How sums leave the grouped kernel: as 16-bit rows in shared memory, which the copy engine stores one by one during
+// How sums leave the grouped kernel: as rows in shared memory, which the copy engine stores one by one during
 // the next main loop. So no store reaches into another expert's rows.
 #pragma once
 
 #include "device/wgmma.cuh"
 #include "ops/moe/grouped/params.cuh"
+#include "ops/moe/piece.cuh"
 
 namespace wootz {
 
 template <class Product>
 class GroupedOutput {
   static constexpr TileShape kShape = Product::kShape;
-  static constexpr bool kSwapped = kShape.swapped();
-  static_assert(kShape.rows() == 2 * kTeamPairs * (kSwapped ? kShape.groups : 1));
+  static constexpr bool kSwapped = kShape.swapped(), kActivates = takes_sources(kShape);
+  static constexpr int kTeamPairs = team_pairs(kShape);
 
  public:
   WOOTZ_DEVICE GroupedOutput(const GroupedParams& params, Product& product, int warp)
@@ -22,24 +23,22 @@ class GroupedOutput {
     if constexpr (!Product::kBlockScaled) scale(note);
     await_stores();
     sync_team();
-    if (p.gate.activation == Activation::none) {
-      p.dtype == DType::float16 ? stage<uint32_t, Float16>() : stage<uint32_t, BFloat16>();
-    } else {
+    if (kActivates && p.pair_bytes < 4) {
       p.gate.with([&](auto gate) {
         product.for_each([&](int, int, float& first, float& second) { first = gate(first, second); });
       });
-      p.dtype == DType::float16 ? stage<uint16_t, Float16>() : stage<uint16_t, BFloat16>();
     }
+    p.dtype == DType::float16 ? stage<Float16>(note, count) : stage<BFloat16>(note, count);
     publish_shared();
     sync_team();
     start_copies(note, count);
   }
 
  private:
-  WOOTZ_DEVICE void sync_team() const { kSwapped ? sync_some(1 + side_by_side, wgmma::kThreads) : __syncwarp(); }
+  WOOTZ_DEVICE void sync_team() const { kSwapped ? sync_some(3 + side_by_side, wgmma::kThreads) : __syncwarp(); }
 
-  WOOTZ_DEVICE SharedAddress staged_row(int token) const {
-    return dynamic_shared_memory() + p.staging_offset + (side_by_side * p.form.tokens + token) * p.staging_pitch;
+  WOOTZ_DEVICE SharedAddress staged_row(int token, int pair_bytes) const {
+    return dynamic_shared_memory() + p.staging_offset + (side_by_side * p.form.tokens + token) * staging_pitch(TileShape{kShape}, pair_bytes);
   }
 
   WOOTZ_DEVICE void scale(const NoteOf<Product>& note) const {
@@ -55,17 +54,44 @@ class GroupedOutput {
     });
   }
 
-  template <class Unit, class T>
-  WOOTZ_DEVICE void stage() const {
-    constexpr int kPitch = staging_pitch(sizeof(Unit));
-    const SharedAddress own = staged_row(product.token) + product.pair % kTeamPairs * sizeof(Unit);
+  template <class Unit, class Convert>
+  WOOTZ_DEVICE void stage_units(Convert unit_of) const {
+    constexpr int kPitch = staging_pitch(kShape, sizeof(Unit));
+    const SharedAddress own = staged_row(product.token, sizeof(Unit)) + product.pair % kTeamPairs * sizeof(Unit);
     product.for_each([&](int token, int pair, float& first, float& second) {
-      shared<Unit>(own + token * kPitch + pair * sizeof(Unit)) = make_pair<T>(first, sizeof(Unit) == 4 ? second : 0);
+      shared<Unit>(own + token * kPitch + pair * sizeof(Unit)) = unit_of(token, first, second);
     });
   }
 
+  template <class T>
+  WOOTZ_DEVICE void stage(const NoteOf<Product>& note, int count) const {
+    if (!kActivates || p.pair_bytes == 4) return stage_units<uint32_t>([](int, float first, float second) { return make_pair<T>(first, second); });
+    if (!Product::kBlockScaled || p.pair_bytes == 2) {
+      return stage_units<uint16_t>([](int, float first, float) { return make_pair<T>(first, 0); });
+    }
+    if constexpr (Product::kBlockScaled && kActivates) stage_codes<T>(note, count);
+  }
+
+  /// A token's activations in this tile are one group, which four lanes share. Those past the width are zero.
+  template <class T>
+  WOOTZ_DEVICE void stage_codes(const NoteOf<Product>& note, int count) const {
+    static_assert(kTeamPairs == kFp8ChunkColumns);
+    float scales[2] = {};
+    product.for_each([&](int token, int, float& first, float&) {
+      first = float(bit_cast<T>(static_cast<uint16_t>(make_pair<T>(first, 0))));
+      scales[token / 8] = fmaxf(scales[token / 8], fabsf(first));
+    });
+    for (int i = 0; i < 2; ++i) {
+      scales[i] = Fp8Coder::scale_of(warp_reduce<4>(scales[i], Max{}), p.power_of_two);
+      const int token = product.token + 8 * i;
+      if (token < count && product.pair == 0) p.out_scales(note.first + token, note.first_pair / kTeamPairs) = scales[i];
+    }
+    const Fp8Coder coders[2] = {{scales[0], true}, {scales[1], true}};
+    stage_units<uint8_t>([&](int token, float first, float) { return coders[token / 8](first, 0); });
+  }
+
   WOOTZ_DEVICE void start_copies(const NoteOf<Product>& note, int count) const {
-    const int pair_bytes = p.gate.activation == Activation::none ? 4 : 2;
+    const int pair_bytes = p.pair_bytes;
     const int byte = (note.first_pair + side_by_side * kTeamPairs) * pair_bytes;
     const int bytes = min(kTeamPairs * pair_bytes, p.out_bytes - byte);
     const int first = kSwapped ? warp % wgmma::kWarps : 16 * warp, step = kSwapped ? wgmma::kWarps : 1;
@@ -74,7 +100,7 @@ class GroupedOutput {
     if (bytes > 0 && elect()) {
 #pragma unroll 4
       for (int token = first; token < end; token += step, to += step * p.out.strides[0]) {
-        store_bulk(to, staged_row(token), bytes);
+        store_bulk(to, staged_row(token, pair_bytes), bytes);
       }
     }
     __syncwarp();

@@ -4,33 +4,44 @@
 #include "core/divisor.h"
 #include "device/ring.cuh"
 #include "ops/linear/scales.h"
-#include "ops/linear/stack.h"
 #include "ops/linear/tiled/maps.cuh"
 #include "ops/linear/tiled/shapes.h"
+#include "ops/moe/grouped/passes.h"
 #include "ops/moe/scales.h"
 
 namespace wootz {
 
-/// Three warpgroups take turns at the tensor cores, and those that have no tokens stay out.
-inline constexpr TileShape kGroupedShape{Slabs::tokens, 3, 1, 128, 128, Tenure::lasting};
+/// Wide, so that few rows of x are gathered, and a warp has whole groups of activations to quantise.
+inline constexpr TileShape kGroupedShape{Slabs::tokens, 2, 1, 256, 256, Tenure::lasting};
+/// For FP8's second product, which is often short. While one warpgroup stores, the others keep the tensor cores busy.
+inline constexpr TileShape kGroupedTallShape{Slabs::tokens, 3, 1, 128, 128, Tenure::lasting};
 /// The width follows each tile's count of tokens.
 inline constexpr TileShape kGroupedPackedShape{Slabs::packed, 2, 2, 16, 160, Tenure::lasting};
+/// With few tokens the bound is unpacking, which needs more warps to hide its latency.
+inline constexpr TileShape kGroupedNarrowShape{Slabs::packed, 4, 1, 16, 64, Tenure::lasting};
+
+/// Beside three warpgroups there are no registers for them.
+constexpr bool takes_sources(const TileShape& shape) { return shape.groups != 3; }
 
 /// The rows of x that the copy engine brings at a time.
 constexpr int box_rows(const TileShape& shape) { return shape.swapped() ? 2 * kWidthStep : kSlabRows; }
 
 /// A warp, or where slabs are weights a warpgroup, stages its results as rows of so many pairs.
-inline constexpr int kTeamPairs = 64;
+constexpr int team_pairs(const TileShape& shape) { return shape.rows() / 2 / (shape.swapped() ? shape.groups : 1); }
 
 /// The extra piece spreads the rows over the banks.
-constexpr int staging_pitch(int pair_bytes) { return kTeamPairs * pair_bytes + kPieceBytes; }
+constexpr int staging_pitch(const TileShape& shape, int pair_bytes) { return team_pairs(shape) * pair_bytes + kPieceBytes; }
 
 /// One tile's work. A count of 0 ends them.
+struct alignas(16) TileHeading {
+  int matrix, first, first_pair;
+  int16_t count, band;
+};
+
 template <int kRows, int kTokens>
-struct alignas(16) TileNote {
-  int matrix, first, count, first_pair;
+struct TileNote : TileHeading {
   float row_scales[kRows], token_scales[kTokens];  ///< Those that do not change along K.
-  int sources[kTokens];                            ///< The last is repeated up to a multiple of 4.
+  int sources[kTokens];                            ///< Their rows of x.
 };
 
 template <class Product>
@@ -40,27 +51,32 @@ struct GroupedParams {
   TensorMap weights, x_boxes;
   StackScales scales;
   TokenTiles list;
+  int32_t* claimed;  ///< Null if blocks take tiles in a fixed order.
+  int claim_chunk;   ///< The next tile is claimed as this one's is requested.
   Divisor row_tiles;
   int chunks;
   bool gated;
 
   const int32_t* sources;  ///< If x is gathered.
-  View<const char> x;
-  int x_bytes;
+  const char* x;
+  int x_pitch, x_bytes;
   TokenScales x_scales;
 
   Gate gate;
   View<char> out;
   int out_bytes;
-  DType dtype;
+  int pair_bytes;  ///< Of the results: two values, one that is activated, or its FP8 code.
+  DType dtype;     ///< What they are rounded to, before any quantising.
+  ScaleMatrix<float> out_scales;
+  bool power_of_two;
 
+  int knob = getenv("X") ? atoi(getenv("X")) : 0;
   StageForm form;  ///< For the largest tile.
   RingLayout ring, notes;
-  int notes_offset, staging_offset, staging_pitch;
+  int notes_offset, staging_offset;
   int shared_memory;
 
-  GroupedParams(const StackedProduct& product, const TileShape& shape, int tile_tokens, int note_bytes,
-                const int32_t* sources, const DeviceInfo& device);
+  GroupedParams(const GroupedProduct& product, const TileShape& shape, int note_bytes, const DeviceInfo& device);
 
   WOOTZ_DEVICE Ring note_ring() const { return {notes, dynamic_shared_memory() + notes_offset}; }
 };
@@ -74,7 +90,7 @@ class NoteReader {
   /// Waits for the next note, and gives its count.
   WOOTZ_DEVICE int open() const {
     notes_.filled(at_.slot).wait(at_.parity);
-    return uniform(note().count);
+    return uniform<int>(note().count);
   }
 
   WOOTZ_DEVICE const NoteOf<Product>& note() const { return shared<NoteOf<Product>>(notes_.stage(at_.slot)); }

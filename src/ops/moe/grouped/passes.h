@@ -2,6 +2,8 @@
 // and a last pass adds up each token's results. The host knows nothing of the routing.
 #pragma once
 
+#include <array>
+
 #include "ops/moe/buffers.h"
 #include "ops/moe/rounding.h"
 
@@ -12,8 +14,11 @@ struct TileRule {
   int unit, tokens;
 };
 
+/// For each projection.
+using TileRules = std::array<TileRule, 2>;
+
 /// Writes the lists of `buffers`.
-void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, TileRule rule);
+void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, const TileRules& rules);
 
 enum class RowOrder {
   tokens,    ///< Both matrices have a row for each token.
@@ -27,10 +32,19 @@ ScaledRows round_rows(Context& context, const Buffers& buffers, const ScaledRows
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers);
 
+/// `args.out` may be FP8, with a scale in `out_scales` for each 128 values, which are rounded to `dtype` first.
+struct GroupedProduct : StackedProduct {
+  int tile_tokens;
+  int32_t* claimed;
+  const int32_t* sources;  ///< Each row's token, if x is as it came.
+  Tensor out_scales;
+  DType dtype;
+};
+
 struct GroupedKernel {
-  TileRule rule;
-  bool gathers;  ///< Whether to give `multiply` x as it is, with each row's token in `sources`.
-  void (*multiply)(Context&, const StackedProduct&, int tile_tokens, const int32_t* sources);
+  TileRules rules;
+  bool fuses;  ///< Whether it takes `sources` and `out_scales`.
+  void (*multiply)(Context&, const GroupedProduct&);
 };
 
 void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& kernel);

@@ -16,7 +16,9 @@
 namespace wootz {
 namespace {
 
-constexpr int kNotes = 4;
+constexpr int kNotes = 3;
+/// Claiming a tile and writing its note take about as long as so many stages.
+constexpr int kClaimStages = 6;
 static int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 template <class T>
@@ -29,10 +31,23 @@ struct Fp8 : Fp8Product<kGroupedShape, kScaled> {
   using Fp8::Fp8Product::Fp8Product;
 };
 
+template <bool kScaled>
+struct TallFp8 : Fp8Product<kGroupedTallShape, kScaled> {
+  using TallFp8::Fp8Product::Fp8Product;
+};
+
 template <class T>
 struct Packed : PackedProduct<T, kGroupedPackedShape> {
   using Packed::PackedProduct::PackedProduct;
 };
+
+template <class T>
+struct Narrow : PackedProduct<T, kGroupedNarrowShape> {
+  using Narrow::PackedProduct::PackedProduct;
+};
+
+/// For each thread of a consumer, and of the other warpgroup, by the number of consumers' groups.
+constexpr int kConsumerRegisters[] = {0, 0, 224, 160, 104}, kServerRegisters[] = {0, 0, 56, 32, 64};
 
 template <class Product>
 WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
@@ -43,12 +58,12 @@ WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
   RingCursor at;
 #pragma unroll 1
   for (NoteReader<Product> reader(p); const int count = form.tokens = reader.open(); reader.close()) {
-    if (Product::kShape.skips() && warp / wgmma::kWarps * kSlabRows >= count) {
+    if (!Product::kShape.swapped() && warp / wgmma::kWarps * kSlabRows >= count) {
 #pragma unroll 1
       for (int left = p.chunks; left > 0; --left, ring.advance(at))
         ring.filled(at.slot).wait(at.parity), release(at.slot);
     } else {
-      product.multiply(ring, at, p.chunks, release);
+      product.multiply(ring, at, ceil_div(p.chunks, Product::kShape.depth()), release);
       GroupedOutput<Product>(p, product, warp).store(reader.note(), count);
     }
   }
@@ -62,8 +77,9 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   constexpr int kConsumers = kShape.groups * wgmma::kWarps;
   const int warp = warp_index();
   if (warp == 0) {
-    Ring{p.ring}.init(feeds_by_threads<Product>(p) ? 1 + kFeedThreads : 1, kConsumers);
-    p.note_ring().init(kNoteArrivals, kConsumers + kFeedWarps);
+    Ring{p.ring}.init(1 + gathers<Product>(p) * kGatherThreads, kConsumers);
+    p.note_ring().init(kNoteArrivals, kConsumers + 1 + gathers<Product>(p) * kGatherWarps);
+    if (lane_index() == 0) p.note_ring().summed().init(1);
     publish_barriers();
     if (elect()) p.weights.prefetch(), p.x_boxes.prefetch();
   }
@@ -71,19 +87,23 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   pdl::wait();
 
   if (warp < kConsumers) {
-    wgmma::grow_to<kShape.registers()>();
-    consume_tiles<Product>(p, warp);
-  } else {
-    wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
-    if (warp < kConsumers + kFeedWarps) return feed_tiles<Product>(p, warp - kConsumers);
-    plan_tiles<Product>(p);
+    wgmma::grow_to<kConsumerRegisters[kShape.groups]>();
+    return consume_tiles<Product>(p, warp);
+  }
+  wgmma::shrink_to<kServerRegisters[kShape.groups]>();
+  if (warp < kConsumers + kGatherWarps) {
+    if (gathers<Product>(p)) feed_gathered<Product>(p, threadIdx.x - kShape.threads());
+  } else if (warp == kConsumers + kGatherWarps) {
+    feed_boxes<Product>(p);
     pdl::release();
+  } else {
+    plan_tiles<Product>(p);
   }
 }
 
-void multiply(Context& context, const StackedProduct& product, int tile_tokens, const int32_t* sources) {
+void multiply(Context& context, const GroupedProduct& product) {
   auto run = [&]<class Product>() {
-    const GroupedParams p(product, Product::kShape, tile_tokens, sizeof(NoteOf<Product>), sources, context.info());
+    const GroupedParams p(product, Product::kShape, sizeof(NoteOf<Product>), context.info());
     const int64_t products = product.tiles.most * p.row_tiles.value();
     if (products > INT_MAX / 2) fail(Error::Kind::unsupported, "moe: there may be ", products, " tiles, over 2^30");
     const Grid grid{std::min(products, context.info().sms), Product::kShape.threads() + wgmma::kThreads,
@@ -91,43 +111,50 @@ void multiply(Context& context, const StackedProduct& product, int tile_tokens, 
     launch<grouped_kernel<Product>>(context, grid, p);
   };
   const WeightFormat format = product.args.spec.format;
-  if (format == WeightFormat::fp8_block) return run.operator()<Fp8<true>>();
-  if (format == WeightFormat::fp8) return run.operator()<Fp8<false>>();
+  const bool tall = product.gate.activation == Activation::none && knob("H", 1);
+  if (format == WeightFormat::fp8_block) return tall ? run.operator()<TallFp8<true>>() : run.operator()<Fp8<true>>();
+  if (format == WeightFormat::fp8) return tall ? run.operator()<TallFp8<false>>() : run.operator()<Fp8<false>>();
   with_16bit_type(product.args.x.dtype, [&]<class T>() {
-    format == WeightFormat::nvfp4 ? run.operator()<Packed<T>>() : run.operator()<Dense<T>>();
+    if (format != WeightFormat::nvfp4) return run.operator()<Dense<T>>();
+    product.tile_tokens <= knob("N", kGroupedNarrowShape.width) ? run.operator()<Narrow<T>>() : run.operator()<Packed<T>>();
   });
 }
 
 }  // namespace
 
-GroupedParams::GroupedParams(const StackedProduct& product, const TileShape& shape, int tile_tokens, int note_bytes,
-                             const int32_t* sources, const DeviceInfo& device)
+GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& shape, int note_bytes, const DeviceInfo& device)
     : scales(product.args.weight, product.args.weight_scales, product.args.spec),
       list(product.tiles),
       row_tiles(ceil_div(product.args.spec.n, shape.rows())),
       chunks(static_cast<int>(chunks_of(product.args.spec))),
       gated(product.args.spec.gated),
-      sources(sources),
-      x(bytes_of(product.args.x)),
+      sources(product.sources),
+      x(data_of<const char>(product.args.x)),
+      x_pitch(static_cast<int>(row_pitch(product.args.x))),
       x_bytes(static_cast<int>(row_bytes(product.args.x))),
       x_scales(product.args.x_scales),
       gate(product.gate),
       out(bytes_of(product.args.out)),
       out_bytes(static_cast<int>(row_pitch(product.args.out))),
-      dtype(product.args.out.dtype),
-      form{tile_tokens, tile_tokens * kRowBytes},
-      notes{kNotes, note_bytes, kNotes * note_bytes},
-      staging_pitch(wootz::staging_pitch(gate.activation == Activation::none ? 4 : 2)) {
+      pair_bytes(static_cast<int>(size_of(product.args.out.dtype)) * (gate.activation == Activation::none ? 2 : 1)),
+      dtype(product.dtype),
+      out_scales(product.out_scales),
+      power_of_two(product.args.spec.power_of_two),
+      form{product.tile_tokens, shape.depth() * product.tile_tokens * kRowBytes},
+      notes{kNotes, note_bytes, kNotes * note_bytes} {
   const LinearArgs& args = product.args;
-  weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows(), 1,
+  const int stages_of_tile = ceil_div(chunks, shape.depth());
+  claimed = stages_of_tile >= wootz::knob("C", 2 * kClaimStages) ? product.claimed : nullptr;
+  claim_chunk = claimed ? std::max(stages_of_tile - wootz::knob("L", kClaimStages), 0) * shape.depth() : -1;
+  weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows(), shape.depth(),
                         {args.weight.shape[0], row_pitch(args.weight)});
   x_boxes = sources ? weights : map_rows(args.x, box_rows(shape));
 
-  const int scale_bytes = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * tile_tokens : 0;
-  const int staging = shape.rows() / 2 / kTeamPairs * tile_tokens * staging_pitch;
+  const int scale_bytes = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * form.tokens : 0;
+  const int staging = shape.rows() / 2 / team_pairs(shape) * form.tokens * staging_pitch(shape, pair_bytes);
   const int others = staging + round_up(notes.shared_memory(), 16) + RingLayout::kBarrierBytes;
   ring.stage_bytes = round_up(form.weights_offset + shape.weight_bytes() + scale_bytes, RingLayout::kAlignment);
-  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes, RingLayout::kMaxStages);
+  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes, wootz::knob("D", RingLayout::kMaxStages));
   staging_offset = ring.stages * ring.stage_bytes;
   notes_offset = staging_offset + staging;
   ring.barriers_offset = notes_offset + round_up(notes.shared_memory(), 16);
@@ -135,12 +162,14 @@ GroupedParams::GroupedParams(const StackedProduct& product, const TileShape& sha
 }
 
 void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
-  const TileShape& shape = args.down.spec.format == WeightFormat::nvfp4 ? kGroupedPackedShape : kGroupedShape;
   // A smaller tile leaves more of the ring to the weights. It should still hold most experts' rows.
   const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
-  const int box = box_rows(shape), most = context.info().shared_memory < 200 * kKiB ? kSlabRows : shape.most_tokens();
-  const int tokens = knob("W", static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most)));
-  run_grouped(context, args, {{shape.swapped() ? kWidthStep : kSlabRows, tokens}, knob("A", 1) != 0, multiply});
+  auto rule_for = [&](const TileShape& shape) -> TileRule {
+    const int box = box_rows(shape), most = context.info().shared_memory < 200 * kKiB ? box : shape.most_tokens();
+    return {shape.swapped() ? kWidthStep : kSlabRows, static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most))};
+  };
+  const TileRule first = rule_for(args.down.spec.format == WeightFormat::nvfp4 ? kGroupedPackedShape : kGroupedShape);
+  run_grouped(context, args, {{first, is_fp8(args.down.spec) && knob("H", 1) ? rule_for(kGroupedTallShape) : first}, knob("A", 1) != 0, multiply});
 }
 
 }  // namespace wootz
