@@ -70,8 +70,9 @@ class TensorMap {
 
   TensorMap() = default;
 
-  /// `outer` is the other three dimensions, innermost first.
-  TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle = true);
+  /// `outer` is the other three dimensions, innermost first. Unswizzled boxes may have another width, up to 1,024.
+  /// Then `width` is a multiple of 4, and their corners are at its start.
+  TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle = true, int box_width = 128);
 
   WOOTZ_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory"); }
 
@@ -104,10 +105,10 @@ class TensorMap {
   }
 
   /// What lies outside the tensor is dropped.
-  WOOTZ_DEVICE void store(SharedAddress from, int4 corner) const {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+  WOOTZ_DEVICE void store(SharedAddress from, int4 corner, Eviction eviction = Eviction::normal) const {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
                  :
-                 : WOOTZ_BOX_OPERANDS, "r"(from)
+                 : WOOTZ_BOX_OPERANDS, "r"(from), "l"(static_cast<uint64_t>(eviction))
                  : "memory");
   }
 

@@ -15,11 +15,12 @@ auto* find_encoder() {
 
 }  // namespace
 
-TensorMap::TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle) {
+TensorMap::TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle, int box_width) {
   static auto* const encode = find_encoder();
   constexpr uint32_t kRow = 128;
-  uint64_t extents[4] = {static_cast<uint64_t>(width)}, strides[3];
-  uint32_t box[4] = {kRow};
+  const uint32_t element = box_width == kRow ? 1 : 4;  // A box has at most 256 in each dimension.
+  uint64_t extents[4] = {static_cast<uint64_t>(width / element)}, strides[3];
+  uint32_t box[4] = {box_width / element};
   const uint32_t steps[4] = {1, 1, 1, 1};
   for (int d = 0; d < 3; ++d) {
     extents[d + 1] = outer[d].extent;
@@ -27,7 +28,7 @@ TensorMap::TensorMap(const void* data, int64_t width, const Dimension (&outer)[3
     box[d + 1] = outer[d].box;
   }
   auto attempt = [&] {
-    return encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), extents, strides, box, steps,
+    return encode(&map_, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, const_cast<void*>(data), extents, strides, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };

@@ -66,6 +66,7 @@ MODELS = {
 
 @functools.lru_cache(maxsize=1)
 def model_of(op: str) -> tuple[Transformer, Predictor | None]:
+    model_of.cache_clear()  # Two may not fit.
     return MODELS[op]()
 
 

@@ -24,9 +24,9 @@ Buffers::Buffers(const MoeArgs& args) {
   };
   auto scales_for = [&](const WeightSpec& of) {
     if (spec.activations == Precision::unquantized) return Tensor{};
-    const int64_t groups = spec.format == WeightFormat::fp8_block ? chunks_of(of) : 1;
-    Tensor scales = Tensor::dense(carver.take<float>(slots * groups), DType::float32, args.out.device, {slots, groups});
-    scales.strides[0] = 1, scales.strides[1] = slots;
+    const int64_t groups = spec.format == WeightFormat::fp8_block ? chunks_of(of) : 1, pitch = round_up(slots, 4);
+    Tensor scales = Tensor::dense(carver.take<float>(pitch * groups), DType::float32, args.out.device, {slots, groups});
+    scales.strides[0] = 1, scales.strides[1] = pitch;
     return scales;
   };
 

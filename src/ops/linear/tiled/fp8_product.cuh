@@ -20,7 +20,7 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
 
   WOOTZ_DEVICE Fp8Product(const StageForm& form, int warp) : Fp8Product::RowMajorProduct(form, warp) {
     const unsigned row = this->own_row_;
-    own_scale_ = kSwapped ? row / kUnitRows * 8 + row % 2 * 4 : kRowScaleBytes + 4 * row;
+    own_scale_ = kSwapped ? row / kUnitRows * 8 + row % 2 * 4 : kRowScaleBytes + 4 * (form.first_scale + row);
     if constexpr (kScaled) pin(own_scale_);
   }
 

@@ -70,6 +70,7 @@ struct TileShape {
 struct StageForm {
   int tokens = 0;          ///< Of the tile.
   int weights_offset = 0;  ///< In a stage.
+  int first_scale = 0;     ///< Of the tile's tokens, among a stage's scales of x.
   float one = 1;           ///< As a value that the compiler cannot know.
 };
 

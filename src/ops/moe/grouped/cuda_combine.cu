@@ -12,10 +12,10 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class Values, class T = typename Values::Value>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 8)
     combine_kernel(View<T> out, View<const T> results, View<const T> residual, const __grid_constant__ Routing routing,
                    const int32_t* rows, int64_t width, Divisor spans) {
-  constexpr int kCount = Values::kCount, kBatch = kCount == 8 && sizeof(T) == 2 ? 9 : 3;
+  constexpr int kCount = Values::kCount, kBatch = 9;
   pdl::release_and_wait();
   const int token = blockIdx.x / spans;
   const int64_t column = (int64_t{blockIdx.x % spans} * kThreads + threadIdx.x) * kCount;
@@ -23,17 +23,22 @@ __global__ void __launch_bounds__(kThreads)
   float sums[kCount] = {};
 #pragma unroll 1
   for (int first = 0; first < routing.token_slots; first += kBatch) {
-    int row[kBatch];
-    float weight[kBatch];
-    Values values[kBatch];
+    // A lane looks up each slot. Results are aligned, padded and read once.
+    const int choice = first + lane_index();
+    const bool real = lane_index() < kBatch && choice < routing.token_slots;
+    const int own_row = real ? rows[token * routing.token_slots + choice] : -1;
+    const float given = real ? routing.weight_of(token, choice) : 0, own_weight = own_row < 0 ? 0 : given;
+    uint4 pieces[kBatch] = {};
+#pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const bool real = first + i < routing.token_slots;
-      row[i] = real ? rows[token * routing.token_slots + first + i] : -1;
-      weight[i] = real ? routing.weight_of(token, first + i) : 0;
+      const int row = __shfl_sync(~0U, own_row, i);
+      if (row >= 0 && column < width) pieces[i] = __ldcs(reinterpret_cast<const uint4*>(results.row(row) + column));
     }
-    for (int i = 0; i < kBatch; ++i) values[i] = Values::load(results.row(row[i]), column, row[i] < 0 ? 0 : width);
+#pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      for (int j = 0; j < kCount; ++j) sums[j] = fmaf(row[i] < 0 ? 0 : weight[i], float(values[i][j]), sums[j]);
+      const float weight = __shfl_sync(~0U, own_weight, i);
+      const auto values = bit_cast<Values>(pieces[i]);
+      for (int j = 0; j < kCount; ++j) sums[j] = fmaf(weight, float(values[j]), sums[j]);
     }
   }
   Values total;
@@ -45,14 +50,15 @@ __global__ void __launch_bounds__(kThreads)
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers) {
   const int64_t tokens = args.out.shape[0], width = args.out.shape[1];
-  auto run = [&]<class Values>() {
-    using T = typename Values::Value;
-    const int64_t spans = ceil_div(width, kThreads * Values::kCount);
-    launch<combine_kernel<Values>>(context, {tokens * spans, kThreads}, View<T>(args.out),
+  const int64_t spans = ceil_div(width, kThreads * 8);
+  with_16bit_type(args.out.dtype, [&]<class T>() {
+    auto run = [&]<int kBytes>() {
+      launch<combine_kernel<Vector<T, 8, kBytes>>>(context, {tokens * spans, kThreads}, View<T>(args.out),
                                    View<const T>(buffers.results), View<const T>(args.residual), Routing(args),
                                    buffers.rows, width, Divisor(spans));
-  };
-  with_vector_type(run, width, args.out, args.residual);
+    };
+    vectors_fit(8, kPieceBytes, width, args.out, args.residual) ? run.template operator()<kPieceBytes>() : run.template operator()<0>();
+  });
 }
 
 }  // namespace wootz

@@ -19,7 +19,7 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
                              .weight_scales = w.weight_scales,
                              .x_scales = x.scales};
     const StackedProduct stacked{product, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};
-    const int32_t* sources = kernel.fuses && !down ? buffers.tokens : nullptr;
+    const int32_t* sources = kernel.gathers && !down ? buffers.tokens : nullptr;
     kernel.multiply(context, {stacked, tokens, list.claimed, sources, out.scales, args.out.dtype});
   };
 
@@ -28,14 +28,14 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
     ScaledRows x{args.x, args.x_scales};
     const Rounding x_rounding = Rounding::of_x(args), hidden_rounding = Rounding::of_hidden(args);
     const bool near = rows_aligned(16, args.x) && std::abs(row_pitch(args.x)) <= INT_MAX;
-    if (!kernel.fuses || x_rounding.rounds() || !near) {
-      x = round_rows(context, buffers, x, buffers.x, x_rounding, kernel.fuses ? RowOrder::tokens : RowOrder::gathered);
+    if (!kernel.gathers || x_rounding.rounds() || !near) {
+      x = round_rows(context, args, buffers, x, buffers.x, x_rounding, kernel.gathers ? RowOrder::tokens : RowOrder::scattered);
     }
-    const bool rounds_at_once = kernel.rules[0].unit != 8 && hidden_rounding.by_group;
+    const bool rounds_at_once = kernel.quantizes && hidden_rounding.by_group;
     ScaledRows hidden = rounds_at_once ? buffers.rounded_hidden : ScaledRows{buffers.hidden};
     multiply(hidden, x, /*down=*/false);
     if (hidden_rounding.rounds() && !rounds_at_once) {
-      hidden = round_rows(context, buffers, hidden, buffers.rounded_hidden, hidden_rounding, RowOrder::grouped);
+      hidden = round_rows(context, args, buffers, hidden, buffers.rounded_hidden, hidden_rounding, RowOrder::grouped);
     }
     multiply({buffers.results}, hidden, /*down=*/true);
   }
@@ -46,7 +46,7 @@ void cuda_grouped_moe(Context& context, const MoeArgs& args) {
   const int tokens = slots_of(args) <= kSmallStackTile * experts_of(args) ? kSmallStackTile : kLargeStackTile;
   auto multiply = [](Context& on, const GroupedProduct& product) { cuda_stacked_product(on, product, product.tile_tokens); };
   const TileRule rule{8, tokens};
-  run_grouped(context, args, {.rules = {rule, rule}, .fuses = false, .multiply = multiply});
+  run_grouped(context, args, {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply});
 }
 
 }  // namespace wootz

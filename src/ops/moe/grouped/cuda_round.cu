@@ -6,6 +6,7 @@
 #include "ops/linear/scales.h"
 #include "ops/moe/grouped/passes.h"
 #include "ops/moe/piece.cuh"
+#include "ops/moe/routing.h"
 
 namespace wootz {
 namespace {
@@ -18,9 +19,9 @@ struct RoundParams {
   TokenScales given;
   ScaleMatrix<float> scales;
   Rounding rounding;
-  const int32_t *tokens, *experts, *count;  ///< Each is null where the order does not need it.
+  const int32_t *places, *experts, *count;  ///< Each is null where the order does not need it.
   int64_t rows, bytes, span_bytes;
-  int scale_columns;
+  int token_slots, scale_columns;
   Divisor spans;
   DType dtype;
   bool aligned;
@@ -29,17 +30,24 @@ struct RoundParams {
 __global__ void __launch_bounds__(kWarps* kWarp) round_kernel(const __grid_constant__ RoundParams p) {
   // Rows in the tokens' order need nothing from the sort, which has waited for all else. One block keeps the chain.
   pdl::release();
-  if (p.count || blockIdx.x == gridDim.x - 1) pdl::wait();
+  if (p.count || p.places || blockIdx.x == gridDim.x - 1) pdl::wait();
   const int64_t row = int64_t{blockIdx.x / p.spans} * kWarps + warp_index();
   if (row >= (p.count ? *p.count : p.rows)) return;
-  const int64_t source = p.tokens ? p.tokens[row] : row, first = blockIdx.x % p.spans * p.span_bytes;
+  const int64_t first = blockIdx.x % p.spans * p.span_bytes;
+  auto for_each_place = [&](auto visit) {
+    if (!p.places) return visit(row);
+#pragma unroll 4
+    for (int i = 0; i < p.token_slots; ++i) {
+      if (const int place = p.places[row * p.token_slots + i]; place >= 0) visit(place);
+    }
+  };
   auto for_each_piece = [&](auto visit) {
 #pragma unroll 1
     for (int64_t batch = first; batch < min(first + p.span_bytes, p.bytes); batch += kBatchBytes) {
       const int64_t own = batch + lane_index() * kPieceBytes;
       uint4 pieces[kBatch];
       for (int i = 0; i < kBatch; ++i)
-        pieces[i] = load_piece(p.from.row(source), own + i * kLineBytes, p.bytes, p.aligned);
+        pieces[i] = load_piece(p.from.row(row), own + i * kLineBytes, p.bytes, p.aligned);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (batch + i * kLineBytes < p.bytes) visit(pieces[i], own + i * kLineBytes);
@@ -54,46 +62,51 @@ __global__ void __launch_bounds__(kWarps* kWarp) round_kernel(const __grid_const
     scale = rounding.measured_scale(warp_reduce(scale, Max{}));
   }
   for (int i = lane_index(); first == 0 && !rounding.by_group && i < p.scale_columns; i += kWarp) {
-    p.scales(row, i) = p.given ? __ldcg(p.given.at(source, i)) : scale;
+    const float own = p.given ? __ldcg(p.given.at(row, i)) : scale;
+    for_each_place([&](int64_t place) { p.scales(place, i) = own; });
   }
 
   for_each_piece([&](uint4 piece, int64_t byte) {
     if (rounding.precision == Precision::fp8) {
       const uint2 codes = RowPiece(piece, p.dtype).to_fp8(rounding, scale);
       if (byte >= p.bytes) return;
-      *reinterpret_cast<uint2*>(p.to.row(row) + byte / 2) = codes;
-      if (rounding.by_group && lane_index() % 16 == 0) p.scales(row, byte / (2 * kFp8ChunkColumns)) = scale;
+      for_each_place([&](int64_t place) {
+        *reinterpret_cast<uint2*>(p.to.row(place) + byte / 2) = codes;
+        if (rounding.by_group && lane_index() % 16 == 0) p.scales(place, byte / (2 * kFp8ChunkColumns)) = scale;
+      });
     } else {
       if (rounding.rounds()) piece = RowPiece(piece, p.dtype).to_nvfp4(scale).bits(p.dtype);
-      if (byte < p.bytes) *reinterpret_cast<uint4*>(p.to.row(row) + byte) = piece;
+      if (byte >= p.bytes) return;
+      for_each_place([&](int64_t place) { *reinterpret_cast<uint4*>(p.to.row(place) + byte) = piece; });
     }
   });
 }
 
 }  // namespace
 
-ScaledRows round_rows(Context& context, const Buffers& buffers, const ScaledRows& from, ScaledRows to,
+ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from, ScaledRows to,
                       const Rounding& rounding, RowOrder order) {
   if (!rounding.by_group && from.scales.shape[1] <= 1) to.scales.shape[1] = to.scales ? 1 : 0;
-  const bool grouped = order != RowOrder::tokens;
-  if (!grouped) {
+  const bool grouped = order == RowOrder::grouped;
+  if (order == RowOrder::tokens) {
     // Whoever gathers a token's scales then finds the next ones in L1.
     to.values.shape[0] = to.scales.shape[0] = from.values.shape[0];
     to.scales.strides[0] = to.scales.shape[1], to.scales.strides[1] = 1;
   }
-  const int64_t rows = to.values.shape[0], bytes = row_bytes(from.values);
+  const int64_t rows = from.values.shape[0], bytes = row_bytes(from.values);
   const int64_t span_bytes = rounding.measures() ? bytes : kBatchBytes, spans = ceil_div(bytes, span_bytes);
   const RoundParams params{.from = bytes_of(from.values),
                            .to = bytes_of(to.values),
                            .given = TokenScales(from.scales),
                            .scales = ScaleMatrix<float>(to.scales),
                            .rounding = rounding,
-                           .tokens = order == RowOrder::gathered ? buffers.tokens : nullptr,
+                           .places = order == RowOrder::scattered ? buffers.rows : nullptr,
                            .experts = grouped ? buffers.experts : nullptr,
                            .count = grouped ? buffers.row_count : nullptr,
                            .rows = rows,
                            .bytes = bytes,
                            .span_bytes = span_bytes,
+                           .token_slots = Routing(args).token_slots,
                            .scale_columns = static_cast<int>(to.scales.shape[1]),
                            .spans = Divisor(spans),
                            .dtype = from.values.dtype,

@@ -69,6 +69,12 @@ WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
   }
 }
 
+/// What ends a phase of a stage's `filled` barrier.
+template <class Product>
+WOOTZ_DEVICE int feed_arrivals(const GroupedParams& p) {
+  return 1 + (p.sources ? kGatherThreads : Product::kBlockScaled * (1 + 2 * Product::kShape.units()));
+}
+
 /// By one warp: the weights, and x unless it is gathered.
 template <class Product>
 WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
@@ -81,7 +87,8 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
     const auto& note = reader.note();
     const int matrix = uniform(note.matrix), first = uniform(note.first), first_pair = uniform(note.first_pair);
     const int boxed = p.sources ? 0 : round_up(count, kBox);
-    const Eviction eviction = uniform<int>(note.band) > 1 && !(p.knob & 1) ? Eviction::normal : Eviction::first;
+    const Eviction eviction = uniform<int>(note.band) > 1 ? Eviction::normal : Eviction::first;
+    const bool whole = boxed == p.form.tokens && !(p.knob & 1);
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks; chunk += kDepth, ring.advance(at)) {
       const SharedAddress stage = ring.stage(at.slot);
@@ -93,9 +100,9 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
       p.weights.copy(stage + p.form.weights_offset, weights_corner<kShape.packed()>(p.gated, first_pair, chunk, matrix),
                      filled, eviction);
 #pragma unroll 1
-      for (int row = 0; row < boxed; row += kBox) {
+      for (int row = 0; row < boxed; row += whole ? boxed : kBox) {
         for (int i = 0; i < kDepth; ++i) {
-          p.x_boxes.copy(stage + (i * p.form.tokens + row) * kRowBytes, {(chunk + i) * kRowBytes, first + row, 0, 0},
+          p.x_boxes[whole].copy(stage + (i * p.form.tokens + row) * kRowBytes, {(chunk + i) * kRowBytes, first + row, 0, 0},
                          filled, Eviction::normal);
         }
       }
@@ -103,10 +110,36 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
   }
 }
 
-/// Whether there is anything for threads to copy.
+/// Where a lane or a thread finds the first block scale of one side of a unit of the tile's rows.
 template <class Product>
-WOOTZ_DEVICE bool gathers(const GroupedParams& p) {
-  return Product::kBlockScaled || p.sources;
+WOOTZ_DEVICE const float* side_scales(const GroupedParams& p, const TileHeading& tile, int own) {
+  return p.scales.of<false>(tile.matrix, tile.first_pair + own / 2 * (Product::kShape.unit_rows() / 2), own % 2);
+}
+
+/// By one warp, if x is not gathered. Its block scales are copied from the multiple of four rows before the tile.
+template <class Product>
+WOOTZ_DEVICE void feed_scales(const GroupedParams& p) {
+  constexpr TileShape kShape = Product::kShape;
+  const Ring ring{p.ring};
+  const int lane = lane_index();
+  RingCursor at;
+#pragma unroll 1
+  for (NoteReader<Product> reader(p); const int count = reader.open(); reader.close()) {
+    const int first = uniform(reader.note().first), bytes = 4 * round_up(first % 4 + count, 4);
+    const float* own_scales = side_scales<Product>(p, reader.note(), lane);
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.chunks; ++chunk, ring.advance(at)) {
+      const SharedAddress scales = ring.stage(at.slot) + p.form.weights_offset + kShape.weight_bytes();
+      const Barrier filled = ring.filled(at.slot);
+      ring.drained(at.slot).wait(at.parity ^ 1);
+      if (lane < 2 * kShape.units()) copy_float(scales + 4 * lane, own_scales + chunk), filled.arrive_after_copies();
+      __syncwarp();
+      if (!elect()) continue;
+      filled.arrive_expecting(bytes);
+      copy_bulk(scales + kRowScaleBytes, p.x_scales.at(first & -4, chunk), bytes, filled, Eviction::normal);
+    }
+  }
+  finish_copies();
 }
 
 /// One instruction. The compiler would keep all the products, in twice the registers.
@@ -120,18 +153,18 @@ WOOTZ_DEVICE const char* row_at(const char* first, int row, int pitch) {
 template <class Product>
 WOOTZ_DEVICE void feed_gathered(const GroupedParams& p, int thread) {
   constexpr TileShape kShape = Product::kShape;
-  constexpr int kRowsAtOnce = kGatherThreads / 8, kRows = takes_sources(kShape) ? kShape.most_tokens() / kRowsAtOnce : 0;
+  constexpr int kRowsAtOnce = kGatherThreads / 8, kRows = kShape.most_tokens() / kRowsAtOnce;
   constexpr int kScales = Product::kBlockScaled ? kShape.most_tokens() / kGatherThreads : 1;
   const Ring ring{p.ring};
   RingCursor at;
 #pragma unroll 1
   for (NoteReader<Product> reader(p); const int count = reader.open(); reader.close()) {
     const auto& note = reader.note();
-    int sources[kRows + 1], scale_sources[kScales];
+    int sources[kRows], scale_sources[kScales];
     for (int i = 0; i < kRows; ++i) sources[i] = note.sources[i * kRowsAtOnce + thread / 8];
     for (int i = 0; i < kScales; ++i) scale_sources[i] = note.sources[i * kGatherThreads + thread];
-    const int own_rows = p.sources ? ceil_div(count - thread / 8, kRowsAtOnce) : 0;
-    const float* side_scales = p.scales.of<false>(note.matrix, note.first_pair + thread / 2 * (kShape.unit_rows() / 2), thread % 2);
+    const int own_rows = ceil_div(count - thread / 8, kRowsAtOnce);
+    const float* own_scales = side_scales<Product>(p, note, thread);
 
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks; chunk += kShape.depth(), ring.advance(at)) {
@@ -145,13 +178,13 @@ WOOTZ_DEVICE void feed_gathered(const GroupedParams& p, int thread) {
         const char* from = p.x + (bytes ? byte : 0);
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
-          if (i % 4 == 0 && (!p.sources || i * kRowsAtOnce >= count)) break;
+          if (i % 4 == 0 && i * kRowsAtOnce >= count) break;
           copy_async_if(i < own_rows, to + i * kRowsAtOnce * kRowBytes, row_at(from, sources[i], p.x_pitch), bytes);
         }
       }
       if constexpr (Product::kBlockScaled) {
         const SharedAddress scales = stage + p.form.weights_offset + kShape.weight_bytes() + 4 * thread;
-        if (thread < 2 * kShape.units()) copy_float(scales, side_scales + chunk);
+        if (thread < 2 * kShape.units()) copy_float(scales, own_scales + chunk);
         for (int i = 0; i < kScales; ++i) {
           if (i * kGatherThreads + thread < count)
             copy_float(scales + kRowScaleBytes + 4 * i * kGatherThreads, p.x_scales.at(scale_sources[i], chunk));

@@ -1,5 +1,5 @@
-// How sums leave the grouped kernel: as rows in shared memory, which the copy engine stores one by one during
-// the next main loop. So no store reaches into another expert's rows.
+// How sums leave the grouped kernel: as rows in shared memory, which the copy engine stores during the next
+// main loop. The last few go one by one, so that no store reaches into another expert's rows.
 #pragma once
 
 #include "device/wgmma.cuh"
@@ -91,16 +91,21 @@ class GroupedOutput {
   }
 
   WOOTZ_DEVICE void start_copies(const NoteOf<Product>& note, int count) const {
-    const int pair_bytes = p.pair_bytes;
-    const int byte = (note.first_pair + side_by_side * kTeamPairs) * pair_bytes;
-    const int bytes = min(kTeamPairs * pair_bytes, p.out_bytes - byte);
-    const int first = kSwapped ? warp % wgmma::kWarps : 16 * warp, step = kSwapped ? wgmma::kWarps : 1;
+    const int team = uniform(note.first_pair) / kTeamPairs + side_by_side, first_row = uniform(note.first);
+    const int team_bytes = kTeamPairs * p.pair_bytes, bytes = min(team_bytes, p.out_bytes - team * team_bytes);
+    const int first = kSwapped ? warp % wgmma::kWarps * kStoredRows : 16 * warp;
     const int end = kSwapped ? count : min(count, first + 16);
-    char* to = p.out.row(uniform(note.first) + first) + uniform(byte);
     if (bytes > 0 && elect()) {
-#pragma unroll 4
-      for (int token = first; token < end; token += step, to += step * p.out.strides[0]) {
-        store_bulk(to, staged_row(token, pair_bytes), bytes);
+#pragma unroll 1
+      for (int token = first; token < end; token += (kSwapped ? wgmma::kWarps : 1) * kStoredRows) {
+        if (token + kStoredRows <= end && bytes == team_bytes && !(p.knob & 2)) {
+          p.out_boxes.store(staged_row(token, p.pair_bytes), {0, team, first_row + token, 0}, p.knob & 4 ? Eviction::first : Eviction::normal);
+          continue;
+        }
+#pragma unroll 1
+        for (int row = token; row < min(token + kStoredRows, end); ++row) {
+          store_bulk(p.out.row(first_row + row) + team * team_bytes, staged_row(row, p.pair_bytes), bytes);
+        }
       }
     }
     __syncwarp();

@@ -29,6 +29,9 @@ constexpr int box_rows(const TileShape& shape) { return shape.swapped() ? 2 * kW
 /// A warp, or where slabs are weights a warpgroup, stages its results as rows of so many pairs.
 constexpr int team_pairs(const TileShape& shape) { return shape.rows() / 2 / (shape.swapped() ? shape.groups : 1); }
 
+/// Those that the copy engine stores at a time, where there are so many.
+inline constexpr int kStoredRows = 8;
+
 /// The extra piece spreads the rows over the banks.
 constexpr int staging_pitch(const TileShape& shape, int pair_bytes) { return team_pairs(shape) * pair_bytes + kPieceBytes; }
 
@@ -48,7 +51,8 @@ template <class Product>
 using NoteOf = TileNote<Product::kShape.rows(), Product::kShape.most_tokens()>;
 
 struct GroupedParams {
-  TensorMap weights, x_boxes;
+  TensorMap weights, out_boxes;
+  TensorMap x_boxes[2];  ///< Of `box_rows`, and of a whole tile.
   StackScales scales;
   TokenTiles list;
   int32_t* claimed;  ///< Null if blocks take tiles in a fixed order.

@@ -22,12 +22,12 @@ void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, 
 
 enum class RowOrder {
   tokens,    ///< Both matrices have a row for each token.
-  gathered,  ///< The source does, and the result is grouped.
+  scattered,  ///< The source does, and the result is grouped.
   grouped,   ///< Both are.
 };
 
 /// Copies rows, with any scales that they have, or rounds them. Gives the parts of `to` that were written.
-ScaledRows round_rows(Context& context, const Buffers& buffers, const ScaledRows& from, ScaledRows to,
+ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from, ScaledRows to,
                       const Rounding& rounding, RowOrder order);
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers);
@@ -43,7 +43,8 @@ struct GroupedProduct : StackedProduct {
 
 struct GroupedKernel {
   TileRules rules;
-  bool fuses;  ///< Whether it takes `sources` and `out_scales`.
+  bool gathers;    ///< Whether it takes `sources`.
+  bool quantizes;  ///< Whether it takes `out_scales`.
   void (*multiply)(Context&, const GroupedProduct&);
 };
 

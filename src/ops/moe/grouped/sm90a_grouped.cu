@@ -54,7 +54,6 @@ WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
   const Ring ring{p.ring, uniform(dynamic_shared_memory())};
   auto release = [&](int slot) { ring.hand_back(slot); };
   StageForm form = p.form;
-  Product product(form, warp);
   RingCursor at;
 #pragma unroll 1
   for (NoteReader<Product> reader(p); const int count = form.tokens = reader.open(); reader.close()) {
@@ -63,6 +62,8 @@ WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
       for (int left = p.chunks; left > 0; --left, ring.advance(at))
         ring.filled(at.slot).wait(at.parity), release(at.slot);
     } else {
+      if (Product::kBlockScaled) form.first_scale = p.sources ? 0 : reader.note().first % 4;
+      Product product(form, warp);
       product.multiply(ring, at, ceil_div(p.chunks, Product::kShape.depth()), release);
       GroupedOutput<Product>(p, product, warp).store(reader.note(), count);
     }
@@ -77,11 +78,11 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   constexpr int kConsumers = kShape.groups * wgmma::kWarps;
   const int warp = warp_index();
   if (warp == 0) {
-    Ring{p.ring}.init(1 + gathers<Product>(p) * kGatherThreads, kConsumers);
-    p.note_ring().init(kNoteArrivals, kConsumers + 1 + gathers<Product>(p) * kGatherWarps);
+    Ring{p.ring}.init(feed_arrivals<Product>(p), kConsumers);
+    p.note_ring().init(kNoteArrivals, kConsumers + 1 + (p.sources ? kGatherWarps : Product::kBlockScaled));
     if (lane_index() == 0) p.note_ring().summed().init(1);
     publish_barriers();
-    if (elect()) p.weights.prefetch(), p.x_boxes.prefetch();
+    if (elect()) p.weights.prefetch(), p.x_boxes[1].prefetch(), p.out_boxes.prefetch();
   }
   __syncthreads();
   pdl::wait();
@@ -92,7 +93,8 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   }
   wgmma::shrink_to<kServerRegisters[kShape.groups]>();
   if (warp < kConsumers + kGatherWarps) {
-    if (gathers<Product>(p)) feed_gathered<Product>(p, threadIdx.x - kShape.threads());
+    if (takes_sources(kShape) && p.sources) return feed_gathered<Product>(p, threadIdx.x - kShape.threads());
+    if (Product::kBlockScaled && warp == kConsumers) feed_scales<Product>(p);
   } else if (warp == kConsumers + kGatherWarps) {
     feed_boxes<Product>(p);
     pdl::release();
@@ -148,9 +150,16 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
   claim_chunk = claimed ? std::max(stages_of_tile - wootz::knob("L", kClaimStages), 0) * shape.depth() : -1;
   weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows(), shape.depth(),
                         {args.weight.shape[0], row_pitch(args.weight)});
-  x_boxes = sources ? weights : map_rows(args.x, box_rows(shape));
+  for (int whole = 0; whole < 2; ++whole) {
+    x_boxes[whole] = sources ? weights : map_rows(args.x, whole ? form.tokens : box_rows(shape));
+  }
+  // A box is wider than what it is stored to, so the padding of staged rows is dropped.
+  const int team_bytes = team_pairs(shape) * pair_bytes;
+  out_boxes = TensorMap(args.out.data, std::min(team_bytes, out_bytes),
+                        {{std::max(out_bytes / team_bytes, 1), team_bytes}, {args.out.shape[0], out_bytes, kStoredRows}, {}},
+                        /*swizzle=*/false, staging_pitch(shape, pair_bytes));
 
-  const int scale_bytes = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * form.tokens : 0;
+  const int scale_bytes = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * form.tokens + kPieceBytes : 0;
   const int staging = shape.rows() / 2 / team_pairs(shape) * form.tokens * staging_pitch(shape, pair_bytes);
   const int others = staging + round_up(notes.shared_memory(), 16) + RingLayout::kBarrierBytes;
   ring.stage_bytes = round_up(form.weights_offset + shape.weight_bytes() + scale_bytes, RingLayout::kAlignment);
@@ -169,7 +178,9 @@ void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
     return {shape.swapped() ? kWidthStep : kSlabRows, static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most))};
   };
   const TileRule first = rule_for(args.down.spec.format == WeightFormat::nvfp4 ? kGroupedPackedShape : kGroupedShape);
-  run_grouped(context, args, {{first, is_fp8(args.down.spec) && knob("H", 1) ? rule_for(kGroupedTallShape) : first}, knob("A", 1) != 0, multiply});
+  // Threads that gather slow the tensor cores by a sixth. Where those are the bound, a copy of x soon repays itself.
+  const bool gathers = knob("A", args.gate_up.spec.n <= (is_fp8(args.down.spec) ? 1536 : 512) || slots_of(args) < 128 * experts_of(args));
+  run_grouped(context, args, {{first, is_fp8(args.down.spec) && knob("H", 1) ? rule_for(kGroupedTallShape) : first}, gathers, /*quantizes=*/true, multiply});
 }
 
 }  // namespace wootz
