@@ -114,7 +114,9 @@ def test_quantised_checkpoints_match_transformers_on_the_same_values(device, wri
 @pytest.mark.parametrize(("format", "write"), [("nvfp4", write_nvfp4), ("fp8-block", write_block_fp8)])
 def test_experts_are_quantised_while_loading(device, written, format, write, tmp_path):
     _, plain = write(written("deepseek"), tmp_path / "stored", tmp_path / "plain", ["kv_b_proj"])
-    model = wootz.load(written("deepseek"), device=device, dtype=dtypes_on(device)[0], quantize=format, activations="16bit")
+    model = wootz.load(
+        written("deepseek"), device=device, dtype=dtypes_on(device)[0], quantize=format, activations="16bit"
+    )
     assert_logits_match(model, plain)
 
 

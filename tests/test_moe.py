@@ -63,6 +63,15 @@ def test_every_count_of_rows_for_an_expert(device, format):
     check(randn(len(ids), 256), random_mixture(format, 56, 256, 64), torch.rand(len(ids), 1), ids)
 
 
+@every_format
+def test_wide_experts_with_many_rows(device, format):
+    """On Hopper, x is then copied for each slot, and FP8's second product has a tile of its own."""
+    tokens = 333 if device.type == "cuda" else 5
+    weights, ids = random_routing(tokens, 3, 2)
+    mixture = random_mixture(format, 3, 448, 1152, shared=True)
+    check(randn(tokens, 448), mixture, weights, ids.masked_fill(weights < 0.1, -1))
+
+
 @pytest.mark.parametrize("activation", GATES)
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_activations(device, format, activation):

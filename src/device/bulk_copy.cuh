@@ -105,10 +105,10 @@ class TensorMap {
   }
 
   /// What lies outside the tensor is dropped.
-  WOOTZ_DEVICE void store(SharedAddress from, int4 corner, Eviction eviction = Eviction::normal) const {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], %6;"
+  WOOTZ_DEVICE void store(SharedAddress from, int4 corner) const {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                  :
-                 : WOOTZ_BOX_OPERANDS, "r"(from), "l"(static_cast<uint64_t>(eviction))
+                 : WOOTZ_BOX_OPERANDS, "r"(from)
                  : "memory");
   }
 

@@ -27,7 +27,7 @@ WOOTZ_DEVICE void copy_async_if(bool wanted, SharedAddress to, const void* from,
 /// `copy_async` for 8 or 16 bytes. Unless they are `real`, the source is not read.
 ///
 /// If `to` is a sum with a uniform term, ptxas 13.0 encodes a copy with an eviction as an illegal instruction. So that
-/// is given only where the machine code has been run.
+/// is given only for Hopper, whose machine code a test checks.
 template <int kBytes>
 WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Eviction eviction) {
 #define WOOTZ_COPY(kind, hint)                                                                         \
@@ -45,12 +45,6 @@ WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Ev
 #endif
   }
 #undef WOOTZ_COPY
-}
-
-/// A whole piece of what is read once.
-WOOTZ_DEVICE void copy_once(SharedAddress to, const void* from) {
-  pin(to);
-  copy_or_zero<kPieceBytes>(to, from, true, Eviction::first);
 }
 
 WOOTZ_DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory"); }

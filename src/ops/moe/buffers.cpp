@@ -40,8 +40,10 @@ Buffers::Buffers(const MoeArgs& args) {
 
   for (int32_t** list : {&rows, &tokens, &experts}) *list = carver.take<int32_t>(slots);
   row_count = carver.take<int32_t>(1);
+  tallies = carver.take<int32_t>(kMaxSorters * experts_of(args));
   for (TileList& list : lists) {
-    list = {carver.take<TokenTile>(most_tiles(args, kSmallStackTile)), carver.take<int32_t>(1), carver.take<int32_t>(1)};
+    list = {carver.take<TokenTile>(most_tiles(args, kSmallStackTile)), carver.take<int32_t>(1),
+            carver.take<int32_t>(1)};
   }
   bytes = carver.bytes();
 }

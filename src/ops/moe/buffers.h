@@ -11,6 +11,9 @@ struct ScaledRows {
   Tensor values, scales;
 };
 
+/// The blocks that share the sorting.
+inline constexpr int kMaxSorters = 32;
+
 struct TileList {
   TokenTile* tiles;
   int32_t* count;
@@ -27,6 +30,7 @@ struct Buffers {
   int32_t* tokens;   ///< Of each row.
   int32_t* experts;  ///< Of each row.
   int32_t* row_count;
+  int32_t* tallies;   ///< [kMaxSorters][experts]
   TileList lists[2];  ///< For each projection.
 
   int64_t bytes;

@@ -86,7 +86,9 @@ struct RowPiece {
       scale = Fp8Coder::scale_of(bit_cast<float>(low ? first : second), rounding.power_of_two);
     }
     const Fp8Coder code(scale, !rounding.fixed);
-    auto four = [&](int i) -> uint32_t { return code(values[i], values[i + 1]) | code(values[i + 2], values[i + 3]) << 16; };
+    auto four = [&](int i) -> uint32_t {
+      return code(values[i], values[i + 1]) | code(values[i + 2], values[i + 3]) << 16;
+    };
     return {four(0), four(4)};
   }
 

@@ -74,7 +74,9 @@ class PackedProduct : public TileSums<kTile> {
       for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
     };
     auto issue = [&](int turn, int slot) {
-      const wgmma::Operand x = wgmma::Operand(ring.stage(slot)) + turn % kDepth * (kTile.lasts() ? this->form_.weights_offset / kDepth : kWidth * kRowBytes);
+      const wgmma::Operand x =
+          wgmma::Operand(ring.stage(slot)) +
+          turn % kDepth * (kTile.lasts() ? this->form_.weights_offset / kDepth : kWidth * kRowBytes);
       wgmma::begin();
 #pragma unroll
       for (int step = 0; step < kLineSteps; ++step)

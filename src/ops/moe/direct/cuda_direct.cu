@@ -111,7 +111,8 @@ __global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant
     find_row_scales(p, routing.slots, [&](int slot) -> int { return groups.slot_expert(slot); });
   });
   stream.run([&](int slot, int pair, float first, float second) {
-    reinterpret_cast<uint32_t*>(results)[slot * kStripPairs + pair % kStripPairs] = narrow(first, p.dtype) | narrow(second, p.dtype) << 16;
+    reinterpret_cast<uint32_t*>(results)[slot * kStripPairs + pair % kStripPairs] =
+        narrow(first, p.dtype) | narrow(second, p.dtype) << 16;
   });
   __syncthreads();
 
@@ -135,7 +136,8 @@ void cuda_direct_moe(Context& context, const MoeArgs& args) {
   const DirectParams first(args, Projection::gate_up, buffers, context.info());
   const DirectParams second(args, Projection::down, buffers, context.info());
   const int64_t items = int64_t{first.layout.most_groups} * first.strips.value(), sms = context.info().sms;
-  const int64_t blocks = std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift), sms * first.layout.blocks_per_sm);
+  const int64_t blocks =
+      std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift), sms * first.layout.blocks_per_sm);
   // Blocks that start early go wherever there is room. Unless they are few, three on one SM would hold up the rest.
   const int64_t least_memory = blocks > sms + sms / 4 ? context.info().shared_memory / 3 + kKiB : 0;
   auto grid = [&](int64_t count, const DirectParams& p) {

@@ -59,11 +59,12 @@ class WarpFeed {
   WOOTZ_DEVICE void copy_weights(SharedAddress stage) const {
     if (Share::kQuantized) copy_float(stage + s.weight_scale(s.lane), scale_ + (kPacked ? 0 : step_ * p.scale_step));
     if (!p.whole) return copy_ragged_weights(stage);
-    for_each_piece([&](int offset, const char* from) { copy_once(stage + offset, from); });
+    for_each_piece(
+        stage, [](SharedAddress to, const char* from) { copy_or_zero<kPieceBytes>(to, from, true, Eviction::first); });
   }
 
   WOOTZ_DEVICE void prefetch_weights() const {
-    if (p.whole) for_each_piece([](int, const char* from) { prefetch_line(from); });
+    if (p.whole) for_each_piece(0, [](SharedAddress, const char* from) { prefetch_line(from); });
   }
 
   WOOTZ_DEVICE void copy_x(SharedAddress stage) const {
@@ -116,20 +117,23 @@ class WarpFeed {
     }
   }
 
-  /// Calls `visit(offset in the stage, source)` for this lane's pieces of a step of `whole` weights.
+  /// Calls `visit(target, source)` for this lane's pieces of a step of `whole` weights. A target is no sum, for
+  /// `copy_or_zero`'s sake.
   template <class Visit>
-  WOOTZ_DEVICE void for_each_piece(Visit visit) const {
+  WOOTZ_DEVICE void for_each_piece(SharedAddress stage, Visit visit) const {
     const char* from = weights_ + int64_t{step_} * (kPacked ? kWeightBytes : kRowBytes);
+    const int row = s.lane / 8;
     if constexpr (kPacked) {
+      const SharedAddress own = (stage + row * kRowBytes) ^ s.lane % 8 * kPieceBytes;
 #pragma unroll
       for (int i = 0; i < kWeightBytes; i += kWarp * kPieceBytes) {
-        const int own = i + s.lane * kPieceBytes;
-        if (i + kWarp * kPieceBytes <= kWeightBytes || own < kWeightBytes) visit(own, from + i);
+        if (i + kWarp * kPieceBytes <= kWeightBytes || i + row * kRowBytes < kWeightBytes) visit(own + i, from + i);
       }
     } else {
+      const SharedAddress own = (stage + row * kRowBytes) ^ (s.lane % 8 ^ row) * kPieceBytes;
 #pragma unroll
       for (int pair = 0; pair < kStripPairs; pair += 4, from += 4 * p.pair_pitch) {
-        const int to = swizzled(pair % 8 + s.lane / 8, s.lane % 8) + pair / 8 * 8 * kRowBytes;
+        const SharedAddress to = (own ^ pair % 8 * kPieceBytes) + pair * kRowBytes;
         visit(to, from), visit(to + kStripPairs * kRowBytes, from + p.side_pitch);
       }
     }
@@ -139,8 +143,8 @@ class WarpFeed {
   WOOTZ_DEVICE void copy_ragged_weights(SharedAddress stage) const {
     if constexpr (kPacked) {
       const int bytes = min(Share::kChunks, p.chunks - Share::kChunks * step_) * Share::kChunkBytes;
-      for_each_piece([&](int offset, const char* from) {
-        copy_async(stage + offset, offset < bytes ? from : p.weights, offset < bytes ? kPieceBytes : 0);
+      for_each_piece(stage, [&](SharedAddress to, const char* from) {
+        copy_async(to, to < stage + bytes ? from : p.weights, to < stage + bytes ? kPieceBytes : 0);
       });
     } else {
       const int64_t byte = int64_t{step_} * kRowBytes, left = p.row_bytes - byte - s.lane % 8 * kPieceBytes;

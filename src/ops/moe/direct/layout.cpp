@@ -11,14 +11,13 @@ namespace {
 
 /// As many as fit the smallest card's shared memory beside the most experts.
 constexpr int64_t kMaxSlots = 1024;
-static int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 }  // namespace
 
 bool suits_direct(const MoeArgs& args) {
   const int64_t slots = slots_of(args);
   // The grouped kernels are level with these at so many quarters of a slot for each expert.
-  const int64_t quarters = knob("V", args.down.spec.format == WeightFormat::nvfp4 ? 9 : 5);
+  const int64_t quarters = args.down.spec.format == WeightFormat::nvfp4 ? 8 : 3;
   return slots <= kMaxSlots && (args.x.shape[0] <= kFewTokens || 4 * slots <= quarters * experts_of(args));
 }
 
@@ -34,7 +33,8 @@ DirectLayout::DirectLayout(const MoeArgs& args, Projection projection, const Dev
     const int size = 1 << group_shift, stages = kDirectWarps * steps_in_ring(packed);
     most_groups = std::min(slots, experts + slots / size);
     scales_offset = chunks_per_step(packed) * chunk_bytes(packed) + (is_quantized(spec) ? 2 : 1) * size * kRowBytes;
-    stage_bytes = round_up(scales_offset + (packed ? kStripRows : is_fp8(spec) * (kStripRows + kTileTokens)) * 4, kRowBytes);
+    stage_bytes =
+        round_up(scales_offset + (packed ? kStripRows : is_fp8(spec) * (kStripRows + kTileTokens)) * 4, kRowBytes);
     shared_memory = stages * stage_bytes;
     auto take = [&](int bytes) { return std::exchange(shared_memory, shared_memory + round_up(bytes, 16)); };
     partial_sums = take(kDirectWarps * size * kStripRows * 4);

@@ -63,7 +63,8 @@ struct DirectParams {
         strips(std::max<int64_t>(strips_of(spec), 1)),
         scale_step(spec.format == WeightFormat::fp8_block),
         weights_aligned(rows_aligned(16, w.weight)),
-        whole(weights_aligned && spec.n % kStripRows == 0 && spec.k % (is_quantized(spec) ? kFp8ChunkColumns : kChunkColumns) == 0),
+        whole(weights_aligned && spec.n % kStripRows == 0 &&
+              spec.k % (is_quantized(spec) ? kFp8ChunkColumns : kChunkColumns) == 0),
         x(bytes_of(rows)),
         x_bytes(wootz::row_bytes(rows)),
         x_aligned(rows_aligned(16, rows)),

@@ -19,7 +19,8 @@ class WarpStream {
   static constexpr int kStages = Share::kStages;
 
  public:
-  WOOTZ_DEVICE explicit WarpStream(const WarpShare<Format, kProjection>& share) : s(share), p(share.p), l(share.l), feed(share) {}
+  WOOTZ_DEVICE explicit WarpStream(const WarpShare<Format, kProjection>& share)
+      : s(share), p(share.p), l(share.l), feed(share) {}
 
   /// Requests a lap of weights, calls `before_x`, and then requests their x.
   template <class Wait>
@@ -105,7 +106,8 @@ class WarpStream {
 #pragma unroll
     for (int chunk = 0; chunk < Share::kChunks; ++chunk) {
       multiply_chunk(sums, Format(at + chunk * Share::kChunkBytes), at, x_at[chunk], [&](int, const auto& partial) {
-        for (int i = 0; i < 8; ++i) unscaled[i / 4][i % 4] = first ? partial[i / 4][i % 4] : unscaled[i / 4][i % 4] + partial[i / 4][i % 4];
+        for (int i = 0; i < 8; ++i)
+          unscaled[i / 4][i % 4] = first ? partial[i / 4][i % 4] : unscaled[i / 4][i % 4] + partial[i / 4][i % 4];
         first = false;
       });
     }
@@ -129,7 +131,8 @@ class WarpStream {
       for (int tile = 0; tile < 2; ++tile) {
         const float2 w = Share::kPacked ? row_scales[tile] : float2{1, 1};
         const float2 sum = {sums[tile][0][i] * w.x, sums[tile][0][i + 2] * w.y};
-        if (const int member = s.lane % 4 * 2 + i; member < size) partial_sum(s.warp, member, 8 * tile + s.lane / 4) = sum;
+        if (const int member = s.lane % 4 * 2 + i; member < size)
+          partial_sum(s.warp, member, 8 * tile + s.lane / 4) = sum;
       }
     }
     sync_team();
@@ -144,7 +147,8 @@ class WarpStream {
           sum = {sum.x + part.x, sum.y + part.y};
         }
       }
-      const float factor = Format::kFactor * (Share::kQuantized && p.row_scaled ? row_scale(l, s.x_row(group, member)) : 1);
+      const float factor =
+          Format::kFactor * (Share::kQuantized && p.row_scaled ? row_scale(l, s.x_row(group, member)) : 1);
       finish(s.groups.member(group, member), s.strip_of(item) * kStripPairs + pair, sum.x * factor, sum.y * factor);
     }
   }

@@ -54,10 +54,11 @@ void combine_results(Context& context, const MoeArgs& args, const Buffers& buffe
   with_16bit_type(args.out.dtype, [&]<class T>() {
     auto run = [&]<int kBytes>() {
       launch<combine_kernel<Vector<T, 8, kBytes>>>(context, {tokens * spans, kThreads}, View<T>(args.out),
-                                   View<const T>(buffers.results), View<const T>(args.residual), Routing(args),
-                                   buffers.rows, width, Divisor(spans));
+                                                   View<const T>(buffers.results), View<const T>(args.residual),
+                                                   Routing(args), buffers.rows, width, Divisor(spans));
     };
-    vectors_fit(8, kPieceBytes, width, args.out, args.residual) ? run.template operator()<kPieceBytes>() : run.template operator()<0>();
+    vectors_fit(8, kPieceBytes, width, args.out, args.residual) ? run.template operator()<kPieceBytes>()
+                                                                : run.template operator()<0>();
   });
 }
 

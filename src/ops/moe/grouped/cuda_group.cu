@@ -1,4 +1,5 @@
-// A counting sort of the slots, in one launch: every block counts them all, and then places its own share.
+// A counting sort of the slots, where a block places its own share. It counts them all itself, unless they are so many
+// that a kernel before it should tally each share.
 //
 // The order of an expert's rows varies from run to run. No result depends on it.
 
@@ -11,7 +12,7 @@
 namespace wootz {
 namespace {
 
-constexpr int kMaxThreads = 1024, kMaxBlocks = 32;
+constexpr int kMaxThreads = 1024, kMostUntallied = 4096;
 
 /// So many tiles of x stay in L2 while their weight passes.
 constexpr int kBandTiles = 12;
@@ -31,7 +32,8 @@ struct ListWriter {
     const int band = ceil_div(tiles, ceil_div(tiles, kBandTiles));
     for (int i = 0, row = 0; i < tiles; ++i) {
       const int count = min((fewest + (i < fuller)) * unit.value(), rows - row), place = i % band;
-      list.tiles[first_tile + i] = {expert, first_row + row, count, int16_t(place), int16_t(min(tiles - i + place, band))};
+      list.tiles[first_tile + i] = {expert, first_row + row, count, int16_t(place),
+                                    int16_t(min(tiles - i + place, band))};
       row += count;
     }
   }
@@ -39,7 +41,7 @@ struct ListWriter {
 
 struct GroupParams {
   Routing routing;
-  int32_t *rows, *tokens, *experts, *row_count;
+  int32_t *rows, *tokens, *experts, *row_count, *tallies;
   ListWriter writers[2];
   int share;
 };
@@ -58,6 +60,31 @@ WOOTZ_DEVICE int64_t running_sum(int64_t value, int64_t& total) {
   return before;
 }
 
+/// By all threads. Adds 1 to `counts_of(slot)[expert]` for each slot of a range.
+template <class Counts>
+WOOTZ_DEVICE void count_slots(const Routing& routing, int first, int end, Counts counts_of) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int slot = first + threadIdx.x; slot < end; slot += kBatch * blockDim.x) {
+    int experts[kBatch];
+    for (int i = 0, at = slot; i < kBatch; ++i, at += blockDim.x) experts[i] = at < end ? routing.expert_of(at) : -1;
+    for (int i = 0, at = slot; i < kBatch; ++i, at += blockDim.x) {
+      if (experts[i] >= 0) atomicAdd(counts_of(at) + experts[i], 1);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads) tally_kernel(const __grid_constant__ GroupParams p) {
+  const int experts = p.routing.experts, first = blockIdx.x * p.share;
+  int* const counts = &shared<int>(dynamic_shared_memory());
+  for (int i = threadIdx.x; i < experts; i += blockDim.x) counts[i] = 0;
+  __syncthreads();
+  pdl::release_and_wait();
+  count_slots(p.routing, first, min(first + p.share, p.routing.slots), [&](int) { return counts; });
+  __syncthreads();
+  for (int i = threadIdx.x; i < experts; i += blockDim.x) p.tallies[blockIdx.x * experts + i] = counts[i];
+}
+
 __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constant__ GroupParams p) {
   const Routing& routing = p.routing;
   // For each expert: the slots before this block's share, and the others.
@@ -69,15 +96,13 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
   pdl::release();  // Only now, because the next kernel may run beside this one.
 
   const int first = blockIdx.x * p.share, end = min(first + p.share, routing.slots);
-  constexpr int kBatch = 8;
-#pragma unroll 1
-  for (int slot = threadIdx.x; slot < routing.slots; slot += kBatch * blockDim.x) {
-    int experts[kBatch];
-    for (int i = 0, at = slot; i < kBatch; ++i, at += blockDim.x)
-      experts[i] = at < routing.slots ? routing.expert_of(at) : -1;
-    for (int i = 0, at = slot; i < kBatch; ++i, at += blockDim.x) {
-      if (experts[i] >= 0) atomicAdd((at < first ? earlier : later) + experts[i], 1);
+  if (p.tallies) {
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < gridDim.x * routing.experts; i += blockDim.x) {
+      atomicAdd((i / routing.experts < blockIdx.x ? earlier : later) + i % routing.experts, p.tallies[i]);
     }
+  } else {
+    count_slots(routing, 0, routing.slots, [&](int slot) { return slot < first ? earlier : later; });
   }
   __syncthreads();
 
@@ -106,10 +131,19 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
 
 void group_slots(Context& context, const MoeArgs& args, const Buffers& b, const TileRules& rules) {
   const Routing routing(args);
-  const int blocks = clamp(ceil_div(routing.slots, kMaxThreads), 2, kMaxBlocks);
+  const int blocks = clamp(ceil_div(routing.slots, kMaxThreads), 2, kMaxSorters);
   const int threads = std::min(round_up(std::max(routing.slots, routing.experts), kWarp), kMaxThreads);
-  launch<group_kernel>(context, {blocks, threads, 2 * routing.experts * int64_t{sizeof(int)}},
-                       GroupParams{routing, b.rows, b.tokens, b.experts, b.row_count, {{b.lists[0], rules[0]}, {b.lists[1], rules[1]}}, ceil_div(routing.slots, blocks)});
+  const Grid grid{blocks, threads, 2 * routing.experts * int64_t{sizeof(int)}};
+  const GroupParams params{routing,
+                           b.rows,
+                           b.tokens,
+                           b.experts,
+                           b.row_count,
+                           routing.slots > kMostUntallied ? b.tallies : nullptr,
+                           {{b.lists[0], rules[0]}, {b.lists[1], rules[1]}},
+                           ceil_div(routing.slots, blocks)};
+  if (params.tallies) launch<tally_kernel>(context, grid, params);
+  launch<group_kernel>(context, grid, params);
 }
 
 }  // namespace wootz

@@ -18,7 +18,8 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
                              .spec = w.spec,
                              .weight_scales = w.weight_scales,
                              .x_scales = x.scales};
-    const StackedProduct stacked{product, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};
+    const StackedProduct stacked{
+        product, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};
     const int32_t* sources = kernel.gathers && !down ? buffers.tokens : nullptr;
     kernel.multiply(context, {stacked, tokens, list.claimed, sources, out.scales, args.out.dtype});
   };
@@ -29,7 +30,8 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
     const Rounding x_rounding = Rounding::of_x(args), hidden_rounding = Rounding::of_hidden(args);
     const bool near = rows_aligned(16, args.x) && std::abs(row_pitch(args.x)) <= INT_MAX;
     if (!kernel.gathers || x_rounding.rounds() || !near) {
-      x = round_rows(context, args, buffers, x, buffers.x, x_rounding, kernel.gathers ? RowOrder::tokens : RowOrder::scattered);
+      x = round_rows(context, args, buffers, x, buffers.x, x_rounding,
+                     kernel.gathers ? RowOrder::tokens : RowOrder::scattered);
     }
     const bool rounds_at_once = kernel.quantizes && hidden_rounding.by_group;
     ScaledRows hidden = rounds_at_once ? buffers.rounded_hidden : ScaledRows{buffers.hidden};
@@ -44,7 +46,9 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
 
 void cuda_grouped_moe(Context& context, const MoeArgs& args) {
   const int tokens = slots_of(args) <= kSmallStackTile * experts_of(args) ? kSmallStackTile : kLargeStackTile;
-  auto multiply = [](Context& on, const GroupedProduct& product) { cuda_stacked_product(on, product, product.tile_tokens); };
+  auto multiply = [](Context& on, const GroupedProduct& product) {
+    cuda_stacked_product(on, product, product.tile_tokens);
+  };
   const TileRule rule{8, tokens};
   run_grouped(context, args, {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply});
 }

@@ -84,8 +84,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) round_kernel(const __grid_const
 
 }  // namespace
 
-ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from, ScaledRows to,
-                      const Rounding& rounding, RowOrder order) {
+ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from,
+                      ScaledRows to, const Rounding& rounding, RowOrder order) {
   if (!rounding.by_group && from.scales.shape[1] <= 1) to.scales.shape[1] = to.scales ? 1 : 0;
   const bool grouped = order == RowOrder::grouped;
   if (order == RowOrder::tokens) {

@@ -36,7 +36,8 @@ WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
       const int index = product / p.row_tiles, band = p.list.tiles[index].band;
       const int band_start = index - p.list.tiles[index].place, within = product - band_start * p.row_tiles.value();
       const TokenTile tile = p.list.tiles[band_start + unsigned(within) % band];
-      own = {tile.matrix, tile.first, int(unsigned(within) / band) * (kShape.rows() / 2), int16_t(tile.count), tile.band};
+      own = {tile.matrix, tile.first, int(unsigned(within) / band) * (kShape.rows() / 2), int16_t(tile.count),
+             tile.band};
     }
 
 #pragma unroll 1
@@ -50,8 +51,7 @@ WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
       if (!Product::kBlockScaled && p.scales && count > 0) {
 #pragma unroll 1
         for (int row = lane; row < kShape.rows(); row += kWarp) {
-          copy_float(row_scales + 4 * row,
-                     p.scales.of<kShape.packed()>(matrix, first_pair + row / 2, row % 2));
+          copy_float(row_scales + 4 * row, p.scales.of<kShape.packed()>(matrix, first_pair + row / 2, row % 2));
         }
       }
 #pragma unroll 4
@@ -88,7 +88,6 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
     const int matrix = uniform(note.matrix), first = uniform(note.first), first_pair = uniform(note.first_pair);
     const int boxed = p.sources ? 0 : round_up(count, kBox);
     const Eviction eviction = uniform<int>(note.band) > 1 ? Eviction::normal : Eviction::first;
-    const bool whole = boxed == p.form.tokens && !(p.knob & 1);
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks; chunk += kDepth, ring.advance(at)) {
       const SharedAddress stage = ring.stage(at.slot);
@@ -100,9 +99,9 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
       p.weights.copy(stage + p.form.weights_offset, weights_corner<kShape.packed()>(p.gated, first_pair, chunk, matrix),
                      filled, eviction);
 #pragma unroll 1
-      for (int row = 0; row < boxed; row += whole ? boxed : kBox) {
+      for (int row = 0; row < boxed; row += kBox) {
         for (int i = 0; i < kDepth; ++i) {
-          p.x_boxes[whole].copy(stage + (i * p.form.tokens + row) * kRowBytes, {(chunk + i) * kRowBytes, first + row, 0, 0},
+          p.x_boxes.copy(stage + (i * p.form.tokens + row) * kRowBytes, {(chunk + i) * kRowBytes, first + row, 0, 0},
                          filled, Eviction::normal);
         }
       }

@@ -11,7 +11,7 @@ namespace wootz {
 template <class Product>
 class GroupedOutput {
   static constexpr TileShape kShape = Product::kShape;
-  static constexpr bool kSwapped = kShape.swapped(), kActivates = takes_sources(kShape);
+  static constexpr bool kSwapped = kShape.swapped(), kActivates = serves_first_product(kShape);
   static constexpr int kTeamPairs = team_pairs(kShape);
 
  public:
@@ -38,7 +38,8 @@ class GroupedOutput {
   WOOTZ_DEVICE void sync_team() const { kSwapped ? sync_some(3 + side_by_side, wgmma::kThreads) : __syncwarp(); }
 
   WOOTZ_DEVICE SharedAddress staged_row(int token, int pair_bytes) const {
-    return dynamic_shared_memory() + p.staging_offset + (side_by_side * p.form.tokens + token) * staging_pitch(TileShape{kShape}, pair_bytes);
+    return dynamic_shared_memory() + p.staging_offset +
+           (side_by_side * p.form.tokens + token) * staging_pitch(TileShape{kShape}, pair_bytes);
   }
 
   WOOTZ_DEVICE void scale(const NoteOf<Product>& note) const {
@@ -65,7 +66,8 @@ class GroupedOutput {
 
   template <class T>
   WOOTZ_DEVICE void stage(const NoteOf<Product>& note, int count) const {
-    if (!kActivates || p.pair_bytes == 4) return stage_units<uint32_t>([](int, float first, float second) { return make_pair<T>(first, second); });
+    if (!kActivates || p.pair_bytes == 4)
+      return stage_units<uint32_t>([](int, float first, float second) { return make_pair<T>(first, second); });
     if (!Product::kBlockScaled || p.pair_bytes == 2) {
       return stage_units<uint16_t>([](int, float first, float) { return make_pair<T>(first, 0); });
     }
@@ -84,7 +86,8 @@ class GroupedOutput {
     for (int i = 0; i < 2; ++i) {
       scales[i] = Fp8Coder::scale_of(warp_reduce<4>(scales[i], Max{}), p.power_of_two);
       const int token = product.token + 8 * i;
-      if (token < count && product.pair == 0) p.out_scales(note.first + token, note.first_pair / kTeamPairs) = scales[i];
+      if (token < count && product.pair == 0)
+        p.out_scales(note.first + token, note.first_pair / kTeamPairs) = scales[i];
     }
     const Fp8Coder coders[2] = {{scales[0], true}, {scales[1], true}};
     stage_units<uint8_t>([&](int token, float first, float) { return coders[token / 8](first, 0); });
@@ -98,8 +101,8 @@ class GroupedOutput {
     if (bytes > 0 && elect()) {
 #pragma unroll 1
       for (int token = first; token < end; token += (kSwapped ? wgmma::kWarps : 1) * kStoredRows) {
-        if (token + kStoredRows <= end && bytes == team_bytes && !(p.knob & 2)) {
-          p.out_boxes.store(staged_row(token, p.pair_bytes), {0, team, first_row + token, 0}, p.knob & 4 ? Eviction::first : Eviction::normal);
+        if (token + kStoredRows <= end && bytes == team_bytes) {
+          p.out_boxes.store(staged_row(token, p.pair_bytes), {0, team, first_row + token, 0});
           continue;
         }
 #pragma unroll 1

@@ -13,15 +13,19 @@ namespace wootz {
 
 /// Wide, so that few rows of x are gathered, and a warp has whole groups of activations to quantise.
 inline constexpr TileShape kGroupedShape{Slabs::tokens, 2, 1, 256, 256, Tenure::lasting};
-/// For FP8's second product, which is often short. While one warpgroup stores, the others keep the tensor cores busy.
+/// For FP8's second product, whose staged results would leave that shape too short a ring.
+inline constexpr TileShape kGroupedDownShape{Slabs::tokens, 2, 1, 192, 192, Tenure::lasting};
+/// For a short one. While one warpgroup stores, the others keep the tensor cores busy.
 inline constexpr TileShape kGroupedTallShape{Slabs::tokens, 3, 1, 128, 128, Tenure::lasting};
 /// The width follows each tile's count of tokens.
 inline constexpr TileShape kGroupedPackedShape{Slabs::packed, 2, 2, 16, 160, Tenure::lasting};
 /// With few tokens the bound is unpacking, which needs more warps to hide its latency.
 inline constexpr TileShape kGroupedNarrowShape{Slabs::packed, 4, 1, 16, 64, Tenure::lasting};
 
-/// Beside three warpgroups there are no registers for them.
-constexpr bool takes_sources(const TileShape& shape) { return shape.groups != 3; }
+/// Only that one gathers its rows and activates its sums.
+constexpr bool serves_first_product(const TileShape& shape) {
+  return shape.swapped() || shape.width == kGroupedShape.width;
+}
 
 /// The rows of x that the copy engine brings at a time.
 constexpr int box_rows(const TileShape& shape) { return shape.swapped() ? 2 * kWidthStep : kSlabRows; }
@@ -33,7 +37,9 @@ constexpr int team_pairs(const TileShape& shape) { return shape.rows() / 2 / (sh
 inline constexpr int kStoredRows = 8;
 
 /// The extra piece spreads the rows over the banks.
-constexpr int staging_pitch(const TileShape& shape, int pair_bytes) { return team_pairs(shape) * pair_bytes + kPieceBytes; }
+constexpr int staging_pitch(const TileShape& shape, int pair_bytes) {
+  return team_pairs(shape) * pair_bytes + kPieceBytes;
+}
 
 /// One tile's work. A count of 0 ends them.
 struct alignas(16) TileHeading {
@@ -51,8 +57,7 @@ template <class Product>
 using NoteOf = TileNote<Product::kShape.rows(), Product::kShape.most_tokens()>;
 
 struct GroupedParams {
-  TensorMap weights, out_boxes;
-  TensorMap x_boxes[2];  ///< Of `box_rows`, and of a whole tile.
+  TensorMap weights, x_boxes, out_boxes;
   StackScales scales;
   TokenTiles list;
   int32_t* claimed;  ///< Null if blocks take tiles in a fixed order.
@@ -74,7 +79,6 @@ struct GroupedParams {
   ScaleMatrix<float> out_scales;
   bool power_of_two;
 
-  int knob = getenv("X") ? atoi(getenv("X")) : 0;
   StageForm form;  ///< For the largest tile.
   RingLayout ring, notes;
   int notes_offset, staging_offset;

@@ -21,14 +21,14 @@ using TileRules = std::array<TileRule, 2>;
 void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, const TileRules& rules);
 
 enum class RowOrder {
-  tokens,    ///< Both matrices have a row for each token.
+  tokens,     ///< Both matrices have a row for each token.
   scattered,  ///< The source does, and the result is grouped.
-  grouped,   ///< Both are.
+  grouped,    ///< Both are.
 };
 
 /// Copies rows, with any scales that they have, or rounds them. Gives the parts of `to` that were written.
-ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from, ScaledRows to,
-                      const Rounding& rounding, RowOrder order);
+ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from,
+                      ScaledRows to, const Rounding& rounding, RowOrder order);
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers);
 

@@ -19,22 +19,23 @@ namespace {
 constexpr int kNotes = 3;
 /// Claiming a tile and writing its note take about as long as so many stages.
 constexpr int kClaimStages = 6;
-static int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 template <class T>
 struct Dense : DenseProduct<T, kGroupedShape> {
   using Dense::DenseProduct::DenseProduct;
 };
 
-template <bool kScaled>
-struct Fp8 : Fp8Product<kGroupedShape, kScaled> {
+enum Fp8Tile { kFirstTile, kDownTile, kTallTile };
+constexpr TileShape kFp8Tiles[] = {kGroupedShape, kGroupedDownShape, kGroupedTallShape};
+
+template <Fp8Tile kTile, bool kScaled>
+struct Fp8 : Fp8Product<kFp8Tiles[kTile], kScaled> {
   using Fp8::Fp8Product::Fp8Product;
 };
 
-template <bool kScaled>
-struct TallFp8 : Fp8Product<kGroupedTallShape, kScaled> {
-  using TallFp8::Fp8Product::Fp8Product;
-};
+Fp8Tile tile_for(const WeightSpec& spec) {
+  return spec.gated ? kFirstTile : (spec.k <= 1024 ? kTallTile : kDownTile);
+}
 
 template <class T>
 struct Packed : PackedProduct<T, kGroupedPackedShape> {
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
     p.note_ring().init(kNoteArrivals, kConsumers + 1 + (p.sources ? kGatherWarps : Product::kBlockScaled));
     if (lane_index() == 0) p.note_ring().summed().init(1);
     publish_barriers();
-    if (elect()) p.weights.prefetch(), p.x_boxes[1].prefetch(), p.out_boxes.prefetch();
+    if (elect()) p.weights.prefetch(), p.x_boxes.prefetch(), p.out_boxes.prefetch();
   }
   __syncthreads();
   pdl::wait();
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   }
   wgmma::shrink_to<kServerRegisters[kShape.groups]>();
   if (warp < kConsumers + kGatherWarps) {
-    if (takes_sources(kShape) && p.sources) return feed_gathered<Product>(p, threadIdx.x - kShape.threads());
+    if (serves_first_product(kShape) && p.sources) return feed_gathered<Product>(p, threadIdx.x - kShape.threads());
     if (Product::kBlockScaled && warp == kConsumers) feed_scales<Product>(p);
   } else if (warp == kConsumers + kGatherWarps) {
     feed_boxes<Product>(p);
@@ -113,18 +114,23 @@ void multiply(Context& context, const GroupedProduct& product) {
     launch<grouped_kernel<Product>>(context, grid, p);
   };
   const WeightFormat format = product.args.spec.format;
-  const bool tall = product.gate.activation == Activation::none && knob("H", 1);
-  if (format == WeightFormat::fp8_block) return tall ? run.operator()<TallFp8<true>>() : run.operator()<Fp8<true>>();
-  if (format == WeightFormat::fp8) return tall ? run.operator()<TallFp8<false>>() : run.operator()<Fp8<false>>();
+  auto run_fp8 = [&]<bool kScaled>() {
+    const Fp8Tile tile = tile_for(product.args.spec);
+    if (tile == kFirstTile) return run.operator()<Fp8<kFirstTile, kScaled>>();
+    tile == kDownTile ? run.operator()<Fp8<kDownTile, kScaled>>() : run.operator()<Fp8<kTallTile, kScaled>>();
+  };
+  if (format == WeightFormat::fp8_block) return run_fp8.operator()<true>();
+  if (format == WeightFormat::fp8) return run_fp8.operator()<false>();
   with_16bit_type(product.args.x.dtype, [&]<class T>() {
     if (format != WeightFormat::nvfp4) return run.operator()<Dense<T>>();
-    product.tile_tokens <= knob("N", kGroupedNarrowShape.width) ? run.operator()<Narrow<T>>() : run.operator()<Packed<T>>();
+    product.tile_tokens <= kGroupedNarrowShape.width ? run.operator()<Narrow<T>>() : run.operator()<Packed<T>>();
   });
 }
 
 }  // namespace
 
-GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& shape, int note_bytes, const DeviceInfo& device)
+GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& shape, int note_bytes,
+                             const DeviceInfo& device)
     : scales(product.args.weight, product.args.weight_scales, product.args.spec),
       list(product.tiles),
       row_tiles(ceil_div(product.args.spec.n, shape.rows())),
@@ -146,24 +152,24 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
       notes{kNotes, note_bytes, kNotes * note_bytes} {
   const LinearArgs& args = product.args;
   const int stages_of_tile = ceil_div(chunks, shape.depth());
-  claimed = stages_of_tile >= wootz::knob("C", 2 * kClaimStages) ? product.claimed : nullptr;
-  claim_chunk = claimed ? std::max(stages_of_tile - wootz::knob("L", kClaimStages), 0) * shape.depth() : -1;
+  claimed = stages_of_tile >= 2 * kClaimStages ? product.claimed : nullptr;
+  claim_chunk = claimed ? (stages_of_tile - kClaimStages) * shape.depth() : -1;
   weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows(), shape.depth(),
                         {args.weight.shape[0], row_pitch(args.weight)});
-  for (int whole = 0; whole < 2; ++whole) {
-    x_boxes[whole] = sources ? weights : map_rows(args.x, whole ? form.tokens : box_rows(shape));
-  }
+  x_boxes = sources ? weights : map_rows(args.x, box_rows(shape));
   // A box is wider than what it is stored to, so the padding of staged rows is dropped.
   const int team_bytes = team_pairs(shape) * pair_bytes;
-  out_boxes = TensorMap(args.out.data, std::min(team_bytes, out_bytes),
-                        {{std::max(out_bytes / team_bytes, 1), team_bytes}, {args.out.shape[0], out_bytes, kStoredRows}, {}},
-                        /*swizzle=*/false, staging_pitch(shape, pair_bytes));
+  out_boxes =
+      TensorMap(args.out.data, std::min(team_bytes, out_bytes),
+                {{std::max(out_bytes / team_bytes, 1), team_bytes}, {args.out.shape[0], out_bytes, kStoredRows}, {}},
+                /*swizzle=*/false, staging_pitch(shape, pair_bytes));
 
-  const int scale_bytes = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * form.tokens + kPieceBytes : 0;
+  const int scale_bytes =
+      args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * form.tokens + kPieceBytes : 0;
   const int staging = shape.rows() / 2 / team_pairs(shape) * form.tokens * staging_pitch(shape, pair_bytes);
   const int others = staging + round_up(notes.shared_memory(), 16) + RingLayout::kBarrierBytes;
   ring.stage_bytes = round_up(form.weights_offset + shape.weight_bytes() + scale_bytes, RingLayout::kAlignment);
-  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes, wootz::knob("D", RingLayout::kMaxStages));
+  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes, RingLayout::kMaxStages);
   staging_offset = ring.stages * ring.stage_bytes;
   notes_offset = staging_offset + staging;
   ring.barriers_offset = notes_offset + round_up(notes.shared_memory(), 16);
@@ -173,14 +179,21 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
 void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
   // A smaller tile leaves more of the ring to the weights. It should still hold most experts' rows.
   const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
-  auto rule_for = [&](const TileShape& shape) -> TileRule {
+  const WeightSpec& first = args.gate_up.spec;
+  auto rule_for = [&](const WeightSpec& spec) -> TileRule {
+    const TileShape& shape =
+        is_fp8(spec) ? kFp8Tiles[tile_for(spec)] : (is_quantized(spec) ? kGroupedPackedShape : kGroupedShape);
     const int box = box_rows(shape), most = context.info().shared_memory < 200 * kKiB ? box : shape.most_tokens();
-    return {shape.swapped() ? kWidthStep : kSlabRows, static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most))};
+    return {shape.swapped() ? kWidthStep : kSlabRows,
+            static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most))};
   };
-  const TileRule first = rule_for(args.down.spec.format == WeightFormat::nvfp4 ? kGroupedPackedShape : kGroupedShape);
   // Threads that gather slow the tensor cores by a sixth. Where those are the bound, a copy of x soon repays itself.
-  const bool gathers = knob("A", args.gate_up.spec.n <= (is_fp8(args.down.spec) ? 1536 : 512) || slots_of(args) < 128 * experts_of(args));
-  run_grouped(context, args, {{first, is_fp8(args.down.spec) && knob("H", 1) ? rule_for(kGroupedTallShape) : first}, gathers, /*quantizes=*/true, multiply});
+  const bool gathers = first.n <= (is_fp8(first) ? 1536 : 512) || slots_of(args) < 128 * experts_of(args);
+  run_grouped(context, args,
+              {.rules = {rule_for(first), rule_for(args.down.spec)},
+               .gathers = gathers,
+               .quantizes = true,
+               .multiply = multiply});
 }
 
 }  // namespace wootz
