@@ -91,6 +91,14 @@ def linear(format, tokens):
     return call, tensors | {"x": x, "scales": scales.T.contiguous()}
 
 
+def linear_with_norm():
+    def call(norm_weight, **others):
+        wootz.linear(w=w, norm=(norm_weight, 1e-6), **others)
+
+    w = wootz.pack(randn(96, 1024, scale=0.03), "nvfp4")
+    return call, {"x": randn(2, 1024), "norm_weight": randn(1024), "normalized": randn(2, 1024), "out": randn(2, 96)}
+
+
 def linear_per_head(format):
     tensors = {"x": randn(5, 3, 256), "bias": randn(3, 96), "residual": randn(5, 3, 96), "out": randn(5, 3, 96)}
     if format == "plain":
@@ -175,6 +183,6 @@ for format in (None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"moe-{format}-{tokens}": partial(moe, format, tokens) for tokens in (4, 72)}
 EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}
 EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache)}
-EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope}
+EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope, "linear-norm": linear_with_norm}
 for make in attention, mla_attention:
     EXAMPLES |= {f"{make.__name__}-{queries}": partial(make, queries) for queries in (1, 3, 30)}

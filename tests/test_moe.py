@@ -65,7 +65,7 @@ def test_every_count_of_rows_for_an_expert(device, format):
 
 @every_format
 def test_wide_experts_with_many_rows(device, format):
-    """On Hopper, x is then copied for each slot, and FP8's second product has a tile of its own."""
+    """On Hopper, x is then copied for each slot, and FP8's second product takes the first's tile."""
     tokens = 333 if device.type == "cuda" else 5
     weights, ids = random_routing(tokens, 3, 2)
     mixture = random_mixture(format, 3, 448, 1152, shared=True)

@@ -22,12 +22,13 @@ struct AttentionArgs {
   int64_t window = 0;     ///< If set, a query sees no key that is so many positions or more before its own.
   double softcap = 0;     ///< If set, scores become softcap * tanh(score / softcap).
   int64_t max_q_len = 0;  ///< The most queries of one request, if known. It only affects speed.
-  int64_t split_len = 0;  ///< If set, keys are split every so many (a multiple of 64), whatever else is in the batch.
+  int64_t split_len = 0;  ///< If set, keys are summed in runs of so many (a multiple of 64), which is batch-invariant.
   Tensor k_scale;         ///< Optional float32 [1] or [kv_heads]: a key is what is stored times this.
   Tensor v_scale;         ///< Likewise.
   Tensor sinks;           ///< Optional [heads], float32 or the dtype of `q`: one more score, whose value is 0.
   Tensor kv_starts;       ///< Optional [batch] int32, in place of `page_table`: where each request's keys begin.
   Tensor plan;            ///< Optional, from `attention_plan`. It only affects speed, even if made for other lengths.
+  Tensor out_scale;       ///< Optional float32 [1, 1]. `out` is then float8_e4m3: the rounded result divided by this.
 };
 
 /// The bytes of workspace that these arguments need, and any that differ only in having fewer tokens or requests.

@@ -36,7 +36,8 @@ struct DeviceInfo {
   Features features = feature::cpu;  ///< Those that both the card and this build's code for it have.
   int64_t arch = 0;                  ///< 90 for sm_90; 0 for the CPU.
   int64_t sms = 0;
-  int64_t shared_memory = 0;  ///< The most bytes that one block may have.
+  int64_t shared_memory = 0;    ///< The most bytes that one block may have.
+  int64_t batch_invariant = 0;  ///< As in `Settings`.
 };
 
 /// Runs `task(closure, begin, end)` on disjoint ranges that cover [0, count), and returns when all have ended.
@@ -51,6 +52,8 @@ struct Settings {
   const char* kernel = nullptr;        ///< The op that has a kernel of this name runs it or throws. Not kept.
   ParallelFor parallel_for = nullptr;  ///< The thread pool for CPU kernels. By default they start their own threads.
   int64_t variant = 0;  ///< If set, a kernel that has several tile shapes takes this one, from 1, or throws.
+  /// A token's results have the same bits whatever else is in the batch, and however many of its request's tokens are.
+  int64_t batch_invariant = 0;
 };
 
 /// Where and how ops run: one device, one stream, and the settings. Use it from one thread at a time.

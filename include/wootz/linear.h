@@ -71,12 +71,19 @@ struct LinearArgs {
   /// float32 [tokens or 1, 1] with any strides, for quantised activations. With `fp8_block`, also [.., ceil(k / 128)].
   /// Those are read fastest if they lie token by token, with each column padded to a multiple of 16 bytes.
   Tensor x_scales;
+  /// Optional float32 [1, 1]. `out` is then float8_e4m3, and gets the result divided by this: the next layer's `x`.
+  Tensor out_scale;
+
+  /// Optional out, as `x`, which cannot be quantised. It gets `rms_norm` of `x`, and is multiplied in its place.
+  Tensor normalized;
+  Tensor norm_weight;  ///< Optional [k].
+  double eps = 1e-6;
 };
 
 /// out = activation(x weight^T + bias) + residual, computed in float32 and rounded once.
 ///
 /// If `x` is [tokens, heads, k], each head has a layer of its own. `out` and `residual` then have that second dimension
-/// too, and the weight, its scales and the bias have it first. Activations cannot be quantised then.
+/// too, and the weight, its scales and the bias have it first. Nothing can be quantised or normalised then.
 WOOTZ_API void linear(Context& context, const LinearArgs& args);
 
 }  // namespace wootz

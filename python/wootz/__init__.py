@@ -19,7 +19,7 @@ from wootz.ops.cache import gather_cache, write_cache
 from wootz.ops.experts import ExpertsSpec, PackedExperts, pack_experts
 from wootz.ops.linear import linear
 from wootz.ops.moe import moe, route
-from wootz.ops.norm import rms_norm
+from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.packing import pack
 from wootz.ops.permute import permute_cols
 from wootz.ops.quantize import Quantized, Quantizer, quantize
@@ -36,6 +36,7 @@ __version__: str = info("cpu")["version"]
 
 __all__ = [
     "ExpertsSpec",
+    "Norm",
     "PackedExperts",
     "PackedWeight",
     "Quantized",

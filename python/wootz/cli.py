@@ -19,6 +19,7 @@ def _generate(args: argparse.Namespace) -> None:
         quantize=args.quantize,
         activations=args.activations,
         kv_cache=args.kv_cache,
+        batch_invariant=args.batch_invariant,
         progress=sys.stderr.isatty(),
     )
     from wootz.text import TextStream
@@ -90,6 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--activations", default="auto", help="of quantised layers: auto, 16bit or quantized")
     generate.add_argument("--kv-cache", default="auto", help="fp8, or auto for the dtype of activations")
+    generate.add_argument(
+        "--batch-invariant", action="store_true", help="give the same logits in any batch, and with drafts"
+    )
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="(default: 256)")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
     generate.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")

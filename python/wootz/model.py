@@ -191,6 +191,7 @@ def load(
     activations: str = "auto",
     kv_cache: str = "auto",
     max_context: int | None = None,
+    batch_invariant: bool = False,
     progress: bool = False,
 ) -> Model:
     """Loads a model from a folder or from the Hugging Face hub.
@@ -203,6 +204,7 @@ def load(
             wherever the checkpoint does, and "16bit" nowhere.
         kv_cache: "fp8" halves the cache, with the checkpoint's scales or else 1. With "auto" it is in `dtype`.
         max_context: A limit below the model's own on the tokens of a prompt and its continuation.
+        batch_invariant: A request's logits have the same bits whatever else is in the batch, with or without drafts.
         progress: Show a progress bar on stderr.
     """
     if quantize is not None and quantize not in FORMATS:
@@ -220,6 +222,8 @@ def load(
     chosen = _choose_dtype(dtype, config, device)
 
     def reader() -> WeightReader:
-        return WeightReader(SafetensorsFolder(folder), device, chosen, quantize, scheme, activations, kv_cache == "fp8")
+        return WeightReader(
+            SafetensorsFolder(folder), device, chosen, quantize, scheme, activations, kv_cache == "fp8", batch_invariant
+        )
 
     return Model(Transformer(config, reader(), progress), reader, folder, max_context or config.max_context)

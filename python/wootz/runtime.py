@@ -11,7 +11,14 @@ from wootz._library import call, native
 
 DeviceLike = torch.device | str | None
 
-_current: dict[str, Any] = {"disable": (), "max_sms": 0, "max_shared_memory": 0, "kernel": "", "variant": 0}
+_current: dict[str, Any] = {
+    "disable": (),
+    "max_sms": 0,
+    "max_shared_memory": 0,
+    "kernel": "",
+    "variant": 0,
+    "batch_invariant": False,
+}
 
 
 def resolve_device(device: DeviceLike = None) -> torch.device:
@@ -84,6 +91,7 @@ def settings(
     max_shared_memory: int | None = None,
     kernel: str | None = None,
     variant: int | None = None,
+    batch_invariant: bool | None = None,
 ) -> Iterator[None]:
     """Changes how ops are launched, on every thread, until the block ends. What is not given stays as it is.
 
@@ -93,6 +101,8 @@ def settings(
         max_shared_memory: Give a block at most so many bytes; 0 is the card's limit.
         kernel: The op that has a kernel of this name runs it, or raises if it cannot; "" is none.
         variant: A kernel that has several tile shapes takes this one, from 1, or raises; 0 leaves it the choice.
+        batch_invariant: A token's results have the same bits whatever else is in the batch, and however many of its
+            request's tokens are.
     """
     if disable is not None:
         disable = (disable,) if isinstance(disable, str) else tuple(disable)
@@ -102,6 +112,7 @@ def settings(
         "max_shared_memory": max_shared_memory,
         "kernel": kernel,
         "variant": variant,
+        "batch_invariant": batch_invariant,
     }
     before = dict(_current)
     _apply(before | {name: value for name, value in given.items() if value is not None})
@@ -109,6 +120,22 @@ def settings(
         yield
     finally:
         _apply(before)
+
+
+@contextlib.contextmanager
+def invariant_here(wanted: bool) -> Iterator[None]:
+    """Adds `batch_invariant` to the settings of this thread alone, if it is `wanted`."""
+    before = native._exchange_invariant_here(wanted)
+    try:
+        yield
+    finally:
+        native._exchange_invariant_here(before)
+
+
+def is_batch_invariant() -> bool:
+    """By the settings, or on this thread."""
+    native._exchange_invariant_here(here := native._exchange_invariant_here(False))
+    return bool(here or _current["batch_invariant"])
 
 
 def fence(device: DeviceLike = None) -> None:

@@ -19,6 +19,7 @@ DeviceInfo limited(DeviceInfo info, const Settings& settings) {
          kLeastSharedMemory);
   }
   info.features &= ~settings.disabled;
+  info.batch_invariant = settings.batch_invariant != 0;
   if (settings.max_sms) info.sms = std::min(info.sms, settings.max_sms);
   if (settings.max_shared_memory) info.shared_memory = std::min(info.shared_memory, settings.max_shared_memory);
   return info;

@@ -19,8 +19,9 @@ Registry& registry() {
 
 void detail::enlist(const KernelInfo& kernel, Features needs) { registry().emplace_back(kernel, needs); }
 
-void detail::refuse_forced(const KernelInfo& kernel, Features missing) {
-  std::string reason = missing ? "this device lacks" : concat("it takes only ", kernel.takes);
+void detail::refuse_forced(const KernelInfo& kernel, Features missing, bool varies) {
+  std::string reason = varies ? "it is not batch-invariant" : concat("it takes only ", kernel.takes);
+  if (missing) reason = "this device lacks";
   for (const auto& name : feature_names(missing)) reason += ' ' + name;
   fail(Error::Kind::unsupported, kernel.op, ": the kernel ", kernel.name, " was forced, but ", reason);
 }

@@ -25,6 +25,9 @@
 
 namespace wootz {
 
+/// For a row whose order of summation depends on the batch.
+inline constexpr bool kVaries = true;
+
 template <class Args>
 struct Kernel {
   const char* name;  ///< Unique in the library.
@@ -32,6 +35,7 @@ struct Kernel {
   void (*launch)(Context&, const Args&);
   bool (*accepts)(const Args&) = nullptr;  ///< By default, all valid arguments.
   const char* takes = "any";               ///< `accepts`, in words.
+  bool varies = false;
 };
 
 /// The kernel of any op with this name. Throws if the build has none.
@@ -39,7 +43,7 @@ KernelInfo kernel_named(std::string_view name);
 
 namespace detail {
 void enlist(const KernelInfo& kernel, Features needs);
-[[noreturn]] void refuse_forced(const KernelInfo& kernel, Features missing);
+[[noreturn]] void refuse_forced(const KernelInfo& kernel, Features missing, bool varies);
 [[noreturn]] void refuse_device(const char* op, const DeviceInfo& device);
 }  // namespace detail
 
@@ -60,9 +64,10 @@ class Table {
     const Kernel<Args>* best = nullptr;
     for (const auto& row : rows_) {
       const Features missing = row.needs & ~device.features;
-      const bool fits = !missing && (!row.accepts || row.accepts(args));
+      const bool varies = row.varies && device.batch_invariant;
+      const bool fits = !missing && !varies && (!row.accepts || row.accepts(args));
       if (forced && std::string_view(forced) == row.name) {
-        if (!fits) detail::refuse_forced(KernelInfo{op_, row.name, row.takes}, missing);
+        if (!fits) detail::refuse_forced(KernelInfo{op_, row.name, row.takes}, missing, varies);
         return row;
       }
       if (fits && !best) best = &row;

@@ -70,9 +70,9 @@ class TensorMap {
 
   TensorMap() = default;
 
-  /// `outer` is the other three dimensions, innermost first. Unswizzled boxes may have another width, up to 1,024.
-  /// Then `width` is a multiple of 4, and their corners are at its start.
-  TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle = true, int box_width = 128);
+  /// `outer` is the other three dimensions, innermost first. Unswizzled boxes may have a `box_width` of up to 1,024.
+  /// Then `width` is a multiple of 4, and a corner counts fours of bytes along it.
+  TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle = true, int box_width = 0);
 
   WOOTZ_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory"); }
 

@@ -60,6 +60,17 @@ WOOTZ_DEVICE void copy_float(SharedAddress to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+/// An aligned piece of global memory, or else four times `otherwise`. It costs no branch, and nothing waits for it
+/// here.
+WOOTZ_DEVICE uint4 load_piece_if(bool wanted, const void* from, uint32_t otherwise) {
+  uint4 piece = {otherwise, otherwise, otherwise, otherwise};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(piece.x), "+r"(piece.y), "+r"(piece.z), "+r"(piece.w)
+               : "r"(int{wanted}), "l"(from)
+               : "memory");
+  return piece;
+}
+
 /// A store of 4, 8 or 16 bytes to global memory. The compiler would make a branch of it, which costs a lone warp some
 /// 40 cycles.
 template <class T>

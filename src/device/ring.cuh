@@ -27,11 +27,17 @@ struct Ring {
   const SharedAddress base = dynamic_shared_memory();
 
   WOOTZ_DEVICE SharedAddress stage(int slot) const { return base + slot * layout.stage_bytes; }
-  WOOTZ_DEVICE Barrier filled(int slot) const { return barrier(2 * slot + 1); }
-  WOOTZ_DEVICE Barrier drained(int slot) const { return barrier(2 * slot + 2); }
+  WOOTZ_DEVICE Barrier filled(int slot) const { return barrier(2 * slot + 2); }
+  WOOTZ_DEVICE Barrier drained(int slot) const { return barrier(2 * slot + 3); }
 
   /// One more, for the partial sums that other blocks send.
   WOOTZ_DEVICE Barrier summed() const { return barrier(0); }
+
+  /// By each consumer, for the dependency wait. It ends the feeds' `pace`.
+  WOOTZ_DEVICE void await_inputs() const {
+    pdl::wait();
+    if (threadIdx.x == 0) woken().arrive();
+  }
 
   WOOTZ_DEVICE void advance(RingCursor& at) const {
     if (++at.slot < layout.stages) return;
@@ -45,6 +51,7 @@ struct Ring {
       filled(slot).init(fillers);
       drained(slot).init(draining_warps * layout.draining_lanes);
     }
+    if (lane_index() == 0) woken().init(1);
   }
 
   /// Whether this lane arrives when its warp is done with a stage.
@@ -63,6 +70,7 @@ struct Ring {
 #pragma unroll 1
     for (int slot = 0; at_rest && slot < layout.stages && early_end < chunks.end; ++slot, early_end += chunks.step) {
       copy_weights(slot, early_end);
+      pause();
     }
     before_wait(early_end);
     pdl::wait();
@@ -85,6 +93,12 @@ struct Ring {
     return at;
   }
 
+  WOOTZ_DEVICE void pause() const {
+    const uint32_t start = clock(), cycles = layout.pace * layout.stage_bytes / kKiB;
+    while (uint32_t(clock()) - start < cycles && !woken().has_ended(0)) __nanosleep(32);
+  }
+
+  WOOTZ_DEVICE Barrier woken() const { return barrier(1); }
   WOOTZ_DEVICE Barrier barrier(int i) const { return {base + layout.barriers_offset + i * Barrier::kBytes}; }
 };
 

@@ -18,9 +18,9 @@ auto* find_encoder() {
 TensorMap::TensorMap(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle, int box_width) {
   static auto* const encode = find_encoder();
   constexpr uint32_t kRow = 128;
-  const uint32_t element = box_width == kRow ? 1 : 4;  // A box has at most 256 in each dimension.
+  const uint32_t element = box_width ? 4 : 1;  // A box has at most 256 in each dimension.
   uint64_t extents[4] = {static_cast<uint64_t>(width / element)}, strides[3];
-  uint32_t box[4] = {box_width / element};
+  uint32_t box[4] = {box_width ? box_width / element : kRow};
   const uint32_t steps[4] = {1, 1, 1, 1};
   for (int d = 0; d < 3; ++d) {
     extents[d + 1] = outer[d].extent;

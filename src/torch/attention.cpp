@@ -15,7 +15,8 @@ void attention(const TorchTensor& out, const MaybeTensor& lse, const TorchTensor
                const TorchTensor& v_cache, const MaybeTensor& page_table, const TorchTensor& kv_lens,
                const MaybeTensor& q_starts, double scale, bool causal, int64_t window, double softcap,
                int64_t max_q_len, int64_t split_len, const MaybeTensor& k_scale, const MaybeTensor& v_scale,
-               const MaybeTensor& sinks, const MaybeTensor& kv_starts, const MaybeTensor& plan) {
+               const MaybeTensor& sinks, const MaybeTensor& kv_starts, const MaybeTensor& plan,
+               const MaybeTensor& out_scale) {
   run(wootz::attention, q,
       {.out = view(out),
        .lse = view(lse),
@@ -35,7 +36,8 @@ void attention(const TorchTensor& out, const MaybeTensor& lse, const TorchTensor
        .v_scale = view(v_scale),
        .sinks = view(sinks),
        .kv_starts = view(kv_starts),
-       .plan = view(plan)});
+       .plan = view(plan),
+       .out_scale = view(out_scale)});
 }
 
 void mla_attention(const TorchTensor& out, const MaybeTensor& lse, const TorchTensor& q, const TorchTensor& q_rope,
@@ -78,7 +80,8 @@ void merge_attn_states(const TorchTensor& out, const MaybeTensor& lse, const Tor
 const Op kOps[] = {
     {"attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k_cache, Tensor v_cache, Tensor? page_table, "
      "Tensor kv_lens, Tensor? q_starts, float scale, bool causal, int window, float softcap, SymInt max_q_len, "
-     "int split_len, Tensor? k_scale, Tensor? v_scale, Tensor? sinks, Tensor? kv_starts, Tensor? plan) -> ()",
+     "int split_len, Tensor? k_scale, Tensor? v_scale, Tensor? sinks, Tensor? kv_starts, Tensor? plan, Tensor? "
+     "out_scale) -> ()",
      WOOTZ_BOX(attention)},
     {"mla_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor q_rope, Tensor cache, Tensor? page_table, "
      "Tensor kv_lens, Tensor? q_starts, float scale, bool causal, int window, float softcap, SymInt max_q_len, "

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <tuple>
+#include <utility>
 
 #include "core/runtime.h"
 #include "torch/binding.h"
@@ -35,14 +37,18 @@ std::mutex settings_mutex;
 Settings settings{.parallel_for = on_torch_threads};
 std::atomic<uint64_t> settings_version;
 
+/// A model asks for that on its own thread, where no other model's wishes can undo it.
+thread_local bool invariant_here = false;
+
 /// `disabled` is the names of features, between spaces.
 void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_memory, const std::string& kernel,
-               int64_t variant) {
+               int64_t variant, bool batch_invariant) {
   Settings wanted{.max_sms = max_sms,
                   .max_shared_memory = max_shared_memory,
                   .kernel = kernel.empty() ? nullptr : kernel.c_str(),
                   .parallel_for = on_torch_threads,
-                  .variant = variant};
+                  .variant = variant,
+                  .batch_invariant = batch_invariant};
   std::istringstream names(disabled);
   for (std::string name; names >> name;) wanted.disabled |= feature_named(name);
   const Context checked(Device::cpu(), nullptr, wanted);
@@ -50,6 +56,8 @@ void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_
   settings = checked.settings();
   ++settings_version;
 }
+
+bool exchange_invariant_here(bool wanted) { return std::exchange(invariant_here, wanted); }
 
 void fence(int64_t device) { wootz::fence(context_on({static_cast<int32_t>(device)})); }
 
@@ -62,24 +70,29 @@ void late_copy(const std::vector<TorchTensor>& to, const std::vector<TorchTensor
   wootz::late_copy(context_of(to.at(0)), views(to), views(from));
 }
 
-const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory, str kernel, int variant) -> ()",
+const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory, str kernel, int variant, bool "
+                    "batch_invariant) -> ()",
                     WOOTZ_BOX(configure)},
+                   {"_exchange_invariant_here(bool wanted) -> bool", WOOTZ_BOX(exchange_invariant_here)},
                    {"_fence(int device) -> ()", WOOTZ_BOX(fence)},
                    {"_late_copy(Tensor(a!)[] to, Tensor[] sources) -> ()", WOOTZ_BOX(late_copy)}};
 
 }  // namespace
 
 Context& context_on(Device device) {
-  thread_local std::map<std::pair<int32_t, void*>, Context> contexts;
+  thread_local std::map<std::tuple<int32_t, void*, bool>, Context> contexts;
   thread_local uint64_t version = 0;
   if (const uint64_t current = settings_version; current != version) {
     contexts.clear();
     version = current;
   }
-  const std::pair key(device.index, device.is_cuda() ? current_stream(device.index) : nullptr);
+  void* const stream = device.is_cuda() ? current_stream(device.index) : nullptr;
+  const std::tuple key(device.index, stream, invariant_here);
   if (const auto found = contexts.find(key); found != contexts.end()) return found->second;
   const std::scoped_lock lock(settings_mutex);
-  return contexts.try_emplace(key, device, key.second, settings).first->second;
+  Settings own = settings;
+  own.batch_invariant |= invariant_here;
+  return contexts.try_emplace(key, device, stream, own).first->second;
 }
 
 }  // namespace wootz::binding

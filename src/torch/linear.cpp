@@ -23,7 +23,8 @@ void dequantize(const TorchTensor& out, const TorchTensor& weight, const Integer
 
 void linear(const TorchTensor& out, const TorchTensor& x, const TorchTensor& weight, const Integers& spec,
             const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation, const MaybeTensor& weight_scales,
-            const MaybeTensor& x_scales) {
+            const MaybeTensor& x_scales, const MaybeTensor& out_scale, const MaybeTensor& normalized,
+            const MaybeTensor& norm_weight, double eps) {
   wootz::linear(context_of(x), {.out = view(out),
                                 .x = view(x),
                                 .weight = view(weight),
@@ -32,7 +33,11 @@ void linear(const TorchTensor& out, const TorchTensor& x, const TorchTensor& wei
                                 .residual = view(residual),
                                 .activation = static_cast<Activation>(activation),
                                 .weight_scales = view(weight_scales),
-                                .x_scales = view(x_scales)});
+                                .x_scales = view(x_scales),
+                                .out_scale = view(out_scale),
+                                .normalized = view(normalized),
+                                .norm_weight = view(norm_weight),
+                                .eps = eps});
 }
 
 const Op kOps[] = {
@@ -40,8 +45,8 @@ const Op kOps[] = {
     {"pack(Tensor(a!) out, int[] spec, Tensor codes, Tensor scales, Tensor row_scales) -> ()", WOOTZ_BOX(pack)},
     {"dequantize(Tensor(a!) out, Tensor weight, int[] spec, Tensor? weight_scales) -> ()", WOOTZ_BOX(dequantize)},
     {"linear(Tensor(a!) out, Tensor x, Tensor weight, int[] spec, Tensor? bias, Tensor? residual, int activation, "
-     "Tensor? weight_scales, Tensor? x_scales) -> "
-     "()",
+     "Tensor? weight_scales, Tensor? x_scales, Tensor? out_scale, Tensor(b!)? normalized, Tensor? norm_weight, float "
+     "eps) -> ()",
      WOOTZ_BOX(linear)}};
 
 }  // namespace

@@ -31,12 +31,22 @@ TEST(Passes, TakeEveryRequestOnce) {
   }
 }
 
+TEST(Runs, CoverTheKeysInWholeSteps) {
+  for (const Runs runs : {Runs(), Runs(192)}) {
+    for (int run = 0; run < 200; ++run) {
+      const int first = runs.first_key(run), end = runs.first_key(run + 1);
+      EXPECT_TRUE(first < end && first % kSplitKeys == 0 && runs.of(first) == run && runs.of(end - 1) == run) << run;
+    }
+  }
+  EXPECT_EQ(Runs().of(131071), 127);
+}
+
 void check_fit(const Attention& a, const DeviceInfo& device, int64_t bytes) {
   for (const Pass& pass : passes_of(a)) {
     for (const int rows : {16, 32, 64, 128}) {
-      if (a.split_len && rows > 64) continue;
       const int blocks = static_cast<int>(device.sms) * sm_rows(a) / rows;
-      const Team team{.rows = rows, .keys = 32, .blocks = blocks, .overhead = 1, .least = 1};
+      const Order order = a.split_len ? Order::in_runs : Order::free;
+      const Team team{.rows = rows, .keys = 32, .blocks = blocks, .overhead = 1, .least = 1, .order = order};
       ASSERT_LE(schedule_of(a, pass, team).workspace_bytes, bytes);
     }
   }

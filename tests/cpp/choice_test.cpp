@@ -31,10 +31,10 @@ TEST(Features, AreNoneWithoutCode) {
 
 void nothing(Context&, const int&) {}
 
-const Table<int> kTable("test",
-                        {{"unbuilt", feature::cuda, nullptr},
-                         {"tuned", feature::wgmma, nothing, [](const int& n) { return n % 2 == 0; }, "even numbers"},
-                         {"portable", feature::cuda, nothing}});
+const Table<int> kTable("test", {{"unbuilt", feature::cuda, nullptr},
+                                 {"tuned", feature::wgmma, nothing, [](const int& n) { return n % 2 == 0; },
+                                  "even numbers", kVaries},
+                                 {"portable", feature::cuda, nothing}});
 
 TEST(Table, TakesTheFirstRowThatFits) {
   const DeviceInfo hopper = card(90, 132, 227, "sm_90a"), later = card(120, 170, 99, "sm_120f");
@@ -48,10 +48,25 @@ TEST(Table, TakesTheFirstRowThatFits) {
             "test: the kernel tuned was forced, but this device lacks wgmma");
 }
 
+TEST(Table, PassesRowsThatVaryWithTheBatch) {
+  DeviceInfo hopper = card(90, 132, 227, "sm_90a");
+  hopper.batch_invariant = 1;
+  EXPECT_STREQ(kTable.choose(2, hopper).name, "portable");
+  EXPECT_EQ(error_of([&] { kTable.choose(2, hopper, "tuned"); }),
+            "test: the kernel tuned was forced, but it is not batch-invariant");
+}
+
 TEST(Table, SaysWhyACardHasNoKernel) {
   EXPECT_EQ(error_of([] { kTable.choose(2, card(75, 40, 64, "sm_80")); }),
             "test: this GPU is sm_75, and Wootz needs sm_80 or later");
   EXPECT_TRUE(error_of([] { kTable.choose(2, card(110, 20, 227, "sm_90a")); }).ends_with("TORCH_CUDA_ARCH_LIST=11.0"));
+}
+
+/// Each as it is, and batch-invariant.
+std::vector<DeviceInfo> both_ways(std::vector<DeviceInfo> devices) {
+  for (size_t i = 0, count = devices.size(); i < count; ++i)
+    devices.emplace_back(DeviceInfo(devices[i])).batch_invariant = 1;
+  return devices;
 }
 
 void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
@@ -63,16 +78,21 @@ void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
     EXPECT_GE(tiling.ring.stages, 2);
     EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
     EXPECT_GE(tiling.groups * tiling.row_warps, strips_of(spec));
-    if (tokens > kFewTokens) continue;
+    if (tokens > kFewTokens && !device.batch_invariant) continue;
     EXPECT_EQ(std::pair(tiling.k_warps, tiling.cluster), std::pair(one.k_warps, one.cluster)) << "the order of sums";
   }
+  if (!(device.features & feature::bulk_copy) || device.batch_invariant) return;
+  if (!can_normalize(spec, kMostNormalized) || spec.activations != Precision::unquantized) return;
+  const Tiling normalizing = choose_tiling(spec, kMostNormalized, device, /*normalizes=*/true);
+  EXPECT_LE(normalizing.ring.shared_memory(), device.shared_memory);
+  EXPECT_GE(normalizing.ring.stages, 2);
 }
 
 TEST(Tiling, FitsEveryCard) {
-  for (const DeviceInfo& device : all_cards()) {
+  for (const DeviceInfo& device : both_ways(all_cards())) {
     for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
       for (const int64_t n : {1, 256, 2112, 6144, 28672, 151936}) {
-        for (const int64_t k : {0, 80, 576, 4096, 28672}) {
+        for (const int64_t k : {0, 80, 576, 4096, 8192, 28672}) {
           check_tiling({format, n, k}, device);
           if (format >= WeightFormat::fp8) check_tiling({format, n, k, 0, Precision::fp8}, device);
         }
@@ -91,17 +111,17 @@ void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
   for (const int64_t tokens : {1, 7, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
     const TilePlan plan = plan_tiles(product(spec, tokens), device);
     const TileShape shape = shapes_for(spec)[plan.shape];
-    EXPECT_LE(plan.ring.shared_memory(), device.shared_memory);
+    EXPECT_LE(plan.shared_memory, device.shared_memory);
     EXPECT_GE(int64_t{plan.token_tiles} * plan.tokens * (plan.sharing == Sharing::weights ? 2 : 1), tokens);
     EXPECT_GE(int64_t{plan.row_tiles} * shape.rows() * (plan.sharing == Sharing::x ? 2 : 1), spec.n);
-    if (tokens > kFewTokens) continue;
+    if (tokens > kFewTokens && !device.batch_invariant) continue;
     EXPECT_EQ(plan.splits, plan_tiles(product(spec, 1), device).splits) << "the order of sums";
   }
 }
 
 TEST(TilePlan, CoversTheProductAndFits) {
   for (const DeviceInfo& device :
-       {card(90, 132, 227, "sm_90a"), card(90, 7, 99, "sm_90a"), card(90, 1, 227, "sm_90a")}) {
+       both_ways({card(90, 132, 227, "sm_90a"), card(90, 7, 99, "sm_90a"), card(90, 1, 227, "sm_90a")})) {
     for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
       for (const int64_t n : {1, 256, 2112, 6144, 151936}) {
         for (const int64_t k : {16, 576, 4096, 28672}) check_plans({.format = format, .n = n, .k = k}, device);

@@ -18,6 +18,7 @@ from wootz.bench.checkpoint import random_model
 from wootz.bench.step_oracle import oracle_logits
 from wootz.checkpoint.config import LatentConfig, MixtureConfig, ModelConfig
 from wootz.generation import Generation, Sampling
+from wootz.models.mlp import Mlp
 from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
 from wootz.speculation import Speculation
@@ -97,7 +98,7 @@ def _check(state: Generation, logits: Callable[[], Tensor]) -> None:
         expected = oracle_logits(state, CONTEXT - 1)
     if model.config.mixture:
         tolerance = 0.15  # A near tie in some of the routers goes the other way.
-    elif model.layers[0].mlp.quantizer:
+    elif isinstance(mlp := model.layers[0].mlp, Mlp) and mlp.down.quantizer:
         tolerance = 4 * 2**-4  # Once inputs differ at all, a layer's four roundings to FP8 go their own ways.
     else:
         tolerance = 2**-9 * (10 * len(model.layers)) ** 0.5  # About ten roundings in each layer add up at random.

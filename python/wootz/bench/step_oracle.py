@@ -50,7 +50,8 @@ def oracle_logits(state: Generation, position: int) -> Tensor:
 
     hidden = model.embedding[state.tokens].float()
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
-        assert isinstance(attention := layer.attention, Attention)
+        attention = layer.attention
+        assert isinstance(attention, Attention)
         qkv = _product(norm(hidden, attention.norm), attention.qkv.weights[0])
         q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
         q, k = rotate(norm(q, attention.q_norm)), rotate(norm(k, attention.k_norm))

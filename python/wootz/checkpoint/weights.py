@@ -75,6 +75,7 @@ class WeightReader:
     scheme: Scheme = weight_only
     activations: str = "auto"  # Or "16bit", or "quantized" for the scheme's precision on any device.
     fp8_cache: bool = False
+    batch_invariant: bool = False
 
     def _check_floats(self, name: str, *shape: int) -> None:
         found = self.source.peek(name)
@@ -157,7 +158,12 @@ class WeightReader:
     def _pack(self, layers: Sequence[_Layer], format: str | None, gated: bool) -> PackedWeight:
         parts = [self._read(layer, format) for layer in layers]
         with _blaming(*(layer.name for layer in layers)):
-            return pack(parts, gated=gated, **self._options(layers[0], format))
+            w = pack(parts, gated=gated, **self._options(layers[0], format))
+            if self.batch_invariant and w.quantizer and w.quantizer.format == "nvfp4" and w.quantizer.scale is None:
+                raise ValueError(
+                    "NVFP4 activations without an input_scale share one scale, and so cannot be batch-invariant"
+                )
+        return w
 
     def projection(
         self,

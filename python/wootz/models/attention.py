@@ -10,7 +10,7 @@ from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.models.batch import Pass
 from wootz.ops.attention import attention
-from wootz.ops.norm import rms_norm
+from wootz.ops.norm import Norm
 from wootz.ops.rope import rope
 
 
@@ -43,7 +43,7 @@ class Attention:
 
     def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
         c, batch, (k_cache, v_cache) = self.config, step.batch, caches
-        qkv = self.qkv(rms_norm(hidden, self.norm, c.eps, quantize=self.qkv.quantizer))
+        qkv = self.qkv(hidden, Norm(self.norm, c.eps))
         q, k, v = qkv.unflatten(1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
         rope(
             batch.positions, q, k, step.cos_sin, v=v, k_cache=k_cache, v_cache=v_cache, slots=batch.slots,
@@ -52,5 +52,6 @@ class Attention:
         x = attention(
             q, k_cache, v_cache, batch.page_table, batch.kv_lens, q_starts=batch.q_starts, max_q_len=batch.max_q_len,
             window=self.window, k_scale=self.k_scale, v_scale=self.v_scale, plan=step.plan(self.window),
+            quantize=self.out.quantizer,
         )  # fmt: skip
-        self.out.add_to(hidden, x.flatten(1))
+        self.out.add_to(hidden, x.flatten(1) if isinstance(x, Tensor) else x)

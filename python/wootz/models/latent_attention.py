@@ -15,10 +15,11 @@ from wootz.models.rope_table import yarn_gain
 from wootz.ops.attention import attention, mla_attention
 from wootz.ops.cache import gather_cache
 from wootz.ops.linear import linear
-from wootz.ops.norm import rms_norm
+from wootz.ops.norm import Norm
 from wootz.ops.packing import pack
 from wootz.ops.rope import mla_rope
 from wootz.ops.weights import PackedWeight
+from wootz.runtime import is_batch_invariant
 
 LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
 
@@ -77,16 +78,16 @@ class LatentAttention:
 
     def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
         c, m, batch, (cache,) = self.config, self.latent, step.batch, caches
-        first = self.first(rms_norm(hidden, self.norm, c.eps, quantize=self.first.quantizer))
+        first = self.first(hidden, Norm(self.norm, c.eps))
         q, latent, k_rope = first.tensor_split([-m.kv_rank - c.head_dim, -c.head_dim], dim=1)
         if self.queries:
-            q = self.queries(rms_norm(q, self.q_norm, LATENT_EPS, quantize=self.queries.quantizer))
+            q = self.queries(q, Norm(self.q_norm, LATENT_EPS))
         q = q.unflatten(1, (c.heads, -1))
         mla_rope(
             batch.positions, q[..., m.key_dim :], latent, k_rope, step.cos_sin, cache, batch.slots,
             interleaved=m.interleaved, weight=self.kv_norm, eps=LATENT_EPS, cache_scale=self.cache_scale,
         )  # fmt: skip
-        if batch.keys is not None and batch.max_q_len >= EXPANDING_QUERIES:
+        if batch.keys is not None and (batch.max_q_len >= EXPANDING_QUERIES or is_batch_invariant()):
             x = self._expanded(q, cache, batch, batch.keys)
         else:
             x = self._absorbed(q, cache, step)
@@ -100,7 +101,8 @@ class LatentAttention:
             batch.kv_lens, scale=self.scale, q_starts=batch.q_starts, max_q_len=batch.max_q_len,
             cache_scale=self.cache_scale, plan=step.plan(),
         )  # fmt: skip
-        return linear(x, self.expansion.to_values)
+        values: Tensor = linear(x, self.expansion.to_values)
+        return values
 
     def _expanded(self, q: Tensor, cache: Tensor, batch: Batch, keys: int) -> Tensor:
         m, both = self.latent, self.expansion.both

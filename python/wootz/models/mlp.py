@@ -11,7 +11,7 @@ from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.ops.experts import PackedExperts
 from wootz.ops.moe import moe, route
-from wootz.ops.quantize import Quantized, Quantizer
+from wootz.ops.norm import Norm
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,11 @@ class Mlp:
             down=reader.projection({f"{own}.down_proj": c.hidden}, width, bias=c.mlp_bias),
         )
 
-    @property
-    def quantizer(self) -> Quantizer | None:
-        """For the op that makes the input."""
-        return self.gate_up.quantizer
+    def add_to(self, hidden: Tensor, norm: Norm) -> None:
+        self.add_result(hidden, hidden, norm)
 
-    def add_to(self, hidden: Tensor, x: Tensor | Quantized) -> None:
-        self.down.add_to(hidden, self.gate_up.gated(x))
+    def add_result(self, hidden: Tensor, x: Tensor, norm: Norm | None = None) -> None:
+        self.down.add_to(hidden, self.gate_up.gated(x, norm, self.down.quantizer))
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,6 @@ class Mixture:
     experts: PackedExperts
     bias: Tensor | None = None
     shared: Mlp | None = None  # If it cannot be packed with the others.
-
-    quantizer = None  # The router needs the input as it is.
 
     @staticmethod
     def name(reader: WeightReader, c: ModelConfig, m: MixtureConfig, own: str) -> "Pending[Mixture]":
@@ -63,12 +59,12 @@ class Mixture:
             shared=Mlp.name(reader, c, *shared) if m.shared_width and not joined else None,
         )
 
-    def add_to(self, hidden: Tensor, x: Tensor) -> None:
-        m = self.config
+    def add_to(self, hidden: Tensor, norm: Norm) -> None:
+        m, x = self.config, torch.empty_like(hidden)
         weights, ids = route(
-            self.router(x, torch.float32), m.top_k, scoring=m.scoring, bias=self.bias, groups=m.groups,
+            self.router(hidden, norm, torch.float32, x), m.top_k, scoring=m.scoring, bias=self.bias, groups=m.groups,
             top_groups=m.top_groups, renormalize=m.renormalize, scale=m.scale,
         )  # fmt: skip
         moe(x, self.experts, weights, ids, residual=hidden, out=hidden)
         if self.shared:
-            self.shared.add_to(hidden, x)
+            self.shared.add_result(hidden, x)

@@ -17,8 +17,9 @@ from wootz.models.batch import Batch, PagedCache, Pass
 from wootz.models.latent_attention import LatentAttention
 from wootz.models.mlp import Mixture, Mlp
 from wootz.models.rope_table import RopeTable
-from wootz.ops.norm import rms_norm
+from wootz.ops.norm import Norm
 from wootz.ops.packing import pack
+from wootz.runtime import invariant_here
 
 T = TypeVar("T")
 
@@ -33,25 +34,25 @@ class Layer:
     @staticmethod
     def name(reader: WeightReader, c: ModelConfig, index: int) -> "Pending[Layer]":
         own, m = f"model.layers.{index}", c.mixture
+        attention = LatentAttention.name(reader, c, c.latent, index) if c.latent else Attention.name(reader, c, index)
         mlp: Pending[Mlp] | Pending[Mixture]
         if m and index in m.layers and index not in m.dense_layers:
             mlp = Mixture.name(reader, c, m, f"{own}.mlp")
         else:
             mlp = Mlp.name(reader, c, f"{own}.mlp", c.intermediate)
-        attention = LatentAttention.name(reader, c, c.latent, index) if c.latent else Attention.name(reader, c, index)
         mlp_norm = reader.tensor(f"{own}.post_attention_layernorm.weight", c.hidden)
         return assemble(functools.partial(Layer, c.eps), attention=attention, mlp_norm=mlp_norm, mlp=mlp)
 
     def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
         self.attention.add_to(hidden, caches, step)
-        self.mlp.add_to(hidden, rms_norm(hidden, self.mlp_norm, self.eps, quantize=self.mlp.quantizer))
+        self.mlp.add_to(hidden, Norm(self.mlp_norm, self.eps))
 
 
 class Transformer:
     def __init__(self, config: ModelConfig, reader: WeightReader, progress: bool = False) -> None:
         self.config, self.device, self.dtype = config, reader.device, reader.dtype
         self.cache_dtype = torch.float8_e4m3fn if reader.fp8_cache else self.dtype
-        self.rope_table = RopeTable(config)
+        self.rope_table, self.batch_invariant = RopeTable(config), reader.batch_invariant
 
         layers = [Layer.name(reader, config, index) for index in range(config.layers)]
         embedding = reader.tensor("model.embed_tokens.weight", config.vocabulary, config.hidden)
@@ -77,9 +78,11 @@ class Transformer:
     def hidden_states(self, tokens: Tensor, batch: Batch, cache: PagedCache, cos_sin: Tensor) -> Tensor:
         """Runs the layers, and writes the tokens' keys and values to the cache."""
         hidden, step = self.embedding.index_select(0, tokens), Pass(batch, cos_sin)
-        for index, layer in enumerate(self.layers):
-            layer.add_to(hidden, cache.layers[index], step)
+        with invariant_here(self.batch_invariant):
+            for index, layer in enumerate(self.layers):
+                layer.add_to(hidden, cache.layers[index], step)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(rms_norm(hidden, self.norm, self.config.eps, quantize=self.head.quantizer), torch.float32)
+        with invariant_here(self.batch_invariant):
+            return self.head(hidden, Norm(self.norm, self.config.eps), torch.float32)

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from wootz._library import call, native
 from wootz.ops._tensors import copy_back, dense, expect_dims, flat, result, stored
+from wootz.ops.quantize import FP8, Quantized, Quantizer, fused_scale
+from wootz.ops.quantize import quantize as quantize_op
 
 UNPLANNED_REQUESTS = 32  # Kernels measure so many themselves.
 
@@ -18,14 +20,27 @@ def _window(op: str, window: int | None) -> int:
 class _Results:
     """What an attention returns, and the tensors that its kernel writes."""
 
-    def __init__(self, op: str, out: Tensor | None, q: Tensor, width: int, with_lse: bool) -> None:
+    def __init__(
+        self,
+        op: str,
+        out: Tensor | None,
+        q: Tensor,
+        width: int,
+        with_lse: bool,
+        quantize: str | Quantizer | None = None,
+    ) -> None:
         tokens, heads, _ = q.shape
-        self.out = result(op, out, q, (tokens, heads, width))
+        self._quantize, self._dtype, self.scale = quantize, q.dtype, fused_scale(op, quantize, out)
+        self.out = result(op, out, q, (tokens, heads, width), None if self.scale is None else FP8)
         self.written = dense(self.out), q.new_empty((heads, tokens), dtype=torch.float32) if with_lse else None
 
     def finish(self) -> Any:
         written, lse = self.written
-        out = copy_back(self.out, written)
+        out: Tensor | Quantized = copy_back(self.out, written)
+        if self.scale is not None:
+            out = Quantized(self.out.flatten(1), self.scale, dtype=self._dtype)
+        elif self._quantize is not None:
+            out = quantize_op(self.out.flatten(1), self._quantize)
         return out if lse is None else (out, lse)
 
 
@@ -50,6 +65,7 @@ def attention(
     plan: Tensor | None = None,
     split_len: int | None = None,
     out: Tensor | None = None,
+    quantize: str | Quantizer | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v over a paged cache. A query with no keys gets 0.
 
@@ -70,20 +86,22 @@ def attention(
         kv_starts: [batch] int32: where each request begins in [keys, kv_heads, dim]. By default they lie back to back.
         return_lse: Also return the log-sum-exp of the scores: [heads, tokens] float32, base e, -inf for no keys.
         plan: From `attention_plan`. It only affects speed.
-        split_len: Split the keys every so many (a multiple of 64), whatever else is in the batch.
+        split_len: Sum the keys in runs of so many (a multiple of 64), which is batch-invariant.
+        quantize: As in `wootz.quantize`, and the result is a `Quantized` [tokens, heads * dim]. When decoding, FP8 by
+            one given scale takes no launch of its own.
     """
     expect_dims("attention", "q", q, "tokens", "heads", "dim")
     if page_table is None and k_cache.dim() == v_cache.dim() == 3:
         k_cache, v_cache = k_cache[None], v_cache[None]
         kv_starts = kv_lens.cumsum(0, dtype=torch.int32) - kv_lens if kv_starts is None else kv_starts
     expect_dims("attention", "v_cache", v_cache, "pages", "page_size", "kv_heads", "dim")
-    results = _Results("attention", out, q, v_cache.shape[3], return_lse)
+    results = _Results("attention", out, q, v_cache.shape[3], return_lse, quantize)
     call(
         native.attention,
         *results.written, dense(q), stored(k_cache), stored(v_cache), dense(page_table), dense(kv_lens),
         dense(q_starts), max(q.shape[2], 1) ** -0.5 if scale is None else scale, causal, _window("attention", window),
         softcap or 0.0, max_q_len or 0, split_len or 0, flat(k_scale), flat(v_scale), dense(sinks), dense(kv_starts),
-        dense(plan),
+        dense(plan), results.scale,
     )  # fmt: skip
     return results.finish()
 

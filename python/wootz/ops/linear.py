@@ -1,11 +1,14 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
-from wootz.ops.quantize import FP8, Quantized, new_fp8_scales, quantize, widen_nvfp4
+from wootz.ops.norm import Norm, rms_norm
+from wootz.ops.quantize import FP8, Quantized, Quantizer, fused_scale, new_fp8_scales, widen_nvfp4
+from wootz.ops.quantize import quantize as quantize_op
 from wootz.ops.weights import PLAIN, PackedWeight, WeightSpec
 
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}  # wootz::Activation
@@ -38,8 +41,29 @@ def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, T
     if isinstance(x, Tensor):
         if isinstance(w, Tensor) or w.quantizer is None:
             return rows(x), None
-        x = quantize(expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k)), w.quantizer)
+        x = quantize_op(expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k)), w.quantizer)
     return quantized_operand("linear", x, w)
+
+
+def _plan_norm(
+    x: Tensor | Quantized, w: PackedWeight | Tensor, norm: Norm | None, normalized: Tensor | None
+) -> tuple[Tensor | Quantized, Tensor | None, Norm]:
+    """The input, the rows that the native op is to normalise it into, and by what. With a quantiser, that is done."""
+    if norm is None:
+        if normalized is not None:
+            raise ValueError("linear: normalized is given, expected it only with norm=")
+        return x, None, Norm(None, 0.0)
+    if not isinstance(x, Tensor):
+        raise ValueError("linear: x is quantised, expected floats to normalise")
+    if normalized is not None:
+        expect_shape("linear", "normalized", normalized, x.shape)
+    if isinstance(w, Tensor) or w.quantizer is None:
+        return x, writable_rows(x.new_empty(x.shape) if normalized is None else normalized), norm
+    return (
+        rms_norm(x, *norm, quantize=w.quantizer if normalized is None else None, out=normalized),
+        None,
+        Norm(None, 0.0),
+    )
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -56,7 +80,10 @@ def linear(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> Tensor:
+    norm: Norm | None = None,
+    normalized: Tensor | None = None,
+    quantize: str | Quantizer | None = None,
+) -> Any:
     """activation(x w^T + bias) + residual, summed in float32 and rounded once.
 
     Args:
@@ -68,6 +95,10 @@ def linear(
         residual: Shaped as the result. It may be `out`.
         activation: "silu", "gelu" or "gelu_tanh" gives f(gate) * values, [..., N / 2]. A packed weight must be gated.
         out_dtype: float32, or by default the dtype of `x`.
+        norm: (weight, eps). `x` goes through that `rms_norm` first, for one or two tokens without a launch of its own.
+        normalized: Shaped as `x`. It gets the result of `norm`.
+        quantize: As in `wootz.quantize`, and the result is a `Quantized`. FP8 by one given scale takes no launch of its
+            own, and is rounded only once.
     """
     data = x if isinstance(x, Tensor) else x.data
     expect_rows("linear", data)
@@ -79,18 +110,31 @@ def linear(
         weight, scales, spec = dense(w), None, WeightSpec(PLAIN, w.shape[-2], w.shape[-1], int(activation is not None))
     else:
         weight, scales, spec = w.tensors[0], w.scales, w.spec
-    shape = (*data.shape[:-1], spec.n // 2 if activation else spec.n)
-    out = result("linear", out, data, shape, out_dtype or (x.dtype if out is None else None))
+    shape, dtype = (*data.shape[:-1], spec.n // 2 if activation else spec.n), x.dtype
+    out_scale = fused_scale("linear", quantize, out)
+    out = result(
+        "linear", out, data, shape, FP8 if out_scale is not None else out_dtype or (dtype if out is None else None)
+    )
     if residual is not None:
         expect_shape("linear", "residual", residual, shape)
+    if len(w.shape) == 3 and (norm or quantize):
+        raise ValueError("linear: norm or quantize is given, expected neither for a weight per head")
+    x, normed, (norm_weight, eps) = _plan_norm(x, w, norm, normalized)
 
     def run(written: Tensor, operand: Tensor, x_scales: Tensor | None, addend: Tensor | None) -> Tensor:
-        code = _ACTIVATIONS[activation]
-        call(native.linear, written, operand, weight, list(spec), dense(bias), addend, code, scales, x_scales)
+        call(
+            native.linear, written, operand, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation], scales,
+            x_scales, out_scale, normed, dense(norm_weight), eps,
+        )  # fmt: skip
         return written
 
     if len(w.shape) == 2:
-        return write_back(out, run(writable_rows(out), *_operand(x, w), None if residual is None else rows(residual)))
+        write_back(out, run(writable_rows(out), *_operand(x, w), None if residual is None else rows(residual)))
+        if normalized is not None and normed is not None:
+            write_back(normalized, normed)
+        if out_scale is not None:
+            return Quantized(out, out_scale, dtype=dtype)
+        return out if quantize is None else quantize_op(out, quantize)
     if not isinstance(x, Tensor) or x.shape[-2:-1] != w.shape[:1]:
         raise ValueError(f"linear: x has shape {list(data.shape)}, expected floats [..., {w.shape[0]}, {spec.k}]")
     in_place = out.stride(-1) == 1 if out.dim() == 3 else out.is_contiguous()

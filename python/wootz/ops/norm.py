@@ -1,10 +1,17 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
 from wootz.ops.quantize import Quantized, Quantizer, emit
+
+
+class Norm(NamedTuple):
+    """An `rms_norm`, for the ops that can apply one to their input."""
+
+    weight: Tensor | None
+    eps: float
 
 
 def rms_norm(

@@ -161,6 +161,16 @@ def quantize(
     return quantized
 
 
+def fused_scale(op: str, format: str | Quantizer | None, out: Tensor | None) -> Tensor | None:
+    """For an op whose kernels write FP8 by one given scale, and no other format: that scale, if it is what is asked."""
+    if format is None:
+        return None
+    if out is not None:
+        raise ValueError(f"{op}: out is given, expected none with quantize=")
+    q = as_quantizer(op, format, None)
+    return _scalar(op, "scale", q.scale) if q.format in ("fp8", "fp8-tensor") else None
+
+
 def widen_nvfp4(x: Quantized, width: int, dtype: torch.dtype) -> Tensor:
     """Codes times their groups' scales, as [tokens, width]. That is exact in any dtype."""
     codes = rows(x.data)

@@ -1,20 +1,44 @@
 #include "core/table.h"
 #include "ops/attention/kernels.h"
+#include "wootz/quantize.h"
 
 namespace wootz {
 namespace {
 
 constexpr int64_t kMaxDim = 256;
 
-bool prefills(const Attention& a) { return in_eights(a) && !a.split_len && !passes_of(a).front().balanced; }
+bool splits_freely(const Attention& a) { return in_eights(a) && !a.split_len; }
+
+bool prefills(const Attention& a) { return splits_freely(a) && !passes_of(a).front().balanced; }
+
+/// For a kernel that cannot write FP8. Its results wait at the end of the workspace.
+template <auto kKernel>
+void then_quantize(Context& context, const Attention& a) {
+  if (!a.out_scale) return kKernel(context, a);
+  Attention wide = a;
+  char* end = data_of<char>(a.workspace) + workspace_bytes(a, context.info());
+  wide.out = Tensor::dense(end - unquantized_bytes(a), a.q.dtype, a.q.device, {a.tokens(), a.heads(), a.value_dim()});
+  wide.out_scale = {};
+  kKernel(context, wide);
+  auto by_token = [&](Tensor heads) {
+    heads.dims = 2, heads.shape[1] *= a.value_dim(), heads.strides[1] = 1;
+    return heads;
+  };
+  quantize(context, {.out = by_token(a.out),
+                     .x = by_token(wide.out),
+                     .quantizer = {.format = Quantization::fp8_static, .scale = a.out_scale}});
+}
 
 const Table<Attention> kKernels(
     "attention",
-    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(sm90a_attention), prefills,
-      "rows of aligned eights of values, a request that may have over 8 queries, and no split_len"},
-     {"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_attention), in_eights, "rows of aligned eights of values"},
-     {"cuda_scalar_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention)},
-     {"cpu_attention", feature::cpu, cpu_attention}});
+    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_attention>), prefills,
+      "rows of aligned eights of values, a request that may have over 8 queries, and no split_len", kVaries},
+     {"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_attention), splits_freely,
+      "rows of aligned eights of values, and no split_len", kVaries},
+     {"cuda_invariant_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_invariant_attention), in_eights,
+      "rows of aligned eights of values"},
+     {"cuda_scalar_attention", feature::cuda, WOOTZ_IF_CUDA(then_quantize<cuda_scalar_attention>)},
+     {"cpu_attention", feature::cpu, then_quantize<cpu_attention>}});
 
 const Table<AttentionPlanArgs> kPlanners("attention_plan",
                                          {{"cuda_attention_plan", feature::cuda, WOOTZ_IF_CUDA(cuda_attention_plan)},

@@ -15,13 +15,12 @@ template <class T>
 struct MergeParams {
   const Part* parts;
   Partials partials;
-  View<T, 3> out;
+  Output<T> out;
   View<float> lse;
   Divisor group, owner_warps;
   Divisor row_fours, row_spans[2];  ///< Of 16 fours, and of 32.
   int owners, owned;                ///< Who has parts, and how many each.
-  int value_dim;
-  bool in_order;  ///< Whether a four is neighbours, or two pairs that lie 8 apart.
+  bool in_order;                    ///< Whether a four is neighbours, or two pairs that lie 8 apart.
 };
 
 /// kFours fours of columns of one row, over the parts so far.
@@ -32,7 +31,8 @@ class Blend {
  public:
   /// Adds every `stride`-th part from `first`. The fours lie 8 apart.
   template <class T>
-  WOOTZ_DEVICE Blend(const MergeParams<T>& p, const Part& part, int row, int four, int first, int stride) {
+  WOOTZ_DEVICE Blend(const MergeParams<T>& p, const Part& part, int row, int four, int first, int stride)
+      : out_scale_(p.out.load_scale()) {
     const Partials& slots = p.partials;
 #pragma unroll 1
     for (; first < part.count; first += kParts * stride) {
@@ -81,13 +81,10 @@ class Blend {
   template <class T>
   WOOTZ_DEVICE void store(const MergeParams<T>& p, Head at, int four, bool wanted = true) const {
     const float by = total_ == 0 ? 0 : __fdividef(1, total_);
-    const int column = p.in_order ? 4 * four : four / 4 * 16 + four % 4 * 2;
-    T* to = p.out.row(at.token, at.head);
 #pragma unroll
-    for (int i = 0; i < 2 * kFours; ++i) {
-      const int own = column + i / 2 * 32 + i % 2 * (p.in_order ? 2 : 8);
-      store_if(wanted & (own < p.value_dim), reinterpret_cast<uint32_t*>(to + own),
-               make_pair<T>(sums_[2 * i] * by, sums_[2 * i + 1] * by));
+    for (int i = 0; i < kFours; ++i) {
+      const float* sum = sums_ + 4 * i;
+      p.out.store_four(at, four + 8 * i, p.in_order, {sum[0], sum[1], sum[2], sum[3]}, by, out_scale_, wanted);
     }
     if (p.lse && wanted && four == 0) p.lse.row(at.head)[at.token] = (largest_ + __log2f(total_)) * kLn2;
   }
@@ -101,6 +98,7 @@ class Blend {
     return largest_ == -INFINITY ? 0 : largest_;
   }
 
+  const float out_scale_;
   float largest_ = -INFINITY, total_ = 0, sums_[4 * kFours] = {};
 };
 
@@ -164,7 +162,7 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
   with_16bit_type(a.q.dtype, [&]<class T>() {
     const MergeParams<T> params{.parts = s.parts,
                                 .partials = s.partials,
-                                .out = a.out,
+                                .out = Output<T>(a),
                                 .lse = a.lse,
                                 .group = s.group,
                                 .owner_warps = Divisor(owner_warps),
@@ -172,7 +170,6 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
                                 .row_spans = {Divisor(ceil_div(row_fours, 16)), Divisor(ceil_div(row_fours, 32))},
                                 .owners = owners,
                                 .owned = owned,
-                                .value_dim = static_cast<int>(a.value_dim()),
                                 .in_order = s.team.interleaves};
     launch<merge_kernel<T>>(context, {.blocks = ceil_div(owners * owner_warps, kWarps), .threads = kWarps * kWarp},
                             params);

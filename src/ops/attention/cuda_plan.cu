@@ -71,13 +71,12 @@ __global__ void queue_kernel(const __grid_constant__ Batch batch, const __grid_c
   const unsigned ticket = blockIdx.x * kThreads + threadIdx.x;
   pdl::release_and_wait();
   const unsigned tiles = min(s.sums[s.requests - 1] * s.kv_heads.value(), int64_t{s.most_tiles});
-  const unsigned splits = s.split_len ? s.most_splits : clamp<int>(s.team.blocks / max(tiles, 1), 1, s.most_splits);
+  const unsigned splits = clamp<int>(s.team.blocks / max(tiles, 1), 1, s.most_splits);
   Piece piece{};
   if (ticket / splits < tiles) {
     take_queued(piece, batch, s, ticket / splits);
-    const int origin = s.split_len ? 0 : piece.keys.begin & -s.team.keys, keys = max(piece.keys.end - origin, 1);
-    const int64_t each =
-        s.split_len ? s.split_len : max(ceil_div(keys, splits * s.team.keys), s.team.least) * s.team.keys;
+    const int origin = piece.keys.begin & -s.team.keys, keys = max(piece.keys.end - origin, 1);
+    const int64_t each = max(ceil_div(keys, splits * s.team.keys), s.team.least) * s.team.keys;
     piece.index = ticket % splits, piece.count = ceil_div(keys, static_cast<int>(each));
     piece.first_slot = ticket - piece.index;
     auto cut = [&](int i) {

@@ -6,6 +6,7 @@ namespace wootz {
 
 void sm90a_attention(Context& context, const Attention& a);
 void cuda_attention(Context& context, const Attention& a);
+void cuda_invariant_attention(Context& context, const Attention& a);
 void cuda_scalar_attention(Context& context, const Attention& a);
 void cpu_attention(Context& context, const Attention& a);
 

@@ -8,16 +8,17 @@
 #include <array>
 
 #include "device/pdl.cuh"
-#include "ops/attention/softmax.cuh"
+#include "ops/attention/fold.cuh"
 #include "ops/attention/tile.cuh"
 #include "ops/attention/walk.cuh"
 
 namespace wootz {
 
 /// Rows are padded with zeros to kDim and kValueDim.
-template <class T, class Cached, int kDim, int kValueDim, int kSlices>
+template <class T, class Cached, int kDim, int kValueDim, int kSlices, Order kSummed>
 class MmaBlock {
  public:
+  static constexpr Order kOrder = kSummed;
   /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
   static constexpr bool kLatent = kSlices > 1, kFp8 = sizeof(Cached) == 1;
   static constexpr int kKeys = kWarp, kMostWarps = kLatent ? 2 * kSlices : 4;
@@ -35,7 +36,8 @@ class MmaBlock {
   // A slice's, in sixteens of columns.
   static constexpr int kDepth = kDim / kSlices / 16, kWidth = kValueDim / kSlices / 16;
 
-  static constexpr bool kHoldsQueries = kDepth + kWidth < 32;  ///< Or else registers would spill.
+  /// Unless registers would spill.
+  static constexpr bool kHoldsQueries = kLatent || kDepth + kWidth < (kOrder == Order::free ? 32 : 16);
 
   using Scores = float[kKeys / 2];
   using Sums = float[kWidth * 8];
@@ -64,7 +66,9 @@ class MmaBlock {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage < steps);
     describe();
+    const float out_scale = kLatent ? 1 : p.out.load_scale();
     Softmax<T> softmax(p, piece, warp_row);
+    [[maybe_unused]] Fold<T, kWidth * 8> fold(p, piece);
     Sums sums = {};
     const bool works = kLatent || warp_row < uniform(piece.rows);  // Slices meet at a barrier of all warps.
     if (kHoldsQueries && steps > 0) {
@@ -88,8 +92,27 @@ class MmaBlock {
       __syncthreads();
       fetch(stage, steps > kStages);
       stage = (stage + 1) % kStages;
+      if (kOrder == Order::in_runs && works) fold.advance(softmax, sums, ahead - kStages * kKeys);
     }
-    store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0));
+    if constexpr (kOrder == Order::in_runs)
+      return fold.template store<kFp8>(warp_row, slice * kWidth * 16, slice == 0, out_scale);
+    store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0),
+                     kLatent ? nullptr : &out_scale);
+  }
+
+  /// Asks L2 for the piece's first lap. A guess will do, because all indices are bounded.
+  WOOTZ_DEVICE void prefetch() const {
+    PageTable::Entry entries[kStages];
+    for (int i = 0; i < kStages; ++i)
+      entries[i] = piece.look_up(p.pages, piece.first_key<kKeys>() + i * kKeys + lane_index());
+#pragma unroll
+    for (int i = 0; i < (kLatent ? 1 : 2) * kStages; ++i) {
+      const Rows& cache = i < kStages ? p.k : p.v;
+      const uint32_t index = p.index_of(cache, p.pages.slot(entries[i % kStages]), piece.kv_head);
+#pragma unroll 1
+      for (int byte = 64 * warp; byte < cache.bytes && index != Rows::kNone; byte += 2 * blockDim.x)
+        prefetch_line(cache.at(index, byte));
+    }
   }
 
  private:
@@ -237,13 +260,25 @@ class MmaBlock {
 template <class T, class Block>
 __global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
     mma_attention_kernel(const __grid_constant__ AttentionParams<T> p) {
-  Walk</*kClaims=*/false> walk(p);
   warm_parameters(p);
-  if (p.schedule.releases_early) pdl::release();
-  pdl::wait();
+  Walk</*kClaims=*/false, std::conditional_t<Block::kOrder == Order::free, Share, Deal>> walk(p);
   Piece piece;
+  bool found;
+  // Lengths and pages are seldom written by the previous kernel. So a decoding block guesses its piece before the wait,
+  // sets memory to work on that, and afterwards need only check.
+  if (!p.schedule.guesses) pdl::wait();
 #pragma unroll 1
-  for (bool found = walk.begin(piece); found || walk.next(piece); found = false) {
+  for (bool guessing = p.schedule.guesses;; guessing = false) {
+    found = walk.begin(piece);
+    if (!guessing) break;
+    if (found) Block(p, piece).prefetch();
+    pdl::wait();
+    if (found) p.pages.prefetch(piece.request, piece.keys.begin);
+    if (found && walk.holds()) break;
+  }
+  walk.claim_parts();
+#pragma unroll 1
+  for (; found || walk.next(piece); found = false) {
     Block(p, piece).run([&] { walk.describe(piece); }, walk.is_ending());
   }
 }
@@ -264,7 +299,8 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
                   .overhead = 1,
                   .split_cost = 2,
                   .least = pass.balanced ? 1 + Block::kLatent : 8,
-                  .interleaves = Block::kFp8};
+                  .interleaves = Block::kFp8,
+                  .order = Block::kOrder};
   const AttentionParams<T> params(a, schedule_of(a, pass, team));
   const Grid grid{.blocks = params.schedule.blocks,
                   .threads = Block::warps(rows) * kWarp,
@@ -272,11 +308,11 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
   launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
 }
 
-template <int kDim, int kValueDim, int kSlices = 1>
+template <Order kOrder, int kDim, int kValueDim, int kSlices = 1>
 void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
   with_16bit_type(a.q.dtype, [&]<class T>() {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
-      launch_mma_blocks<T, MmaBlock<T, Cached, kDim, kValueDim, kSlices>>(context, a, pass);
+      launch_mma_blocks<T, MmaBlock<T, Cached, kDim, kValueDim, kSlices, kOrder>>(context, a, pass);
     });
   });
 }

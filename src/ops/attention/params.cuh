@@ -5,6 +5,7 @@
 
 #include "core/launch.cuh"
 #include "device/widen.cuh"
+#include "ops/attention/output.cuh"
 #include "ops/attention/passes.h"
 #include "ops/attention/rows.h"
 
@@ -44,9 +45,8 @@ struct PassParams {
 template <class T>
 struct AttentionParams : PassParams {
   Sinks<T> sinks;
-  View<T, 3> out;
+  Output<T> out;
   View<float> lse;
-  int value_dim;
   bool fp8;
   float widened;         ///< What makes up for the widening of cached values.
   float scale, softcap;  ///< To base 2.
@@ -54,9 +54,8 @@ struct AttentionParams : PassParams {
   AttentionParams(const Attention& a, const Schedule& schedule)
       : PassParams(a, schedule),
         sinks(a),
-        out(a.out),
+        out(a),
         lse(a.lse),
-        value_dim(static_cast<int>(a.value_dim())),
         fp8(a.fp8()),
         widened(fp8 ? kWidenedScale<T> : 1),
         scale(static_cast<float>(a.scale * std::numbers::log2e * widened)),
@@ -68,12 +67,14 @@ void prepare_pass(const Context& context, const Attention& a, const Schedule& sc
 
 /// Finishes the tiles that were split.
 void merge_parts(const Context& context, const Attention& a, const Schedule& schedule);
+void blend_runs(const Context& context, const Attention& a, const Schedule& schedule);
 
 template <auto kKernel, class Params>
 void launch_pass(const Context& context, const Attention& a, const Grid& grid, const Params& params) {
   if (needs_sums(a, params.schedule)) prepare_pass(context, a, params.schedule);
   launch<kKernel>(context, grid, params);
-  if (params.schedule.partials.slots) merge_parts(context, a, params.schedule);
+  if (params.schedule.partials.slots)
+    (params.schedule.team.order == Order::free ? merge_parts : blend_runs)(context, a, params.schedule);
 }
 
 }  // namespace wootz

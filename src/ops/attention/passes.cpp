@@ -10,8 +10,6 @@ constexpr int kUnplanned = 32;  ///< The requests that a warp has a lane for.
 /// The most rows that a request can have for a KV head.
 int64_t most_rows(const Attention& a) { return (a.q_starts ? a.tokens() : 1) * a.group(); }
 
-int64_t fixed_splits(const Attention& a) { return std::max<int64_t>(ceil_div(a.pages().capacity(), a.split_len), 1); }
-
 /// The most tiles of a batch, for all KV heads.
 int64_t most_tiles(const Attention& a, int64_t rows) {
   const int64_t ragged = a.tokens() * a.group() / rows + std::min(a.requests() + 1, a.tokens());
@@ -27,6 +25,7 @@ int64_t lay_out(Schedule& s, const Attention& a, void* workspace, int64_t queued
   s.parts = carver.take<Part>(slots);
   s.partials.row_fours = static_cast<int>(round_up(a.value_dim(), 16) / 4);
   s.partials.log_sums = carver.take<float>(rows);
+  s.partials.totals = carver.take<float>(rows);
   s.partials.values = carver.take<float>(rows * 4 * s.partials.row_fours);
   return carver.bytes();
 }
@@ -49,20 +48,28 @@ int64_t balance(Schedule& s, const Attention& a) {
   return gangs > 1 ? 2 * s.blocks : 0;  // A share may end one request and begin another.
 }
 
+int64_t deal_runs(Schedule& s, const Attention& a) {
+  s.gang_tiles = ceil_div(s.pass.rows, s.team.rows);
+  s.reads_once = s.gang_tiles == 1;
+  s.gang_blocks = Divisor(s.gang_tiles * a.kv_heads());
+  const int64_t tiles = int64_t{s.requests} * s.gang_blocks.value();
+  s.tiles = Divisor(position_count(tiles));
+  // Of the blocks that the card holds. The workspace has room for twice its rows, and the narrowest tiles have half.
+  const int rounds = s.team.rows < kLeastRows ? 4 : 2;
+  s.most_splits = static_cast<int>(
+      clamp<int64_t>(rounds * s.team.blocks / tiles, 1, s.runs.of(std::max(a.pages().capacity() - 1, 0)) + 1));
+  s.blocks = tiles * s.most_splits;
+  return s.most_splits > 1 ? s.blocks : 0;
+}
+
 int64_t queue(Schedule& s, const Attention& a) {
   constexpr int64_t kL2Bytes = int64_t{16} << 20;
   s.l2_keys = static_cast<int>(kL2Bytes / ((a.dim() + a.value_dim()) * size_of(a.k_cache.dtype)));
 
   const int64_t tiles = most_tiles(a, s.team.rows);
   s.most_tiles = position_count(tiles);
-  if (a.split_len) {
-    s.split_len = static_cast<int>(a.split_len);
-    s.most_splits = static_cast<int>(fixed_splits(a));
-    s.blocks = tiles * s.most_splits;
-    return s.most_splits > 1 ? s.blocks : 0;
-  }
   const int64_t fewest_tiles = a.kv_heads() * ceil_div(s.pass.rows, s.team.rows);
-  const int64_t worthwhile = a.pages().capacity() / (s.team.keys * s.team.least);
+  const int64_t worthwhile = s.team.order == Order::free ? a.pages().capacity() / (s.team.keys * s.team.least) : 1;
   s.most_splits = static_cast<int>(std::max<int64_t>(std::min(s.team.blocks / fewest_tiles, worthwhile), 1));
   const int64_t slots = s.most_splits > 1 ? std::min<int64_t>(tiles * s.most_splits, s.team.blocks) : 0;
   s.blocks = std::max(tiles, slots);
@@ -74,8 +81,8 @@ int64_t queue(Schedule& s, const Attention& a) {
 std::vector<Pass> passes_of(const Attention& a) {
   auto rows = [&](int64_t queries) { return static_cast<int>(std::max<int64_t>(queries * a.group(), 1)); };
   const int64_t longest = !a.q_starts ? 1 : std::min(a.max_q_len ? a.max_q_len : a.tokens(), a.tokens());
-  const bool decodes = longest <= kMostDecoded && !a.split_len;
-  if (decodes || a.split_len || a.tokens() == a.requests() * longest) {
+  const bool decodes = longest <= kMostDecoded;
+  if (decodes || a.tokens() == a.requests() * longest) {
     return {{decodes, {1, kAllQueries}, rows(longest)}};
   }
   // A gang's spare tiles would idle, so a batch that may be mixed is given few, unless its mean suggests drafts.
@@ -91,38 +98,30 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
              .team = team,
              .requests = static_cast<int>(a.requests() + (a.q_starts ? 1 : 0)),
              .group = Divisor(a.group()),
-             .kv_heads = Divisor(a.kv_heads())};
-  const int64_t slots = pass.balanced ? balance(s, a) : queue(s, a);
+             .kv_heads = Divisor(a.kv_heads()),
+             .runs = Runs(a.split_len)};
+  const int64_t slots = !pass.balanced ? queue(s, a) : (team.order == Order::free ? balance(s, a) : deal_runs(s, a));
   if (s.blocks > kMaxPositions || slots * team.rows * round_up(a.value_dim(), 16) >> 34) {
-    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks,
-         " pieces, which is too many: raise split_len");
+    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, which is too many");
   }
   s.partials.slots = static_cast<int>(slots);
   s.partials.slot_rows = static_cast<int>(std::min<int64_t>(team.rows, most_rows(a)));
-  constexpr int64_t kLightMerge = 1 << 18;  // Values.
-  s.releases_early = 2 * s.blocks <= team.blocks && s.blocks * s.partials.slot_rows * a.value_dim() <= kLightMerge;
   s.workspace_bytes =
       lay_out(s, a, a.workspace.data, pass.balanced ? 0 : s.blocks, slots, slots * s.partials.slot_rows);
-  if (pass.balanced && s.first_stride == 1) {
+  if (pass.balanced && (s.first_stride == 1 || team.order == Order::in_runs)) {
     s.sums = nullptr;
   } else if (pass.balanced && a.plan) {
     s.sums = data_of<const int64_t>(a.plan);
   }
+  s.guesses = pass.balanced && !needs_sums(a, s);
   return s;
 }
 
 int64_t workspace_bytes(const Attention& a, const DeviceInfo& device) {
-  if (!device.sms || !a.tokens()) return 0;
-  int64_t slots = 2 * device.sms * kSmBlocks, rows = std::min(2 * device.sms * sm_rows(a), slots * most_rows(a));
-  if (a.split_len) {
-    slots = rows = 0;
-    for (int64_t tile_rows = kLeastRows; tile_rows <= 64 && fixed_splits(a) > 1; tile_rows *= 2) {
-      const int64_t pieces = most_tiles(a, tile_rows) * fixed_splits(a);
-      slots = std::max(slots, pieces), rows = std::max(rows, pieces * std::min(tile_rows, most_rows(a)));
-    }
-  }
+  if (!device.sms || !a.tokens()) return unquantized_bytes(a);
+  const int64_t slots = 4 * device.sms * kSmBlocks, rows = std::min(2 * device.sms * sm_rows(a), slots * most_rows(a));
   Schedule unused{};
-  return lay_out(unused, a, nullptr, std::max(slots, most_tiles(a, kLeastRows)), slots, rows);
+  return lay_out(unused, a, nullptr, std::max(slots, most_tiles(a, kLeastRows)), slots, rows) + unquantized_bytes(a);
 }
 
 }  // namespace wootz

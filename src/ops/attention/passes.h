@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/attention/piece.h"
+#include "ops/attention/runs.h"
 
 namespace wootz {
 
@@ -42,15 +43,18 @@ struct Team {
   int least;       ///< The fewest steps that are worth a piece.
   int cluster = 1;
   bool interleaves;  ///< As for `store_rows`.
+  Order order = Order::free;
 };
 
 /// The slots. A row of one is normalised, and padded to a multiple of 16 columns.
 struct Partials {
   float* log_sums;  ///< In base 2.
+  float* totals;    ///< Of the weights, in runs. Rows are then not normalised.
   float* values;
   int slots, slot_rows, row_fours;  ///< There are under 2^32 fours in all.
 
   WOOTZ_INLINE float* log_sum(uint32_t slot, uint32_t row) const { return log_sums + (row * slots + slot); }
+  WOOTZ_INLINE float* total(uint32_t slot, uint32_t row) const { return totals + (row * slots + slot); }
 
   WOOTZ_INLINE float* four(uint32_t slot, uint32_t row, uint32_t i) const {
     return values + uint64_t{(slot * slot_rows + row) * row_fours + i} * 4;
@@ -67,9 +71,8 @@ struct Schedule {
   Divisor group, kv_heads;
   int64_t blocks;  ///< Enough for each to take one share, or one piece from the queue.
 
-  /// Whether later kernels start with this one, and load their weights meanwhile. An early merge crowds on a few SMs
-  /// and leaves holes in their shared memory, so there must be room, and little to merge.
-  bool releases_early;
+  /// Whether blocks look for their keys before the dependency wait, in lengths that may not have been written yet.
+  bool guesses;
 
   /// A plan if balanced, or else running sums of the requests' tiles. If null, a warp can add them up itself.
   const int64_t* sums;
@@ -86,11 +89,17 @@ struct Schedule {
   // If not.
   Piece* queue;
   int* claimed;
-  int most_tiles, most_splits, split_len;
+  int most_tiles, most_splits;
   int l2_keys;  ///< Those of one head that stay in L2.
 
+  // In runs, a decoding tile has up to `most_splits` blocks. The first takes all runs but the last few, which have one
+  // each.
+  Runs runs;
+  Divisor tiles;
+
   Partials partials;
-  /// One for each slot: if balanced, two for each block. Those with a count under 2 are unused.
+  /// One for each slot: if balanced, two for each block; in runs, one for each tile. Those with a count under 2 are
+  /// unused.
   Part* parts;
 
   int64_t workspace_bytes;
@@ -98,7 +107,12 @@ struct Schedule {
 
 Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team);
 
-/// Enough for any pass of any kernel.
+/// For results on their way to FP8.
+inline int64_t unquantized_bytes(const Attention& a) {
+  return a.out_scale ? a.tokens() * a.heads() * a.value_dim() * size_of(a.q.dtype) : 0;
+}
+
+/// Enough for any pass of any kernel, and then those.
 int64_t workspace_bytes(const Attention& a, const DeviceInfo& device);
 
 /// Whether kernels must be given running sums by one that goes before them.

@@ -31,7 +31,10 @@ void check_inputs(const Check& check, const Attention& a) {
 }
 
 bool check_outputs(const Check& check, const Attention& a, const DeviceInfo& device) {
-  check.tensor("out", a.out, a.q.dtype, {a.tokens(), a.heads(), a.value_dim()});
+  check.tensor("out", a.out, a.out_scale ? DType::float8_e4m3 : a.q.dtype, {a.tokens(), a.heads(), a.value_dim()});
+  check.optional("out_scale", a.out_scale, DType::float32, {1, 1});
+  check.that(!a.out_scale || a.heads() < 2 || a.out.strides[1] == a.value_dim(), "out has heads ", a.out.strides[1],
+             " apart, expected ", a.value_dim(), " in FP8");
   check.optional("lse", a.lse, DType::float32, {a.heads(), a.tokens()});
   check.workspace(a.workspace, workspace_bytes(a, device));
   return a.tokens() && a.heads();
@@ -41,7 +44,8 @@ bool in_eights(const Attention& a) {
   for (const Tensor* tensor : {&a.q, &a.q_rope, &a.k_cache, &a.v_cache}) {
     if (!Rows(*tensor).indexed) return false;
   }
-  return (a.q.shape[2] | a.dim() | a.value_dim()) % 8 == 0 && rows_aligned(16, a.q, a.q_rope, a.out) &&
+  return (a.q.shape[2] | a.dim() | a.value_dim()) % 8 == 0 && rows_aligned(16, a.q, a.q_rope) &&
+         rows_aligned(8 * size_of(a.out.dtype), a.out) &&
          rows_aligned(8 * size_of(a.k_cache.dtype), a.k_cache, a.v_cache);
 }
 

@@ -50,6 +50,17 @@ class Batch : public Requests {
     return bounded(load_if(request < count(), kv_lens_ + request, 0), capacity_);
   }
 
+  struct Request {
+    Range queries;
+    int length;
+
+    WOOTZ_INLINE bool operator==(const Request& other) const {
+      return (queries.begin == other.queries.begin) & (queries.end == other.queries.end) & (length == other.length);
+    }
+  };
+
+  WOOTZ_INLINE Request request(int index) const { return {tokens(index), keys(index)}; }
+
   /// The keys that the query at `position` of a request with so many `keys` sees.
   WOOTZ_INLINE Range visible(int position, int keys) const {
     return {bounded(position - window_ + 1, keys), causal_ ? bounded(position + 1, keys) : keys};

@@ -25,16 +25,16 @@ struct alignas(8) RowFactors {
 };
 
 /// Writes from `first_column` on, to the output or to the piece's slot. If kInterleaved, of each 16 columns the even
-/// ones come first, so a lane has four neighbours.
+/// ones come first, so a lane has four neighbours. Only with an `out_scale` may the output be FP8.
 template <bool kInterleaved = false, class T, int kCount>
 WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int warp_row, int first_column,
-                             const float (&sums)[kCount], RowFactors factors) {
+                             const float (&sums)[kCount], RowFactors factors, const float* out_scale = nullptr) {
   const int lane = lane_index(), rows = uniform(part.rows);
   const bool split = uniform(part.count) > 1;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (warp_row + 8 * half >= rows) return;
-    const int row = lane_row(warp_row, half), columns = row < rows ? p.value_dim - first_column : 0;
+    const int row = lane_row(warp_row, half), columns = row < rows ? p.out.width - first_column : 0;
     auto four_at = [&](int column) {
       auto own = [&](int i) { return sums[column / 2 + 2 * half + i] * factors.of[half]; };
       return kInterleaved ? float4{own(0), own(4), own(1), own(5)} : float4{own(0), own(1), own(4), own(5)};
@@ -48,9 +48,10 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
       continue;
     }
 
+    const float inverse = out_scale ? 1 / *out_scale : 1;
     const Head at(part, p.schedule.group, row);
     const int own_column = kInterleaved ? lane % 4 * 4 : lane % 2 * 8 + (lane & 2) * 2;
-    T* to = p.out.row(at.token, at.head) + first_column + own_column;
+    T* to = p.out.rows.row(at.token, at.head) + first_column + own_column;
 #pragma unroll
     for (int column = 0; column < 2 * kCount; column += 16) {
       const float4 four = four_at(column);
@@ -60,7 +61,12 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
         const uint32_t other = __shfl_xor_sync(~0U, lane % 2 ? pairs.x : pairs.y, 1);
         pairs = lane % 2 ? uint2{other, pairs.y} : uint2{pairs.x, other};
       }
-      store_if(column < columns - own_column, reinterpret_cast<uint2*>(to + column), pairs);
+      const bool wanted = column < columns - own_column, narrow = out_scale && p.out.scale;
+      store_if(wanted & !narrow, reinterpret_cast<uint2*>(to + column), pairs);
+      if (narrow) {
+        store_if(wanted, reinterpret_cast<uint32_t*>(p.out.code_of(to + column)),
+                 p.out.codes(pairs.x, inverse) | p.out.codes(pairs.y, inverse) << 16);
+      }
     }
   }
 }

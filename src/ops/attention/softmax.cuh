@@ -79,6 +79,19 @@ class Softmax {
     return factors;
   }
 
+  /// Ends a run, and begins the next. Returns what makes its values of the sums.
+  WOOTZ_DEVICE RowFactors end_run(float (&log_sums)[2]) {
+    RowFactors factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = warp_reduce<4>(totals_[half], Sum{});
+      log_sums[half] = __fadd_rn(reference_[half], __log2f(total));
+      factors.of[half] = total == 0 ? 0 : __fdividef(piece_.v_scale * p.widened, total);
+      reference_[half] = -INFINITY, totals_[half] = 0;
+    }
+    return factors;
+  }
+
  private:
   /// A positive scale keeps the order of scores, so it can wait for the exponent's multiply-add.
   WOOTZ_DEVICE bool scales_late() const { return kMayCap && p.softcap == 0 && scale_ > 0; }

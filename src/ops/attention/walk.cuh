@@ -38,8 +38,59 @@ class Queue {
   bool begun_ = false;
 };
 
+/// A block's runs of a decoding tile. A request's further tiles fall whole to the blocks that have the first runs.
+class Deal {
+ public:
+  WOOTZ_DEVICE Deal(const Schedule& schedule, const Batch& batch)
+      : s(schedule), batch_(batch), index_(blockIdx.x / s.tiles), tile_(blockIdx.x % s.tiles) {}
+
+  WOOTZ_DEVICE bool begin(Piece& piece) {
+    request_ = batch_.request(tile_ / s.gang_blocks), round_ = 0, ending_ = false;
+    return next(piece);
+  }
+
+  WOOTZ_DEVICE bool holds() const { return __all_sync(~0U, batch_.request(tile_ / s.gang_blocks) == request_); }
+
+  WOOTZ_DEVICE void claim_parts() const {
+    store_if(threadIdx.x == 0 && index_ == 0 && s.partials.slots, &s.parts[tile_].count, 0);
+  }
+
+  WOOTZ_DEVICE bool next(Piece& piece) {
+    if (ending_) return false;
+    const int member = tile_ % s.gang_blocks;
+    piece.request = tile_ / s.gang_blocks, piece.kv_head = member % s.kv_heads;
+    const Range queries = request_.queries;
+    piece.length = request_.length;
+    piece.take_rows(s.group, queries, member / s.kv_heads + round_ * s.gang_tiles, s.team.rows);
+    const Range top = piece.visible(batch_, s.group, 0), bottom = piece.visible(batch_, s.group, piece.rows);
+    const int last = s.runs.of(max(bottom.end - 1, top.begin));
+    piece.index = index_, piece.first_slot = tile_ * s.most_splits;
+    piece.count = round_++ ? 1 : min(last + 1 - s.runs.of(top.begin), s.most_splits);
+    const int run = min(last + 1 - piece.count + index_, last);
+    piece.keys = {index_ ? s.runs.first_key(run) : top.begin, min(s.runs.first_key(run + 1), bottom.end)};
+    piece.unmasked = {bottom.begin, top.end};
+
+    const bool found = s.pass.queries.contains(queries.size()) && piece.rows > 0 && index_ < piece.count;
+    ending_ = uniform(!found || index_ > 0 || queries.size() * s.group.value() <= round_ * s.gang_tiles * s.team.rows);
+    return uniform(found);
+  }
+
+  WOOTZ_DEVICE bool is_ending() const { return ending_; }
+
+  WOOTZ_DEVICE void describe(const Piece& piece) const {
+    if (threadIdx.x == 0 && index_ == 0 && piece.count > 1) s.parts[tile_] = piece;
+  }
+
+ private:
+  const Schedule& s;
+  const Batch& batch_;
+  int index_, tile_, round_ = 0;
+  bool ending_ = false;
+  Batch::Request request_;
+};
+
 /// A share or a queue, as the pass has it. It is for whole warps, one of which has thread 0.
-template <bool kClaims>
+template <bool kClaims, class Portion = Share>
 class Walk {
  public:
   WOOTZ_DEVICE explicit Walk(const PassParams& p)
@@ -47,6 +98,14 @@ class Walk {
 
   /// Comes first, and may already find a piece.
   WOOTZ_DEVICE bool begin(Piece& piece) { return balanced_ && share_.begin(piece); }
+
+  /// Whether the piece that `begin` found is still the one. If not, begin again.
+  WOOTZ_DEVICE bool holds() const { return share_.holds(); }
+
+  /// Comes before `describe`, and even if there is no piece.
+  WOOTZ_DEVICE void claim_parts() const {
+    if (balanced_) share_.claim_parts();
+  }
 
   WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
 
@@ -59,7 +118,7 @@ class Walk {
 
  private:
   const bool balanced_;
-  Share share_;
+  Portion share_;
   Queue<kClaims> queue_;
 };
 

@@ -118,7 +118,8 @@ class Product {
         auto scale = [&](int side) { return row_scales.side[side] * epilogue_.load_token_scale(first_token + t); };
         const float* sum = sums[t] + 2 * (pair - first_pair);
         epilogue_.store(epilogue_.out.row(first_token + t), columns, sum[0] * scale(0), sum[1] * scale(1),
-                        epilogue_.load_bias(pair), epilogue_.load_residual(first_token + t, columns));
+                        epilogue_.load_bias(pair), epilogue_.load_residual(first_token + t, columns),
+                        epilogue_.load_out_scale());
       }
     }
   }

@@ -27,7 +27,7 @@ struct Epilogue {
   View<char> out;  ///< Its stride counts bytes, as does the residual's.
   View<const char> residual;
   const char* bias;
-  const float* row_scales;
+  const float *row_scales, *out_scale;
   TokenScales token_scales;
   DType out_dtype, addend_dtype;
   Gate gate;
@@ -38,6 +38,7 @@ struct Epilogue {
         residual(bytes_of(args.residual)),
         bias(data_of<const char>(args.bias)),
         row_scales(row_scales_of(args)),
+        out_scale(data_of<const float>(args.out_scale)),
         token_scales(args.x_scales.shape[1] == 1 ? args.x_scales : Tensor{}),
         out_dtype(args.out.dtype),
         addend_dtype(args.bias ? args.bias.dtype : args.residual.dtype),
@@ -67,6 +68,8 @@ struct Epilogue {
 
   WOOTZ_INLINE float load_token_scale(int64_t token) const { return token_scales ? *token_scales.at(token, 0) : 1; }
 
+  WOOTZ_INLINE float load_out_scale() const { return out_scale ? *out_scale : 1; }
+
   WOOTZ_INLINE Raw load_bias(int64_t pair) const { return bias ? load(bias, rows_of(pair)) : Raw{}; }
 
   WOOTZ_INLINE Raw load_residual(int64_t token, Columns columns) const {
@@ -79,14 +82,19 @@ struct Epilogue {
     return bit_cast<float>(wide_addends() ? bits : bits << 16);
   }
 
-  /// `first` and `second` have been scaled.
-  WOOTZ_INLINE void store(char* row, Columns columns, float first, float second, Raw biases, Raw residuals) const {
+  /// `first` and `second` have been scaled. `scale` is the output's.
+  WOOTZ_INLINE void store(char* row, Columns columns, float first, float second, Raw biases, Raw residuals,
+                          float scale) const {
     float values[2] = {first + widen(biases.side[0]), second + widen(biases.side[1])};
     if (activates()) values[0] = gate(values[0], values[1]);
     for (int side = 0; side < 2; ++side) {
       const float value = values[side] + widen(residuals.side[side]);
       const uint16_t narrow = out_dtype == DType::float16 ? Float16(value).bits : BFloat16(value).bits;
       const int column = columns.side[side];
+      if (out_scale) [[unlikely]] {
+        if (column >= 0) row[column] = static_cast<char>(E4M3(value * (1 / scale)).bits);
+        continue;
+      }
       if (column >= 0 && out_dtype == DType::float32) reinterpret_cast<float*>(row)[column] = value;
       if (column >= 0 && out_dtype != DType::float32) reinterpret_cast<uint16_t*>(row)[column] = narrow;
     }

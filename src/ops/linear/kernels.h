@@ -6,6 +6,7 @@
 namespace wootz {
 
 void sm90a_linear(Context& context, const LinearArgs& args);
+void sm90a_invariant_linear(Context& context, const LinearArgs& args);
 void cublas_linear(Context& context, const LinearArgs& args);
 
 void sm90_linear(Context& context, const LinearArgs& args);

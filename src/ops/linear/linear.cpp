@@ -1,9 +1,12 @@
+#include <utility>
+
 #include "core/view.h"
 #include "ops/activation/functions.h"
 #include "ops/linear/checks.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/shapes.h"
+#include "wootz/norm.h"
 
 namespace wootz {
 namespace {
@@ -25,11 +28,8 @@ bool suits_copy_engine(const LinearArgs& args) {
          (spec.format == WeightFormat::nvfp4 || spec.n % 2 == 0);
 }
 
-bool suits_wgmma(const LinearArgs& args) {
+bool allows_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  // Up to here the streaming kernel is faster. It would widen FP8, and it divides few rows more evenly among the SMs.
-  const int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
-  if (!is_fp8(spec) && args.x.shape[0] <= few) return false;
   if (spec.format == WeightFormat::fp8_block) {
     if (!has_one_scale(spec, kSlabRows)) return false;
     // The copy engine must be able to bring a chunk's scales of x.
@@ -40,6 +40,16 @@ bool suits_wgmma(const LinearArgs& args) {
   }
   return operands_mappable(args) && x_lines_of(spec) == 1 && std::max(spec.n, spec.k) < kMaxExtent / 2;
 }
+
+bool suits_wgmma(const LinearArgs& args) {
+  const WeightSpec& spec = args.spec;
+  // Up to here the streaming kernel is faster. It would widen FP8, and it divides few rows more evenly among the SMs.
+  const int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
+  return (is_fp8(spec) || args.x.shape[0] > few) && allows_wgmma(args);
+}
+
+/// A lone row of any length may be aligned, and must not take another kernel than it would among others.
+bool always_allows_wgmma(const LinearArgs& args) { return allows_wgmma(args) && row_bytes(args.x) % 16 == 0; }
 
 /// It would round a sum before adding the residual.
 template <int64_t kOverTokens, int64_t kOverRows>
@@ -54,13 +64,15 @@ bool suits_cublas(const LinearArgs& args) {
 const Table<LinearArgs> kLinearKernels(
     "linear",
     {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<512, 1024>,
-      "as cublas_linear, with over 512 tokens and 1,024 rows"},
+      "as cublas_linear, with over 512 tokens and 1,024 rows", kVaries},
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4"},
+      "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4", kVaries},
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
-      "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation"},
+      "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
-      "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N"},
+      "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N", kVaries},
+     {"sm90a_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
+      WOOTZ_IF_SM90A(sm90a_invariant_linear), always_allows_wgmma, "aligned rows, and FP8 only by FP8"},
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
      {"cpu_linear", feature::cpu, cpu_linear}});
 
@@ -92,10 +104,30 @@ int64_t check_activation(const Check& check, const LinearArgs& args) {
   return args.spec.n / 2;
 }
 
+void check_norm(const Check& check, const LinearArgs& args) {
+  if (!args.normalized) return check.that(!args.norm_weight, "norm_weight is given, expected it only with normalized");
+  check.that(!args.x_scales, "x is quantised, expected floats to normalise");
+  check.tensor("normalized", args.normalized, args.x.dtype, {args.x.shape[0], args.spec.k});
+  check.optional("norm_weight", args.norm_weight, args.x.dtype, {args.spec.k});
+  check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
+  for (const auto& [name, other] : {std::pair("x", &args.x), {"out", &args.out}, {"residual", &args.residual}}) {
+    check.apart("normalized", args.normalized, name, *other);
+  }
+}
+
+/// Whether the kernel that will run can normalise x itself.
+bool fuses_norm(const Context& context, const LinearArgs& args) {
+  if (args.out.elements() == 0 || !rows_aligned(16, args.normalized, args.norm_weight)) return false;
+  const auto& kernel = kLinearKernels.choose(args, context.info(), context.settings().kernel);
+  return std::string_view(kernel.name) == "sm90_linear" && can_normalize(args.spec, args.x.shape[0]);
+}
+
 void linear_per_head(Context& context, const Check& check, const LinearArgs& args, int64_t width) {
   const WeightSpec& spec = args.spec;
   check.that(spec.activations == Precision::unquantized && !args.x_scales,
              "the activations are quantised, expected 16 bits for a weight per head");
+  check.that(!args.out_scale && !args.normalized,
+             "out_scale or normalized is given, expected neither for a weight per head");
   check.tensor("x", args.x, check.matrix_dtypes(), {kAny, kAny, spec.k});
   const int64_t tokens = args.x.shape[0], heads = args.x.shape[1];
   check.that(tokens * heads <= kMaxExtent, "x has ", tokens * heads, " rows, expected at most 2^30");
@@ -140,7 +172,7 @@ void dequantize(Context& context, const DequantizeArgs& given) {
 }
 
 void linear(Context& context, const LinearArgs& given) {
-  const auto args = upgrade(given);
+  auto args = upgrade(given);
   const Check check("linear", context.device());
   const WeightSpec& spec = args.spec;
   check_spec(check, spec);
@@ -150,9 +182,15 @@ void linear(Context& context, const LinearArgs& given) {
   check_x(check, args.x, args.x_scales, spec);
   const DType dtype = dtype_of_layer(check, args);
   check_weight(check, args.weight, args.weight_scales, spec, dtype);
-  check.tensor("out", args.out, DTypes(dtype) | DType::float32, {tokens, width});
+  check.tensor("out", args.out, args.out_scale ? DType::float8_e4m3 : DTypes(dtype) | DType::float32, {tokens, width});
+  check.optional("out_scale", args.out_scale, DType::float32, {1, 1});
   check.optional("bias", args.bias, dtype, {spec.n});
   check.optional("residual", args.residual, dtype, {tokens, width});
+  check_norm(check, args);
+  if (args.normalized && !fuses_norm(context, args)) {
+    rms_norm(context, {.out = args.normalized, .x = args.x, .weight = args.norm_weight, .eps = args.eps});
+    args.x = std::exchange(args.normalized, {});
+  }
   if (tokens && width) kLinearKernels.run(context, args);
 }
 

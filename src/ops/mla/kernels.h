@@ -12,6 +12,7 @@ inline bool has_many_rows(const Attention& a, const Pass& pass) { return pass.ro
 
 void sm90a_mla(Context& context, const Attention& a);
 void cuda_mla(Context& context, const Attention& a);
+void cuda_invariant_mla(Context& context, const Attention& a);
 
 /// A pass of `cuda_mla`.
 void cuda_mla_pass(Context& context, const Attention& a, const Pass& pass);

@@ -11,15 +11,20 @@ bool full_width(const Attention& a) {
   return in_eights(a) && a.value_dim() == kLatentDim && a.dim() == kLatentDim + kRopeDim;
 }
 
+bool splits_freely(const Attention& a) { return full_width(a) && !a.split_len; }
+
 bool many_rows(const Attention& a) {
-  return full_width(a) && !a.split_len && a.softcap == 0 && has_many_rows(a, passes_of(a).front());
+  return splits_freely(a) && a.softcap == 0 && has_many_rows(a, passes_of(a).front());
 }
 
 const Table<Attention> kKernels(
     "mla_attention",
     {{"sm90a_mla", feature::wgmma, WOOTZ_IF_SM90A(sm90a_mla), many_rows,
-      "aligned rows of 512 + 64 values, over 16 heads times queries (32 in FP8), and no split_len or softcap"},
-     {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_mla), full_width, "aligned rows of 512 + 64 values"},
+      "aligned rows of 512 + 64 values, over 16 heads times queries (32 in FP8), and no split_len or softcap", kVaries},
+     {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_mla), splits_freely,
+      "aligned rows of 512 + 64 values, and no split_len", kVaries},
+     {"cuda_invariant_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_invariant_mla), full_width,
+      "aligned rows of 512 + 64 values"},
      {"cuda_scalar_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention)},
      {"cpu_mla", feature::cpu, cpu_attention}});
 

@@ -24,7 +24,7 @@ bool suits_wgmma(const MoeArgs& args) {
 const Table<MoeArgs> kKernels(
     "moe",
     {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_direct,
-      "up to 16 tokens, or more while each expert gets few"},
+      "up to 16 tokens, or more while each expert gets few", kVaries},
      {"sm90a_grouped_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
       suits_wgmma, "aligned weights, FP8 only by FP8, and with block scales a width that is a multiple of 64"},
      {"cuda_grouped_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_grouped_moe)},

@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
 #pragma unroll 1
     for (int64_t column = kTurns * step; column < width; column += step) visit(column);
   };
+  warm_parameters(p);
   pdl::release_and_wait();
   if (kQuantizes && blockIdx.x >= p.recipe.tokens) return write_padding(p.recipe, blockIdx.x);
 

@@ -5,6 +5,7 @@
 
 namespace wootz {
 
+void cuda_vector_rope(Context& context, const RopeArgs& args);
 void cuda_rope(Context& context, const RopeArgs& args);
 void cpu_rope(Context& context, const RopeArgs& args);
 
@@ -54,12 +55,18 @@ struct RopeParams {
 
   WOOTZ_INLINE int heads() const { return q.heads + k.heads + v.heads; }
 
+  /// `head` then counts within that kind.
+  WOOTZ_INLINE const Kind& kind_of(int& head) const {
+    const bool is_q = head < q.heads, is_v = head >= q.heads + k.heads;
+    head -= is_q ? 0 : q.heads + (is_v ? k.heads : 0);
+    return is_q ? q : is_v ? v : k;
+  }
+
   /// Does the share of one head that falls to `lane` of `lanes`. `total` sums a number over those lanes.
   template <class Total>
   WOOTZ_INLINE void process(int64_t token, int head, int lane, int lanes, Total total) const {
-    const bool is_q = head < q.heads, is_v = head >= q.heads + k.heads;
-    const Kind& kind = is_q ? q : is_v ? v : k;
-    head -= is_q ? 0 : q.heads + (is_v ? k.heads : 0);
+    const bool is_v = head >= q.heads + k.heads;
+    const Kind& kind = kind_of(head);
     T* x = kind.x.row(token, head);
     const int pairs = is_v ? 0 : half;
     const int64_t slot = kind.cache ? slots[token] : -1;

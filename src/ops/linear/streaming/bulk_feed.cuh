@@ -88,7 +88,7 @@ class BulkFeed {
       }
     };
     auto prefetch = [&](int chunk) {
-      x_.prefetch();
+      if (!tiling.resident_pitch) x_.prefetch();
       const ChunkRange next{chunk, min(chunk + tiling.l2_stages * tiling.depth, span.chunks.end), tiling.depth};
 #pragma unroll 1
       for (int strip = 0; at_rest_ && strip < span.strips && next.first < next.end; ++strip) {
@@ -96,6 +96,7 @@ class BulkFeed {
       }
     };
     auto copy_x = [&](int slot, int chunk) {
+      if (tiling.resident_pitch) return;
       x_.copy(ring.stage(slot) + tiling.x_offset, {0, span.first_token, kXLines * chunk, 0}, ring.filled(slot),
               Eviction::normal);
     };

@@ -12,6 +12,7 @@
 #include "device/cluster.cuh"
 #include "ops/linear/epilogue.h"
 #include "ops/linear/streaming/formats.cuh"
+#include "ops/linear/streaming/norm.cuh"
 #include "ops/linear/streaming/scale_feed.cuh"
 
 namespace wootz {
@@ -22,6 +23,7 @@ struct StreamingParams {
   Tiling tiling;
   Epilogue epilogue;
   BlockScales scales;
+  NormParams norm;
   int tokens, token_blocks, chunks;
   int cluster_shift;                 ///< Sizes are powers of two, and a division would delay the first loads.
   int fewest_strips, fuller_groups;  ///< The first so many groups have one more.
@@ -31,6 +33,7 @@ struct StreamingParams {
         tiling(tiling),
         epilogue(args),
         scales(args),
+        norm(args, tiling),
         tokens(static_cast<int>(args.x.shape[0])),
         token_blocks(ceil_div(tokens, tiling.block_tokens)),
         chunks(static_cast<int>(chunks_of(args.spec))),
@@ -40,8 +43,9 @@ struct StreamingParams {
 
   /// For so many blocks of tokens.
   Grid grid(int64_t count) const {
+    const int warps = std::max(tiling.row_warps * tiling.k_warps, tiling.resident_pitch ? kNormWarps : 0);
     return {.blocks = count * tiling.groups * tiling.cluster,
-            .threads = (tiling.row_warps * tiling.k_warps + (scales ? 1 : 0)) * kWarp + Feed::kThreads,
+            .threads = (warps + (scales ? 1 : 0)) * kWarp + Feed::kThreads,
             .shared_memory = tiling.ring.shared_memory(),
             .cluster = tiling.cluster};
   }
@@ -54,6 +58,8 @@ class StreamingBlock {
   static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens));
   static constexpr int kChunkBytes = chunk_bytes(Format::kPacked);
   static constexpr int kXLines = Format::kXLines;
+  static constexpr bool kMayNormalize = Feed::kBulk && kTokenTiles == 1 && sizeof(typename Format::Operand) == 2;
+  using Normalizer = NormThread<std::conditional_t<kMayNormalize, typename Format::Operand, BFloat16>, kXLines>;
 
  public:
   /// It has one of the tiling's groups of strips.
@@ -79,7 +85,12 @@ class StreamingBlock {
     if (clustered()) cluster::arrive();
     if (!Feed::kBulk || span.chunks.releases_at_once(tiling.release_chunks)) pdl::release();
     if (warp < consumers()) return consume(warp);
-    if (block_scaled() && warp == consumers() + Feed::kThreads / kWarp) {
+    const int feed_warps = Feed::kThreads / kWarp + block_scaled();
+    if (kMayNormalize && warp >= consumers() + feed_warps) {
+      const Normalizer normalizer(p.norm, tiling, span, threadIdx.x - feed_warps * kWarp);
+      pdl::wait();
+      normalizer.run();
+    } else if (block_scaled() && warp == consumers() + Feed::kThreads / kWarp) {
       feed_scales(p.scales, p.epilogue.spec, tiling, span);
     } else {
       p.feed.template run<kXLines>(tiling, span, threadIdx.x - consumers() * kWarp);
@@ -90,6 +101,7 @@ class StreamingBlock {
  private:
   WOOTZ_DEVICE int share_of(unsigned pair) const { return (pair << shift) / kStripPairs; }
   WOOTZ_DEVICE bool clustered() const { return shift > 0; }
+  WOOTZ_DEVICE bool normalizes() const { return kMayNormalize && tiling.resident_pitch; }
   WOOTZ_DEVICE bool block_scaled() const { return Format::kFp8 && p.scales; }
   WOOTZ_DEVICE int consumers() const { return tiling.row_warps * tiling.k_warps; }
 
@@ -144,7 +156,15 @@ class StreamingBlock {
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
 
     if (clustered()) cluster::wait();
-    pdl::wait();
+    warm_parameters(p.epilogue);
+    if (normalizes()) {
+      const Normalizer normalizer(p.norm, tiling, span, threadIdx.x);
+      ring.await_inputs();
+      normalizer.run();
+    } else {
+      ring.await_inputs();
+    }
+    const float out_scale = p.epilogue.load_out_scale();
     const auto bias = p.epilogue.load_bias(pair);
     const int first_own_token = span.first_token + min(token, span.tokens - 1);
     auto residual = p.epilogue.load_residual(first_own_token, columns);
@@ -162,7 +182,7 @@ class StreamingBlock {
     for (; token < span.tokens; token += token_step) {
       const float2 sum = gather(gather_from);
       auto scale = [&](int side) { return row_scales.side[side] * Format::kFactor * token_scale; };
-      p.epilogue.store(out, columns, sum.x * scale(0), sum.y * scale(1), bias, residual);
+      p.epilogue.store(out, columns, sum.x * scale(0), sum.y * scale(1), bias, residual, out_scale);
       if (token + token_step >= span.tokens) break;
       residual = p.epilogue.load_residual(span.first_token + token + token_step, columns);
       token_scale = p.epilogue.load_token_scale(span.first_token + token + token_step);
@@ -188,8 +208,7 @@ class StreamingBlock {
       for (int i = 0; i < kTiles; ++i) {
         // Lanes past the last token repeat it.
         const int token = min(i * kTileTokens + lane_index() / 4, span.tokens - 1);
-        x_at[turn][i] =
-            tiling.x_offset + x_offset<Format>((turn * tiling.k_warps + k_warp) * kXLines, tiling.block_tokens, token);
+        x_at[turn][i] = x_offset<Format>((turn * tiling.k_warps + k_warp) * kXLines, tiling.block_tokens, token);
       }
     }
     const StagedScales staged{tiling};
@@ -206,15 +225,18 @@ class StreamingBlock {
       }
     };
 
+    SharedAddress resident = dynamic_shared_memory() + tiling.resident_offset;
     auto take_turn = [&](SharedAddress stage, int turn) {
-      multiply_chunk(sums, Format(stage + weights_at + turn * tiling.k_warps * kChunkBytes), stage, x_at[turn],
+      multiply_chunk(sums, Format(stage + weights_at + turn * tiling.k_warps * kChunkBytes),
+                     normalizes() ? resident : stage + tiling.x_offset, x_at[turn],
                      [&](int i, const auto& partial) { promote(stage, i, partial); });
     };
 
     RingCursor at;
     int left = span.chunks.end - span.chunks.first - k_warp;
 #pragma unroll 1
-    for (; left > (kTurn - 1) * tiling.k_warps; left -= tiling.depth, ring.advance(at)) {
+    for (; left > (kTurn - 1) * tiling.k_warps;
+         left -= tiling.depth, resident += tiling.resident_pitch, ring.advance(at)) {
       ring.filled(at.slot).wait(at.parity);
 #pragma unroll
       for (int turn = 0; turn < kTurn; ++turn) take_turn(ring.stage(at.slot), turn);
@@ -284,13 +306,17 @@ __global__ void __maxnreg__((kStreamingRegisters<Format, kTokenTiles>))
 /// Picks the instantiation. `Feed<kPacked>` fills the ring, and `device` has the features that it comes with.
 template <template <bool> class Feed>
 void run_streaming(Context& context, const LinearArgs& args, const DeviceInfo& device) {
-  const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device);
+  const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device, bool(args.normalized));
   with_format(args.spec, args.x.dtype, [&]<class Format>() {
     using Filler = Feed<Format::kPacked>;
     const StreamingParams<Filler> params(args, tiling);
+    Grid grid = params.grid(params.token_blocks);
+    // Products with a residual never follow one another, so keeping their own blocks apart costs them no overlap.
+    if (args.residual && grid.blocks <= device.sms && grid.cluster <= 2) {
+      grid.shared_memory = std::max<int64_t>(grid.shared_memory, lone_shared_memory(device));
+    }
     auto run = [&]<int kTokens>() {
-      launch<streaming_kernel<Format, Filler, kTokens / kTileTokens>>(context, params.grid(params.token_blocks),
-                                                                      params);
+      launch<streaming_kernel<Format, Filler, kTokens / kTileTokens>>(context, grid, params);
     };
     if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
     if (tiling.block_tokens <= kFewTokens) return run.template operator()<kFewTokens>();

@@ -12,31 +12,39 @@ constexpr int kL2Bytes = 40 * kKiB;
 constexpr int kMaxParts = 32;
 /// With deeper stages, x would take too much of the ring from the weights.
 constexpr int kMaxUnpackedDepth = 4;
+/// The warps on a strip, if any number of tokens is to have the same. More would not leave room for the most.
+constexpr int kInvariantDepth = 2;
 
 /// Fills in the ring and the rest of shared memory, for a tiling whose warps are set.
-Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget) {
+Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget, bool normalizes = false) {
   const bool packed = spec.format == WeightFormat::nvfp4, blocked = spec.format == WeightFormat::fp8_block;
   constexpr int kFloat = sizeof(float), kAlignment = RingLayout::kAlignment;
   t.block_tokens = block_tokens;
   t.depth = t.k_warps * chunks_per_turn(packed, block_tokens);
   t.x_offset = round_up(t.row_warps * t.depth * chunk_bytes(packed), kAlignment);
-  t.scales_offset = t.x_offset + t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
+  const int x_bytes = t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
+  t.scales_offset = t.x_offset + (normalizes ? 0 : x_bytes);
   const int scales = blocked ? t.depth * (t.row_warps * kStripRows + round_up(block_tokens, kTileTokens)) : 0;
   t.ring.stage_bytes = round_up(t.scales_offset + scales * kFloat, kAlignment);
 
   // Sums from another block can come while the ring is in use. A lone block's take the ring's place.
   const int sums_bytes = t.row_warps * t.k_warps * block_tokens * kStripRows * kFloat;
-  const int room = budget - RingLayout::kBarrierBytes - (t.cluster > 1 ? sums_bytes : 0);
-  t.ring.stages = std::min(room / t.ring.stage_bytes, RingLayout::kMaxStages);
   const int64_t needed = ceil_div(ceil_div(chunks_of(spec), t.cluster), t.depth);
+  t.resident_pitch = normalizes ? x_bytes : 0;
+  const int resident = normalizes ? static_cast<int>(needed) * x_bytes + kMostNormalized * kNormWarps * kFloat : 0;
+  const int room = budget - RingLayout::kBarrierBytes - resident - (t.cluster > 1 ? sums_bytes : 0);
+  t.ring.stages = std::min(room / t.ring.stage_bytes, RingLayout::kMaxStages);
   const int used = static_cast<int>(std::min<int64_t>(t.ring.stages, needed)) * t.ring.stage_bytes;
   t.sums_offset = t.cluster > 1 ? used : 0;
-  t.ring.barriers_offset = std::max(used, t.sums_offset + sums_bytes);
+  t.resident_offset = round_up(std::max(used, t.sums_offset + sums_bytes), 2 * kRowBytes);
+  t.squares_offset = t.resident_offset + static_cast<int>(needed) * t.resident_pitch;
+  t.ring.barriers_offset = t.resident_offset + resident;
   // The next kernel's early loads would be half the size of a short product, and slow it, so it starts near the end.
   // Packed weights gain from the earliest start, because unpacking leaves memory idle.
   const int block_bytes = t.row_warps * chunk_bytes(packed);
   const bool is_short = !packed && needed * t.depth * block_bytes <= 2 * (budget + kL2Bytes);
   t.release_chunks = is_short ? kL2Bytes / block_bytes : INT_MAX;
+  t.ring.pace = packed ? 0 : kPace;
   t.l2_stages = (packed ? kL2Bytes : (kL2Bytes + t.x_offset) / 2) / t.x_offset;
   return t;
 }
@@ -65,27 +73,30 @@ Tiling with_warps(const WeightSpec& spec, int64_t token_blocks, int cluster, int
 
 }  // namespace
 
-Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device) {
+Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, bool normalizes) {
   const bool few = tokens <= kSomeTokens, packed = spec.format == WeightFormat::nvfp4;
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
-  const int cluster = token_blocks == 1 ? cluster_size(strips_of(spec), chunks_of(spec), device) : 1;
+  const int cluster =
+      token_blocks == 1 && !device.batch_invariant ? cluster_size(strips_of(spec), chunks_of(spec), device) : 1;
   // A warp that feeds scales takes a consumer's registers.
   const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
   // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
   const int most_strips = few && !packed ? consumers / 2 : consumers;
 
   // The order of summation follows from the warps, so they are settled for the most tokens that the kernel takes.
-  const int budget = few ? half_shared_memory(device) : static_cast<int>(device.shared_memory);
+  const int budget = few ? lesser_half_shared_memory(device) : static_cast<int>(device.shared_memory);
   const int most_tokens = tokens <= kFewTokens ? kFewTokens : (few ? kSomeTokens : kManyTokens);
   auto stages = [&](const Tiling& t) { return with_ring(t, most_tokens, spec, budget).ring.stages; };
   Tiling t{};
   for (int strips = most_strips; strips > 0; --strips) {
-    t = with_warps(spec, token_blocks, cluster, strips, consumers, device.sms);
+    const int wanted = device.batch_invariant ? std::min(strips, consumers / kInvariantDepth) : strips;
+    t = with_warps(spec, token_blocks, cluster, wanted, consumers, device.sms);
+    if (device.batch_invariant) t.k_warps = std::min(t.k_warps, kInvariantDepth);
     if (few && !packed) t.k_warps = std::min(t.k_warps, kMaxUnpackedDepth);
-    while (t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
+    while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
     if (stages(t) >= 2) break;
   }
-  return with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget);
+  return with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget, normalizes);
 }
 
 }  // namespace wootz

@@ -40,9 +40,19 @@ struct Tiling {
   RingLayout ring;
   int x_offset, scales_offset;
   int sums_offset;
+  /// If the block normalises x, that is not in the stages, but here, as it would be in each. Its sums of squares
+  /// follow.
+  int resident_offset, resident_pitch, squares_offset;
 };
 
+inline constexpr int kMostNormalized = 2, kMostNormalizedColumns = 8192, kNormWarps = 8;
+
+/// Every block reads all of x for that, and keeps its own columns.
+inline bool can_normalize(const WeightSpec& spec, int64_t tokens) {
+  return tokens <= kMostNormalized && spec.k <= kMostNormalizedColumns;
+}
+
 /// `device` has only the features that the kernel will use.
-Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device);
+Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, bool normalizes = false);
 
 }  // namespace wootz

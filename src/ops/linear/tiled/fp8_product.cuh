@@ -135,7 +135,7 @@ class Fp8Product : public RowMajorProduct<E4M3, kTile> {
   WOOTZ_DEVICE void alternate(float (&sums)[kTile.slabs][kWidth / 2], const Ring& ring, RingCursor& at, int stages,
                               Release release) {
     // Two warpgroups that start together share the tensor cores, and then both leave them idle. So one starts late.
-    const bool staggered = kTile.whole_sm() && kTile.groups == 2 && (kHalves == 1 || this->form_.tokens > kSlabRows);
+    const bool staggered = kTile.whole_sm() && kTile.groups == 2 && (kSwapped || this->form_.tokens > kSlabRows);
     bool leads = staggered && this->group_row_ == 0;
     if (staggered && !leads) sync_some<2>(2 * wgmma::kThreads);
 

@@ -30,6 +30,9 @@ class GatheredOutput {
     const Share share{source, parts_of(index) + Product::own_sums(), warp % p.sharers, p.sharers.value(), quads};
     if (p.pairs_become == PairsBecome::words) return finish<PairsBecome::words>(share, factors);
     if (p.pairs_become == PairsBecome::halves) return finish<PairsBecome::halves>(share, factors);
+    if constexpr (Product::kFp8) {
+      if (p.pairs_become == PairsBecome::codes) return finish<PairsBecome::codes>(share, factors);
+    }
     finish<PairsBecome::anything>(share, factors);
   }
 
@@ -83,12 +86,19 @@ class GatheredOutput {
                  "h"(bits)
                  : "memory");
   }
+  WOOTZ_DEVICE static void store_if(bool wanted, uint8_t* to, uint16_t bits) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b8 [%1], %2; }" ::"r"(int{wanted}), "l"(to),
+                 "h"(bits)
+                 : "memory");
+  }
 
   /// Two quads at a time, which are four pairs, with the next two's residuals under way.
   template <PairsBecome kForm>
   WOOTZ_DEVICE void finish(const Share& share, const TileFactors<Product>& factors) const {
     constexpr bool kWords = kForm == PairsBecome::words, kHalves = kForm == PairsBecome::halves;
-    const bool adds = !kHalves && e.residual;
+    constexpr bool kCodes = kForm == PairsBecome::codes;
+    const bool adds = !kHalves && !kCodes && e.residual;
+    const float out_scale = kWords || kHalves ? 1 : e.load_out_scale();
     auto within_tile = [&](int first, int i) {
       return Product::place(share.source, first + i / 2 * share.step, i % 2);
     };
@@ -131,15 +141,18 @@ class GatheredOutput {
         for (int i = 0; kWords && i < 8; ++i) sums[i / 2][i % 2] += e.widen(added[i / 2].side[0] >> i % 2 * 16);
         load_residuals(first + 2 * share.step);
       }
-      if constexpr (kHalves) {
+      if constexpr (kHalves || kCodes) {
         with_fused_gate(e.gate.activation, [&](auto gate) {
           for (auto& pair : sums) pair[0] = gate(pair[0], pair[1]);
         });
       }
       for_each_pair(first, [&](int i, Place at, bool exists) {
         if (kHalves) return store_if(exists, unit_at<uint16_t>(e.out, at), p.narrow(sums[i][0], 0));
+        if (kCodes)
+          return store_if(exists, unit_at<uint8_t>(e.out, at), make_e4m3_pair(sums[i][0] * (1 / out_scale), 0));
         if (kWords) return store_if(exists, unit_at<uint32_t>(e.out, at), p.narrow(sums[i][0], sums[i][1]));
-        if (exists) e.store(e.out.row(at.token), e.columns_of(at.pair), sums[i][0], sums[i][1], {}, added[i]);
+        if (exists)
+          e.store(e.out.row(at.token), e.columns_of(at.pair), sums[i][0], sums[i][1], {}, added[i], out_scale);
       });
     }
   }

@@ -7,6 +7,8 @@
 // to three warpgroups of consumers.
 #pragma once
 
+#include <utility>
+
 #include "core/launch.cuh"
 #include "ops/linear/tiled/feed.cuh"
 #include "ops/linear/tiled/gathered_output.cuh"
@@ -39,10 +41,11 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   RingCursor at;
   Product product(p.plan, warp);
 
+  bool woken = false;
   do {
     const Tile tile = walk.tile();
     TileFactors<Product> factors(p, tile);
-    pdl::wait();
+    if (!std::exchange(woken, true)) ring.await_inputs();
     factors.load_inputs();
     if (Product::kShape.skips() && tile.first_token + warp / wgmma::kWarps * kSlabRows >= p.tokens) {
       for (int left = stages; left > 0; --left, ring.advance(at))
@@ -102,7 +105,7 @@ void launch_tiled(Context& context, const LinearArgs& args, const TilePlan& plan
     constexpr TileShape kShape = Product<kIndex>::kShape;
     const Grid grid{.blocks = plan.blocks,
                     .threads = tiled_threads<Product<kIndex>>(),
-                    .shared_memory = plan.ring.shared_memory(),
+                    .shared_memory = plan.shared_memory,
                     .cluster = plan.cluster()};
     launch<tiled_kernel<Product<kIndex>>>(context, grid, TiledParams(args, plan, kShape));
   };

@@ -12,7 +12,7 @@ class PackedProduct : public TileSums<kTile> {
   static constexpr int kSlabs = kTile.slabs, kDepth = kTile.depth();
 
  public:
-  static constexpr bool kBlockScaled = false;
+  static constexpr bool kFp8 = false, kBlockScaled = false;
   static constexpr float kFactor = nvfp4::kUnpackedScale;
 
   WOOTZ_DEVICE PackedProduct(const StageForm& form, int warp)

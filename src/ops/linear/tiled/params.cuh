@@ -10,10 +10,11 @@
 
 namespace wootz {
 
-/// The forms of results. The first two are 16-bit, with strides that fit 32 bits.
+/// The forms of results. The first three have strides that fit 32 bits.
 enum class PairsBecome {
-  words,   ///< Two neighbours, as in the residual.
-  halves,  ///< One value, by way of the activation, with no residual.
+  words,   ///< Two 16-bit neighbours, as in the residual.
+  halves,  ///< One 16-bit value, by way of the activation, with no residual.
+  codes,   ///< Likewise, but FP8, and only of FP8 operands.
   anything,
 };
 
@@ -58,9 +59,10 @@ class TileWalk {
   WOOTZ_DEVICE int part() const { return p_.plan.splits > 1 ? rank_ : 0; }
 
   WOOTZ_DEVICE ChunkRange chunks() const {
-    const unsigned stages = ceil_div(p_.chunks, kShape.depth());
-    return {stages * part() / p_.splits * kShape.depth(), stages * (part() + 1) / p_.splits * kShape.depth(),
-            kShape.depth()};
+    constexpr int kGrain = kShape.grain(), kDepth = kShape.depth();
+    const unsigned grains = ceil_div(p_.chunks, kGrain);
+    const int first = grains * part() / p_.splits * kGrain, end = grains * (part() + 1) / p_.splits * kGrain;
+    return {first, kGrain > kDepth ? min(end, p_.chunks) : end, kDepth};
   }
 
   WOOTZ_DEVICE Tile tile() const {

@@ -51,6 +51,12 @@ bool lay_out(TilePlan& plan, const TileShape& shape, const LinearArgs& args, con
   plan.l2_stages = shape.whole_sm() ? 0 : kL2Bytes / shape.weight_bytes();
   plan.release_chunks =
       shape.whole_sm() ? INT_MAX : release_bytes(plan, args.x.shape[0], device) * shape.depth() / shape.weight_bytes();
+  // A ring that holds much of a block's work cannot afford to fill slowly.
+  const bool is_long = chunks_of(args.spec) > 2 * ring.stages * plan.splits;
+  ring.pace = !shape.whole_sm() && !shape.packed() && is_long ? kPace : 0;
+  // Packed tiles are bound by unpacking.
+  const bool lone = shape.packed() && plan.blocks <= device.sms;
+  plan.shared_memory = std::max(ring.shared_memory(), lone ? lone_shared_memory(device) : 0);
 
   return ring.stages >= 3 && ring.shared_memory() <= budget;
 }
@@ -62,12 +68,14 @@ bool plausible(const TilePlan& plan, const TileShape& shape, int64_t tokens, con
   if (plan.tokens > 64 && plan.tokens >= 2 * tokens) return false;
   if (token_tiles > 1 && plan.tokens < (token_tiles > 2 && plan.row_tiles > 4 ? 48 : 32)) return false;
   if (plan.sharing != Sharing::none) return tokens > (plan.sharing == Sharing::x ? 96 : plan.tokens);
-  return plan.splits == 1 || plan.blocks <= device.sms * (shape.whole_sm() || plan.splits > 3 ? 1 : 2);
+  return plan.splits == 1 || device.batch_invariant ||
+         plan.blocks <= device.sms * (shape.whole_sm() || plan.splits > 3 ? 1 : 2);
 }
 
 /// Whether the copy engine can store the results, and the kernel has code to stage them.
 bool can_stage(const LinearArgs& args) {
   const bool activated = args.activation != Activation::none;
+  if (args.out_scale && !makes_codes(args)) return false;
   if (args.out.dtype == DType::float32 || (activated ? bool(args.residual) : bool(args.spec.gated))) return false;
   return row_bytes(args.out) % 16 == 0 && args.out.strides[0] > 0 && rows_aligned(16, args.out, args.residual);
 }
@@ -76,7 +84,7 @@ bool can_stage(const LinearArgs& args) {
 bool complete(TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
   const int cluster = plan.cluster();
   if (cluster > 1 && (!(device.features & feature::clusters) || cluster > device.sms)) return false;
-  if (plan.splits > ceil_div(chunks_of(args.spec), shape.depth())) return false;
+  if (plan.splits > ceil_div(chunks_of(args.spec), shape.grain())) return false;
   if (args.spec.format == WeightFormat::fp8_block && !has_one_scale(args.spec, shape.unit_rows())) return false;
 
   if (plan.sharing != Sharing::none && !shape.whole_sm()) return false;
@@ -99,7 +107,11 @@ bool complete(TilePlan& plan, const TileShape& shape, const LinearArgs& args, co
   return lay_out(plan, shape, args, device);
 }
 
-TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
+struct Splits {
+  int least = 1, most = kMaxSplits;
+};
+
+TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits) {
   std::optional<TilePlan> best;
   double fewest = 0;
   int number = 0;
@@ -112,6 +124,7 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
         TilePlan plan{};
         plan.shape = index, plan.tokens = tokens, plan.splits = mode < kMaxSplits ? mode + 1 : 1;
         plan.sharing = static_cast<Sharing>(std::max(mode + 1 - kMaxSplits, 0));
+        if (plan.splits < splits.least || plan.splits > splits.most) continue;
         if (!complete(plan, shape, args, device)) continue;
         if (!variant && !plausible(plan, shape, args.x.shape[0], device)) continue;
         if (const double cycles = estimate(plan, shape, args, device); !best || cycles < fewest)
@@ -124,6 +137,16 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
   return *best;
 }
 
+/// What is best for decoding. Many tokens pay for each part, unless the weight has so few rows that they hardly count.
+Splits fixed_splits(const LinearArgs& args, DeviceInfo device) {
+  LinearArgs decoding{.spec = args.spec};
+  decoding.x.shape[0] = kWidthStep, decoding.out.dtype = DType::float32;
+  device.batch_invariant = 0;
+  const int most = args.spec.n <= 512 ? kMaxSplits : 4;
+  const int splits = search(decoding, device, 0, {.most = most}).splits;
+  return {splits, splits};
+}
+
 }  // namespace
 
 TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
@@ -131,13 +154,13 @@ TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t va
   const WeightSpec& spec = args.spec;
   const auto key =
       std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0], args.activation,
-                 can_stage(args), device.features, device.sms, device.shared_memory, variant);
+                 can_stage(args), device.features, device.sms, device.shared_memory, device.batch_invariant, variant);
   thread_local std::array<std::pair<std::decay_t<decltype(key)>, TilePlan>, 16> recent{};
   thread_local size_t searches = 0;
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;
   }
-  const TilePlan plan = search(args, device, variant);
+  const TilePlan plan = search(args, device, variant, device.batch_invariant ? fixed_splits(args, device) : Splits{});
   recent[searches++ % recent.size()] = {key, plan};
   return plan;
 }

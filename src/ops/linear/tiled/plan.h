@@ -21,6 +21,7 @@ struct TilePlan : StageForm {
   int64_t blocks;
 
   RingLayout ring;
+  int shared_memory;
   int l2_stages;
   int release_chunks;              ///< The next kernel may start when so many are still to be requested.
   int out_offset, factors_offset;  ///< In shared memory.
@@ -30,10 +31,18 @@ struct TilePlan : StageForm {
   WOOTZ_INLINE int cluster() const { return sharing == Sharing::none ? splits : 2; }
 };
 
+/// Whether the results are FP8, in the one form that has code of its own.
+inline bool makes_codes(const LinearArgs& args) {
+  return args.out_scale && is_fp8(args.spec) && args.activation != Activation::none && !args.residual;
+}
+
 /// The ways to divide the work: K in 1 to 8 parts, or else with an operand shared.
 inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;
 
 /// `variant` is that of `Settings`: 1 + kModes * tile + mode, counting tiles through each width of each shape.
+///
+/// No tile changes the order of summation, but the parts of K do. For `batch_invariant` they follow from the weight
+/// alone.
 TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant = 0);
 
 }  // namespace wootz

@@ -106,6 +106,7 @@ template <class T, TileShape kTile>
 class RowMajorProduct : public TileSums<kTile> {
  public:
   static constexpr float kFactor = 1;
+  static constexpr bool kFp8 = sizeof(T) == 1;
 
   template <bool kAll = false, class Visit>
   WOOTZ_DEVICE void for_each(Visit visit) {

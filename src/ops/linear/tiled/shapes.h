@@ -61,6 +61,9 @@ struct TileShape {
     return depth() * (packed() ? rows() / kStripRows * int{sizeof(nvfp4::Chunk)} : rows() * kRowBytes);
   }
 
+  /// K is split at multiples of so many chunks, in all shapes of a format alike.
+  constexpr int grain() const { return packed() ? 2 : 1; }
+
   /// Each side of a unit of rows has one block scale.
   constexpr int unit_rows() const { return std::min(rows() & -rows(), 128); }
   constexpr int units() const { return rows() / unit_rows(); }
@@ -89,7 +92,7 @@ inline constexpr TileShape kFp8Shapes[] = {
 
 /// ptxas keeps each main loop's unpacked weights alive all round a loop over tiles, so that has room for only one.
 inline constexpr TileShape kPackedShapes[] = {
-    {Slabs::packed, 2, 1, 32, 64, Tenure::half},    {Slabs::packed, 2, 1, 64, 208, Tenure::whole},
+    {Slabs::packed, 2, 1, 16, 64, Tenure::half},    {Slabs::packed, 2, 1, 64, 208, Tenure::whole},
     {Slabs::packed, 3, 1, 48, 128, Tenure::whole},  {Slabs::packed, 2, 2, 48, 128, Tenure::whole},
     {Slabs::packed, 2, 2, 96, 96, Tenure::lasting}, {Slabs::packed, 2, 2, 128, 128, Tenure::lasting}};
 

@@ -6,10 +6,28 @@ namespace {
 
 PairsBecome form_of_results(const LinearArgs& args) {
   auto near = [](const Tensor& matrix) { return !matrix || std::abs(row_pitch(matrix)) <= INT_MAX; };
-  if (size_of(args.out.dtype) != 2 || !near(args.out) || !near(args.residual)) return PairsBecome::anything;
+  if (!near(args.out) || !near(args.residual)) return PairsBecome::anything;
+  if (makes_codes(args)) return PairsBecome::codes;
+  if (size_of(args.out.dtype) != 2) return PairsBecome::anything;
   if (args.activation != Activation::none) return args.residual ? PairsBecome::anything : PairsBecome::halves;
   const bool words = !args.spec.gated && args.spec.n % 2 == 0 && rows_aligned(4, args.out, args.residual);
   return words ? PairsBecome::words : PairsBecome::anything;
+}
+
+TensorMap map_results(const LinearArgs& args, const TilePlan& plan, const TileShape& shape) {
+  const int rows = shape.swapped() ? plan.tokens : kSlabRows / wgmma::kWarps;
+  if (!args.out_scale) return map_rows(args.out, rows);
+  return {args.out.data,
+          row_bytes(args.out),
+          {{args.out.shape[0], row_pitch(args.out), rows}, {}, {}},
+          /*swizzle=*/false,
+          shape.rows() / 2};
+}
+
+void run(Context& context, const LinearArgs& args, const DeviceInfo& device) {
+  const TilePlan plan = plan_tiles(args, device, context.settings().variant);
+  if (args.spec.format == WeightFormat::nvfp4) return launch_tiled_nvfp4(context, args, plan);
+  (is_fp8(args.spec) ? launch_tiled_fp8 : launch_tiled_16bit)(context, args, plan);
 }
 
 }  // namespace
@@ -17,7 +35,7 @@ PairsBecome form_of_results(const LinearArgs& args) {
 TiledParams::TiledParams(const LinearArgs& args, const TilePlan& plan, const TileShape& shape)
     : weights(map_weights(args.weight, args.spec, shape.rows() / (plan.sharing == Sharing::weights ? 2 : 1),
                           shape.depth())),
-      out(plan.staged ? map_rows(args.out, shape.swapped() ? plan.tokens : kSlabRows / wgmma::kWarps) : TensorMap{}),
+      out(plan.staged ? map_results(args, plan, shape) : TensorMap{}),
       plan(plan),
       epilogue(args),
       scales(args),
@@ -39,10 +57,12 @@ TiledParams::TiledParams(const LinearArgs& args, const TilePlan& plan, const Til
   }
 }
 
-void sm90a_linear(Context& context, const LinearArgs& args) {
-  const TilePlan plan = plan_tiles(args, context.info(), context.settings().variant);
-  if (args.spec.format == WeightFormat::nvfp4) return launch_tiled_nvfp4(context, args, plan);
-  (is_fp8(args.spec) ? launch_tiled_fp8 : launch_tiled_16bit)(context, args, plan);
+void sm90a_linear(Context& context, const LinearArgs& args) { run(context, args, context.info()); }
+
+void sm90a_invariant_linear(Context& context, const LinearArgs& args) {
+  DeviceInfo device = context.info();
+  device.batch_invariant = 1;
+  run(context, args, device);
 }
 
 }  // namespace wootz

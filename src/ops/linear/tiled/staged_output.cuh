@@ -1,5 +1,5 @@
-// How whole sums leave the tiled kernel: through a 16-bit tile in shared memory, which the copy engine stores during
-// the next main loop.
+// How whole sums leave the tiled kernel: through a tile of results in shared memory, which the copy engine stores
+// during the next main loop.
 #pragma once
 
 #include "ops/linear/tiled/factors.cuh"
@@ -9,6 +9,7 @@ namespace wootz {
 template <class Product>
 class StagedOutput {
   static constexpr TileShape kShape = Product::kShape;
+  static constexpr int kCodes = kShape.rows() / 2;
 
  public:
   WOOTZ_DEVICE StagedOutput(const TiledParams& params, Product& product, Tile tile)
@@ -19,6 +20,7 @@ class StagedOutput {
 
   WOOTZ_DEVICE void store(const TileFactors<Product>& factors) const {
     const bool together = kShape.swapped() || factors.any();
+    const float out_scale = Product::kFp8 ? e.load_out_scale() : 1;
     if (kShape.lasts() && stores()) await_stores();
     factors.share();
     product.join_pairs();
@@ -34,7 +36,8 @@ class StagedOutput {
       with_fused_gate(e.gate.activation, [&](auto gate) {
         product.for_each([&](int, int, float& first, float& second) { first = gate(first, second); });
       });
-      stage<uint16_t>([&](float first, float) { return p.narrow(first, 0); });
+      makes_codes() ? stage_codes(1 / out_scale)
+                    : stage<uint16_t>([&](float first, float) { return p.narrow(first, 0); });
     } else {
       e.out_dtype == DType::float16 ? stage_pairs<Float16>() : stage_pairs<BFloat16>();
     }
@@ -44,7 +47,9 @@ class StagedOutput {
   }
 
  private:
-  /// The tile lies in panels, of a line of 128 bytes for each token.
+  WOOTZ_DEVICE bool makes_codes() const { return Product::kFp8 && e.out_scale; }
+
+  /// A 16-bit tile lies in panels, of a line of 128 bytes for each token.
   WOOTZ_DEVICE SharedAddress staging() const { return dynamic_shared_memory() + p.plan.out_offset; }
   WOOTZ_DEVICE int panel_bytes() const { return (kShape.swapped() ? p.plan.tokens : kShape.most_tokens()) * kRowBytes; }
 
@@ -63,6 +68,14 @@ class StagedOutput {
     }
     product.for_each([&](int token, int pair, float& first, float& second) {
       shared<Unit>(further(own[token % 2], token / 8 * 8, pair * sizeof(Unit))) = unit_of(first, second);
+    });
+  }
+
+  /// In plain rows.
+  WOOTZ_DEVICE void stage_codes(float inverse) const {
+    const SharedAddress own = staging() + product.token * kCodes + product.pair;
+    product.for_each([&](int token, int pair, float& first, float&) {
+      shared<uint8_t>(own + token * kCodes + pair) = make_e4m3_pair(first * inverse, 0);
     });
   }
 
@@ -103,6 +116,10 @@ class StagedOutput {
 #pragma unroll
     for (int slab = 0; slab < (kShape.swapped() ? 1 : kShape.slabs); ++slab) {
       const int token = kShape.swapped() ? 0 : product.token + slab * kSlabRows;
+      if (makes_codes()) {
+        p.out.store(staging() + token * kCodes, {tile.first_pair / 4, tile.first_token + token, 0, 0});
+        continue;
+      }
 #pragma unroll
       for (int panel = 0; panel < kShape.rows() / kChunkColumns; ++panel) {
         if (panel * kRowBytes >= kShape.rows() / 2 * pair_bytes) break;

@@ -13,19 +13,15 @@ namespace wootz {
 
 /// Wide, so that few rows of x are gathered, and a warp has whole groups of activations to quantise.
 inline constexpr TileShape kGroupedShape{Slabs::tokens, 2, 1, 256, 256, Tenure::lasting};
-/// For FP8's second product, whose staged results would leave that shape too short a ring.
-inline constexpr TileShape kGroupedDownShape{Slabs::tokens, 2, 1, 192, 192, Tenure::lasting};
-/// For a short one. While one warpgroup stores, the others keep the tensor cores busy.
+/// For FP8's second product, if that is short. While one warpgroup stores, the others keep the tensor cores busy.
 inline constexpr TileShape kGroupedTallShape{Slabs::tokens, 3, 1, 128, 128, Tenure::lasting};
 /// The width follows each tile's count of tokens.
 inline constexpr TileShape kGroupedPackedShape{Slabs::packed, 2, 2, 16, 160, Tenure::lasting};
 /// With few tokens the bound is unpacking, which needs more warps to hide its latency.
 inline constexpr TileShape kGroupedNarrowShape{Slabs::packed, 4, 1, 16, 64, Tenure::lasting};
 
-/// Only that one gathers its rows and activates its sums.
-constexpr bool serves_first_product(const TileShape& shape) {
-  return shape.swapped() || shape.width == kGroupedShape.width;
-}
+/// That one gathers its rows and activates its sums, for which there are no registers beside three warpgroups.
+constexpr bool serves_first_product(const TileShape& shape) { return shape.groups != 3; }
 
 /// The rows of x that the copy engine brings at a time.
 constexpr int box_rows(const TileShape& shape) { return shape.swapped() ? 2 * kWidthStep : kSlabRows; }

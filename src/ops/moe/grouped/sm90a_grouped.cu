@@ -25,17 +25,17 @@ struct Dense : DenseProduct<T, kGroupedShape> {
   using Dense::DenseProduct::DenseProduct;
 };
 
-enum Fp8Tile { kFirstTile, kDownTile, kTallTile };
-constexpr TileShape kFp8Tiles[] = {kGroupedShape, kGroupedDownShape, kGroupedTallShape};
-
-template <Fp8Tile kTile, bool kScaled>
-struct Fp8 : Fp8Product<kFp8Tiles[kTile], kScaled> {
+template <bool kScaled>
+struct Fp8 : Fp8Product<kGroupedShape, kScaled> {
   using Fp8::Fp8Product::Fp8Product;
 };
 
-Fp8Tile tile_for(const WeightSpec& spec) {
-  return spec.gated ? kFirstTile : (spec.k <= 1024 ? kTallTile : kDownTile);
-}
+template <bool kScaled>
+struct TallFp8 : Fp8Product<kGroupedTallShape, kScaled> {
+  using TallFp8::Fp8Product::Fp8Product;
+};
+
+bool takes_tall_tiles(const WeightSpec& spec) { return is_fp8(spec) && !spec.gated && spec.k <= 1024; }
 
 template <class T>
 struct Packed : PackedProduct<T, kGroupedPackedShape> {
@@ -114,13 +114,9 @@ void multiply(Context& context, const GroupedProduct& product) {
     launch<grouped_kernel<Product>>(context, grid, p);
   };
   const WeightFormat format = product.args.spec.format;
-  auto run_fp8 = [&]<bool kScaled>() {
-    const Fp8Tile tile = tile_for(product.args.spec);
-    if (tile == kFirstTile) return run.operator()<Fp8<kFirstTile, kScaled>>();
-    tile == kDownTile ? run.operator()<Fp8<kDownTile, kScaled>>() : run.operator()<Fp8<kTallTile, kScaled>>();
-  };
-  if (format == WeightFormat::fp8_block) return run_fp8.operator()<true>();
-  if (format == WeightFormat::fp8) return run_fp8.operator()<false>();
+  const bool tall = takes_tall_tiles(product.args.spec);
+  if (format == WeightFormat::fp8_block) return tall ? run.operator()<TallFp8<true>>() : run.operator()<Fp8<true>>();
+  if (format == WeightFormat::fp8) return tall ? run.operator()<TallFp8<false>>() : run.operator()<Fp8<false>>();
   with_16bit_type(product.args.x.dtype, [&]<class T>() {
     if (format != WeightFormat::nvfp4) return run.operator()<Dense<T>>();
     product.tile_tokens <= kGroupedNarrowShape.width ? run.operator()<Narrow<T>>() : run.operator()<Packed<T>>();
@@ -181,8 +177,9 @@ void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
   const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
   const WeightSpec& first = args.gate_up.spec;
   auto rule_for = [&](const WeightSpec& spec) -> TileRule {
-    const TileShape& shape =
-        is_fp8(spec) ? kFp8Tiles[tile_for(spec)] : (is_quantized(spec) ? kGroupedPackedShape : kGroupedShape);
+    const TileShape& shape = spec.format == WeightFormat::nvfp4
+                                 ? kGroupedPackedShape
+                                 : (takes_tall_tiles(spec) ? kGroupedTallShape : kGroupedShape);
     const int box = box_rows(shape), most = context.info().shared_memory < 200 * kKiB ? box : shape.most_tokens();
     return {shape.swapped() ? kWidthStep : kSlabRows,
             static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most))};
