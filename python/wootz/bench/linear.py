@@ -28,7 +28,8 @@ def product(format: str | None, tokens: int, n: int, k: int) -> Case:
     x = wootz.quantize(floats, format) if format and weights[0].quantizer else floats
 
     def call(i: int) -> torch.Tensor:
-        return wootz.linear(x, weights[i % len(weights)], out=out)
+        wootz.linear(x, weights[i % len(weights)], out=out)
+        return out
 
     def check() -> None:
         values = x.data.float()

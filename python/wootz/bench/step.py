@@ -124,7 +124,7 @@ def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
         batch = state.cache.following(state.batch.positions.new_full((requests,), CONTEXT - 1), 1 + drafts)
         return model.logits(model.hidden_states(state.tokens.flatten(), batch, state.cache, state.cos_sin))
 
-    with Traffic() as traffic:  # type: ignore[no-untyped-call]
+    with Traffic() as traffic:
         call(0)
     return Case(call, functools.partial(_check, state, logits), nbytes=traffic.nbytes)
 
