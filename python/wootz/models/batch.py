@@ -50,7 +50,9 @@ class PagedCache:
         require_memory(f"the cache for {sum(capacities):,} tokens", shape.numel() * dtype.itemsize, device)
         self.storage = torch.empty(shape, dtype=dtype, device=device)
         # A head's keys lie together within a page, which is how attention reads them.
-        self.layers: list[tuple[Tensor, ...]] = [(own,) if config.latent else own.transpose(2, 3).unbind() for own in self.storage]
+        self.layers: list[tuple[Tensor, ...]] = [
+            (own,) if config.latent else own.transpose(2, 3).unbind() for own in self.storage
+        ]
         self._page_table = (torch.tensor(self._first_pages)[:, None] + torch.arange(max(pages))).to(device, torch.int32)
         self._first_slots = self._page_table[:, :1] * PAGE_SIZE
 
