@@ -93,13 +93,6 @@ class PageTable {
     return {load_if(wanted && entries_, entry, wanted ? request : -1), key % page_size_};
   }
 
-  /// Brings a key's entry into L1.
-  WOOTZ_INLINE void prefetch([[maybe_unused]] int request, [[maybe_unused]] int key) const {
-#ifdef __CUDA_ARCH__
-    if (entries_) asm volatile("prefetch.global.L1 [%0];" ::"l"(entries_ + request * stride_ + key / page_size_));
-#endif
-  }
-
   WOOTZ_INLINE Slot slot(Entry entry) const {
     const auto value = static_cast<uint32_t>(entry.value);
     const bool exists = value < (of_starts_ ? capacity_ - entry.offset : pages_);

@@ -9,19 +9,20 @@ namespace {
 
 constexpr int kThreads = 128, kLoads = 12;
 
-template <class T>
+template <class T, bool kCodes>
 __global__ void __launch_bounds__(kThreads)
-    blend_kernel(const __grid_constant__ AttentionParams<T> p, Divisor tile_blocks, Divisor row_fours) {
+    blend_kernel(const __grid_constant__ AttentionParams<T> p, const SlotOutput<T, kCodes> out, Divisor tile_blocks,
+                 Divisor row_fours) {
   const Partials& slots = p.schedule.partials;
   const int own = blockIdx.x % tile_blocks * kThreads + threadIdx.x, row = own / row_fours, four = own % row_fours;
-  warm_parameters(p);
+  warm_parameters(p), warm_parameters(out);
   pdl::release_and_wait();
-  const float out_scale = p.out.load_scale();
+  const float out_scale = out.load_scale();
   const Part part = p.schedule.parts[blockIdx.x / tile_blocks];
   if (part.count < 2 || row >= part.rows) return;
 
   RunBlend blend;
-  float4 sums = {};
+  float sums[4] = {};
 #pragma unroll 1
   for (int first = 0; first < part.count; first += kLoads) {
     float4 values[kLoads];
@@ -36,21 +37,22 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kLoads; ++i) {
       if (first + i >= part.count) break;
       blend.admit(log_sums[i], totals[i]);
-      blend.add(sums.x, values[i].x), blend.add(sums.y, values[i].y);
-      blend.add(sums.z, values[i].z), blend.add(sums.w, values[i].w);
+      blend.add(sums[0], values[i].x), blend.add(sums[1], values[i].y);
+      blend.add(sums[2], values[i].z), blend.add(sums[3], values[i].w);
     }
   }
   const Head at(part, p.schedule.group, row);
-  p.out.store_four(at, four, p.schedule.team.interleaves, sums, blend.finish(p, at, four == 0), out_scale);
+  out.store(at, four, p.schedule.team.interleaves, sums, blend.finish(p, at, four == 0), out_scale);
 }
 
 }  // namespace
 
 void blend_runs(const Context& context, const Attention& a, const Schedule& s) {
   const int tile_blocks = ceil_div(s.partials.slot_rows * s.partials.row_fours, kThreads);
-  with_16bit_type(a.q.dtype, [&]<class T>() {
-    launch<blend_kernel<T>>(context, {.blocks = int64_t{s.tiles.value()} * tile_blocks, .threads = kThreads},
-                            AttentionParams<T>(a, s), Divisor(tile_blocks), Divisor(s.partials.row_fours));
+  with_slot_output(a, [&]<class T, bool kCodes>() {
+    launch<blend_kernel<T, kCodes>>(context, {.blocks = int64_t{s.tiles.value()} * tile_blocks, .threads = kThreads},
+                                    AttentionParams<T>(a, s), SlotOutput<T, kCodes>(a), Divisor(tile_blocks),
+                                    Divisor(s.partials.row_fours));
   });
 }
 

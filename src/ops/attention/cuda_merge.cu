@@ -11,11 +11,11 @@ namespace {
 constexpr int kWarps = 4, kSmMerges = 8;
 constexpr int kLoads = 8;  ///< Of a round.
 
-template <class T>
+template <class Out>
 struct MergeParams {
   const Part* parts;
   Partials partials;
-  Output<T> out;
+  Out out;
   View<float> lse;
   Divisor group, owner_warps;
   Divisor row_fours, row_spans[2];  ///< Of 16 fours, and of 32.
@@ -30,8 +30,8 @@ class Blend {
 
  public:
   /// Adds every `stride`-th part from `first`. The fours lie 8 apart.
-  template <class T>
-  WOOTZ_DEVICE Blend(const MergeParams<T>& p, const Part& part, int row, int four, int first, int stride)
+  template <class Out>
+  WOOTZ_DEVICE Blend(const MergeParams<Out>& p, const Part& part, int row, int four, int first, int stride)
       : out_scale_(p.out.load_scale()) {
     const Partials& slots = p.partials;
 #pragma unroll 1
@@ -78,14 +78,9 @@ class Blend {
     }
   }
 
-  template <class T>
-  WOOTZ_DEVICE void store(const MergeParams<T>& p, Head at, int four, bool wanted = true) const {
-    const float by = total_ == 0 ? 0 : __fdividef(1, total_);
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      const float* sum = sums_ + 4 * i;
-      p.out.store_four(at, four + 8 * i, p.in_order, {sum[0], sum[1], sum[2], sum[3]}, by, out_scale_, wanted);
-    }
+  template <class Out>
+  WOOTZ_DEVICE void store(const MergeParams<Out>& p, Head at, int four, bool wanted = true) const {
+    p.out.store(at, four, p.in_order, sums_, total_ == 0 ? 0 : __fdividef(1, total_), out_scale_, wanted);
     if (p.lse && wanted && four == 0) p.lse.row(at.head)[at.token] = (largest_ + __log2f(total_)) * kLn2;
   }
 
@@ -103,8 +98,8 @@ class Blend {
 };
 
 /// Eight lanes have a span of a row.
-template <int kFours, class T>
-WOOTZ_DEVICE void merge_few(const MergeParams<T>& p, const Part& part, int warp, int warps) {
+template <int kFours, class Out>
+WOOTZ_DEVICE void merge_few(const MergeParams<Out>& p, const Part& part, int warp, int warps) {
   const Divisor& spans = p.row_spans[kFours / 4];
 #pragma unroll 1
   for (int span = 4 * warp + lane_index() / 8; span < part.rows * spans.value(); span += 4 * warps) {
@@ -116,8 +111,8 @@ WOOTZ_DEVICE void merge_few(const MergeParams<T>& p, const Part& part, int warp,
 WOOTZ_INLINE int ways_shift_for(unsigned parts) { return std::min<int>(std::bit_width((parts - 1) / kLoads), 5); }
 
 /// A warp's lanes are `across` fours, times so many ways among the parts.
-template <class T>
-WOOTZ_DEVICE void merge_many(const MergeParams<T>& p, const Part& part, int warp, int warps) {
+template <class Out>
+WOOTZ_DEVICE void merge_many(const MergeParams<Out>& p, const Part& part, int warp, int warps) {
   const int ways_shift = ways_shift_for(part.count), across = kWarp >> ways_shift;
   const int way = lane_index() >> (5 - ways_shift), fours = part.rows * p.row_fours.value();
 #pragma unroll 1
@@ -129,8 +124,8 @@ WOOTZ_DEVICE void merge_many(const MergeParams<T>& p, const Part& part, int warp
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarp, kSmMerges) merge_kernel(const __grid_constant__ MergeParams<T> p) {
+template <class Out>
+__global__ void __launch_bounds__(kWarps* kWarp, kSmMerges) merge_kernel(const __grid_constant__ MergeParams<Out> p) {
   const int warp = blockIdx.x * kWarps + warp_index(), owner = warp / p.owner_warps;
   warm_parameters(p);
   pdl::release_and_wait();
@@ -159,20 +154,21 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
   const int64_t wanted = ceil_div(int64_t{fours} << ways_shift_for(parts), kWarp * parts);
   const int64_t owner_warps =
       clamp<int64_t>(context.info().sms * kSmMerges * kWarps / owners, 1, std::max<int64_t>(wanted, kWarps));
-  with_16bit_type(a.q.dtype, [&]<class T>() {
-    const MergeParams<T> params{.parts = s.parts,
-                                .partials = s.partials,
-                                .out = Output<T>(a),
-                                .lse = a.lse,
-                                .group = s.group,
-                                .owner_warps = Divisor(owner_warps),
-                                .row_fours = Divisor(row_fours),
-                                .row_spans = {Divisor(ceil_div(row_fours, 16)), Divisor(ceil_div(row_fours, 32))},
-                                .owners = owners,
-                                .owned = owned,
-                                .in_order = s.team.interleaves};
-    launch<merge_kernel<T>>(context, {.blocks = ceil_div(owners * owner_warps, kWarps), .threads = kWarps * kWarp},
-                            params);
+  with_slot_output(a, [&]<class T, bool kCodes>() {
+    using Out = SlotOutput<T, kCodes>;
+    const MergeParams<Out> params{.parts = s.parts,
+                                  .partials = s.partials,
+                                  .out = Out(a),
+                                  .lse = a.lse,
+                                  .group = s.group,
+                                  .owner_warps = Divisor(owner_warps),
+                                  .row_fours = Divisor(row_fours),
+                                  .row_spans = {Divisor(ceil_div(row_fours, 16)), Divisor(ceil_div(row_fours, 32))},
+                                  .owners = owners,
+                                  .owned = owned,
+                                  .in_order = s.team.interleaves};
+    launch<merge_kernel<Out>>(context, {.blocks = ceil_div(owners * owner_warps, kWarps), .threads = kWarps * kWarp},
+                              params);
   });
 }
 

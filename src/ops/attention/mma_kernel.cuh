@@ -100,21 +100,6 @@ class MmaBlock {
                      kLatent ? nullptr : &out_scale);
   }
 
-  /// Asks L2 for the piece's first lap. A guess will do, because all indices are bounded.
-  WOOTZ_DEVICE void prefetch() const {
-    PageTable::Entry entries[kStages];
-    for (int i = 0; i < kStages; ++i)
-      entries[i] = piece.look_up(p.pages, piece.first_key<kKeys>() + i * kKeys + lane_index());
-#pragma unroll
-    for (int i = 0; i < (kLatent ? 1 : 2) * kStages; ++i) {
-      const Rows& cache = i < kStages ? p.k : p.v;
-      const uint32_t index = p.index_of(cache, p.pages.slot(entries[i % kStages]), piece.kv_head);
-#pragma unroll 1
-      for (int byte = 64 * warp; byte < cache.bytes && index != Rows::kNone; byte += 2 * blockDim.x)
-        prefetch_line(cache.at(index, byte));
-    }
-  }
-
  private:
   WOOTZ_DEVICE Tile keys_of(int stage) const { return {memory + stage * kStageBytes}; }
   WOOTZ_DEVICE Tile values_of(int stage) const { return {memory + stage * kStageBytes + kValuesAt}; }
@@ -260,25 +245,12 @@ class MmaBlock {
 template <class T, class Block>
 __global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
     mma_attention_kernel(const __grid_constant__ AttentionParams<T> p) {
-  warm_parameters(p);
   Walk</*kClaims=*/false, std::conditional_t<Block::kOrder == Order::free, Share, Deal>> walk(p);
+  warm_parameters(p);
+  pdl::wait();
   Piece piece;
-  bool found;
-  // Lengths and pages are seldom written by the previous kernel. So a decoding block guesses its piece before the wait,
-  // sets memory to work on that, and afterwards need only check.
-  if (!p.schedule.guesses) pdl::wait();
 #pragma unroll 1
-  for (bool guessing = p.schedule.guesses;; guessing = false) {
-    found = walk.begin(piece);
-    if (!guessing) break;
-    if (found) Block(p, piece).prefetch();
-    pdl::wait();
-    if (found) p.pages.prefetch(piece.request, piece.keys.begin);
-    if (found && walk.holds()) break;
-  }
-  walk.claim_parts();
-#pragma unroll 1
-  for (; found || walk.next(piece); found = false) {
+  for (bool found = walk.begin(piece); found || walk.next(piece); found = false) {
     Block(p, piece).run([&] { walk.describe(piece); }, walk.is_ending());
   }
 }

@@ -113,7 +113,6 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
   } else if (pass.balanced && a.plan) {
     s.sums = data_of<const int64_t>(a.plan);
   }
-  s.guesses = pass.balanced && !needs_sums(a, s);
   return s;
 }
 

@@ -71,9 +71,6 @@ struct Schedule {
   Divisor group, kv_heads;
   int64_t blocks;  ///< Enough for each to take one share, or one piece from the queue.
 
-  /// Whether blocks look for their keys before the dependency wait, in lengths that may not have been written yet.
-  bool guesses;
-
   /// A plan if balanced, or else running sums of the requests' tiles. If null, a warp can add them up itself.
   const int64_t* sums;
 

@@ -53,10 +53,6 @@ class Batch : public Requests {
   struct Request {
     Range queries;
     int length;
-
-    WOOTZ_INLINE bool operator==(const Request& other) const {
-      return (queries.begin == other.queries.begin) & (queries.end == other.queries.end) & (length == other.length);
-    }
   };
 
   WOOTZ_INLINE Request request(int index) const { return {tokens(index), keys(index)}; }

@@ -22,15 +22,14 @@ class Share {
   /// Finds the share. Returns its first piece too, if that is where it would be in a batch of equal requests.
   WOOTZ_DEVICE bool begin(Piece& piece) {
     const int count = batch_.count();
-    seen_ = look();
-    const int64_t planned_most = seen_.planned_most, planned_total = seen_.planned_total;
-    const Request own = seen_.own;
-    pitch_ = request_ = round_ = 0;
+    const int64_t planned_most = s.sums ? s.sums[count] : 0, planned_total = s.sums ? s.sums[count - 1] : 0;
+    const Request own = batch_.request(s.sums ? guess_ : min(lane_index(), count));
     own_sum_ = units(batch_.decoded_keys(own.queries.size(), own.length));
     const int longest = __reduce_max_sync(~0U, s.sums ? planned(planned_most + s.team.keys - 1) : own_sum_);
     const int all = __reduce_add_sync(~0U, own_sum_), total = s.sums ? uniform(planned(planned_total)) : all;
     auto of_guess = [&](int value) { return __shfl_sync(~0U, value, guess_); };
     const Request guessed{{of_guess(own.queries.begin), of_guess(own.queries.end)}, of_guess(own.length)};
+    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.partials.slots, &s.parts[2 * blockIdx.x + i].count, 0);
     size_ = max((total + count * s.team.overhead + s.gangs.value() - 1) / s.gangs, s.team.least);
 
     // A share that ends one request and begins another pays twice, so about equal requests are cut alike.
@@ -47,17 +46,6 @@ class Share {
     const bool more = guessed.queries.size() * s.group.value() > s.pass.rows || (is_last_gang() && s.requests > count);
     round_ = 1, request_ = more ? request_ : s.requests;
     return true;
-  }
-
-  /// Whether what `begin` read is still so.
-  WOOTZ_DEVICE bool holds() const {
-    const Inputs now = look();
-    return __all_sync(~0U, (now.planned_most == seen_.planned_most) & (now.planned_total == seen_.planned_total) &
-                               (now.own == seen_.own));
-  }
-
-  WOOTZ_DEVICE void claim_parts() const {
-    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.partials.slots, &s.parts[2 * blockIdx.x + i].count, 0);
   }
 
   WOOTZ_DEVICE bool next(Piece& piece) {
@@ -88,17 +76,6 @@ class Share {
 
  private:
   using Request = Batch::Request;
-
-  struct Inputs {
-    int64_t planned_most, planned_total;
-    Request own;
-  };
-
-  WOOTZ_DEVICE Inputs look() const {
-    const int count = batch_.count();
-    return {s.sums ? s.sums[count] : 0, s.sums ? s.sums[count - 1] : 0,
-            batch_.request(s.sums ? guess_ : min(lane_index(), count))};
-  }
 
   WOOTZ_DEVICE static bool agree(bool condition) { return __any_sync(~0U, condition); }
 
@@ -165,7 +142,6 @@ class Share {
   int pitch_ = 0;    ///< From a request to the next, if they are cut alike.
   Range span_ = {};  ///< Of the last piece's request.
   int request_ = 0, round_ = 0;
-  Inputs seen_;
 };
 
 }  // namespace wootz

@@ -45,14 +45,9 @@ class Deal {
       : s(schedule), batch_(batch), index_(blockIdx.x / s.tiles), tile_(blockIdx.x % s.tiles) {}
 
   WOOTZ_DEVICE bool begin(Piece& piece) {
-    request_ = batch_.request(tile_ / s.gang_blocks), round_ = 0, ending_ = false;
-    return next(piece);
-  }
-
-  WOOTZ_DEVICE bool holds() const { return __all_sync(~0U, batch_.request(tile_ / s.gang_blocks) == request_); }
-
-  WOOTZ_DEVICE void claim_parts() const {
+    request_ = batch_.request(tile_ / s.gang_blocks);
     store_if(threadIdx.x == 0 && index_ == 0 && s.partials.slots, &s.parts[tile_].count, 0);
+    return next(piece);
   }
 
   WOOTZ_DEVICE bool next(Piece& piece) {
@@ -98,14 +93,6 @@ class Walk {
 
   /// Comes first, and may already find a piece.
   WOOTZ_DEVICE bool begin(Piece& piece) { return balanced_ && share_.begin(piece); }
-
-  /// Whether the piece that `begin` found is still the one. If not, begin again.
-  WOOTZ_DEVICE bool holds() const { return share_.holds(); }
-
-  /// Comes before `describe`, and even if there is no piece.
-  WOOTZ_DEVICE void claim_parts() const {
-    if (balanced_) share_.claim_parts();
-  }
 
   WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
 

@@ -245,7 +245,6 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
     Summer<T, 0> summer(p, memory, warp);
     if (Piece first; warp == 0) {
       const bool found = walk.begin(first);
-      walk.claim_parts();
       announce(walk, announced, first, found);
     }
 #pragma unroll 1

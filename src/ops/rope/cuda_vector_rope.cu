@@ -1,7 +1,7 @@
 // Rope for heads that are aligned eights of values. A head is within a warp, and a lane has one or two eights of it.
 //
 // When decoding it is bound by latency. So addresses are worked out before the dependency wait, and all loads make one
-// trip. The table's row depends on the position, which is guessed before the wait and checked after it.
+// trip, but for the table's row, which depends on the position.
 
 #include <array>
 
@@ -92,17 +92,13 @@ __global__ void __launch_bounds__(kThreads)
   const bool rotates = !is_v && left > 0 && column < 2 * p.half, second = column >= p.half;
   int to_partner = rotates && !p.interleaved ? (second ? -p.half : p.half) : 0;
   int pairs = !rotates ? 0 : (p.interleaved ? 4 : 8);
-  const int first_pair = p.interleaved ? column / 2 : column + min(to_partner, 0);
-  auto angles_at = [&](int64_t position) {
-    return table.row(clamp<int64_t>(position, 0, p.last_position)) + first_pair;
-  };
-  const int64_t guess = rotates ? p.positions[token] : 0;
-  const U* guessed = angles_at(guess);
+  int first_pair = p.interleaved ? column / 2 : column + min(to_partner, 0);
   pin(left), pin(x), pin(weight), pin(cache), pin(page_stride), pin(slot_stride), pin(to_partner), pin(pairs),
-      pin(guessed);
+      pin(first_pair);
   asm volatile("" : "+f"(inverse_dim));
   pdl::wait();
 
+  const int64_t position = rotates ? p.positions[token] : 0, slot = cache ? p.slots[token] : -1;
   // The last of each is the partner's.
   uint4 pieces[kEights + 1], weights[kEights + 1];
   for (int i = 0; i <= kEights; ++i) {
@@ -110,11 +106,8 @@ __global__ void __launch_bounds__(kThreads)
     const bool exists = i < kEights ? at < left : at != 0;
     pieces[i] = load_piece_if(exists, x + at, 0), weights[i] = load_piece_if(exists && weight, weight + at, 0);
   }
-  Angles<U> angles(guessed, p.half, pairs);
-  const int64_t slot = cache ? p.slots[token] : -1, position = rotates ? p.positions[token] : 0;
   const float cache_scale = kind.scale[head];
-  if (position != guess) [[unlikely]]
-    angles = Angles<U>(angles_at(position), p.half, pairs);
+  const Angles<U> angles(table.row(clamp<int64_t>(position, 0, p.last_position)) + first_pair, p.half, pairs);
 
   Eight values[kEights + 1];
   for (int i = 0; i <= kEights; ++i) values[i] = widened<T>(pieces[i]);
