@@ -1,5 +1,6 @@
 """Writes checkpoints as transformers and ModelOpt do."""
 
+import functools
 import json
 import shutil
 from functools import partial
@@ -142,3 +143,8 @@ def assert_logits_match(model, folder, tokens):
 
     allowed = 1e-5 if model.dtype == torch.float32 else 1.25 * error(reference(folder, model.dtype)(ids).logits[0])
     assert error(model.logits(tokens)) <= allowed
+
+
+def tiny_by_kind(tmp_path_factory, options_of):
+    """Gives a kind's folder, which is written when first asked for."""
+    return functools.cache(lambda kind: write_tiny(tmp_path_factory.mktemp("tiny"), **options_of(kind)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import wootz
-from checkpoints import DEEPSEEK, QWEN3_MOE, write_tiny
+from checkpoints import DEEPSEEK, QWEN3_MOE, tiny_by_kind
 from mixtures import FORMATS as MIXTURE_FORMATS
 from mixtures import random_mixture, random_routing
 from paged import Latent, Paged
@@ -116,10 +116,7 @@ STEPS = 3
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    folders = {}
-    return lambda kind: (
-        folders.get(kind) or folders.setdefault(kind, write_tiny(tmp_path_factory.mktemp("tiny"), **KINDS[kind][0]))
-    )
+    return tiny_by_kind(tmp_path_factory, lambda kind: KINDS[kind][0])
 
 
 def logits_by_step(network, prompts, monkeypatch, drafts=None):

@@ -13,9 +13,9 @@ from checkpoints import (
     edit_json,
     edit_tensors,
     reference,
+    tiny_by_kind,
     write_block_fp8,
     write_nvfp4,
-    write_tiny,
 )
 from mixtures import in_precision
 from wootz import generation
@@ -37,10 +37,7 @@ TOKENS = [(7 * i * i + 3) % 256 for i in range(150)]
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    folders = {}
-    return lambda kind: (
-        folders.get(kind) or folders.setdefault(kind, write_tiny(tmp_path_factory.mktemp("tiny"), **KINDS[kind]))
-    )
+    return tiny_by_kind(tmp_path_factory, KINDS.get)
 
 
 def dtypes_on(device):

@@ -134,8 +134,7 @@ def invariant_here(wanted: bool) -> Iterator[None]:
 
 def is_batch_invariant() -> bool:
     """By the settings, or on this thread."""
-    native._exchange_invariant_here(here := native._exchange_invariant_here(False))
-    return bool(here or _current["batch_invariant"])
+    return bool(native._is_batch_invariant())
 
 
 def fence(device: DeviceLike = None) -> None:

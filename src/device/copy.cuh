@@ -71,16 +71,20 @@ WOOTZ_DEVICE uint4 load_piece_if(bool wanted, const void* from, uint32_t otherwi
   return piece;
 }
 
-/// A store of 4, 8 or 16 bytes to global memory. The compiler would make a branch of it, which costs a lone warp some
-/// 40 cycles.
+/// A store of up to 16 bytes to global memory. The compiler would make a branch of it, which costs a lone warp some 40
+/// cycles. A byte comes in the narrowest register.
 template <class T>
-WOOTZ_DEVICE void store_if(bool wanted, T* to, T value) {
+WOOTZ_DEVICE void store_if(bool wanted, T* to, std::conditional_t<sizeof(T) == 1, uint16_t, T> value) {
 #define WOOTZ_STORE(type, values, ...)                                                           \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " values "; }" \
                :                                                                                 \
                : "r"(int{wanted}), "l"(to), __VA_ARGS__                                          \
                : "memory")
-  if constexpr (sizeof(T) == 4) {
+  if constexpr (sizeof(T) == 1) {
+    WOOTZ_STORE("b8", "%2", "h"(value));
+  } else if constexpr (sizeof(T) == 2) {
+    WOOTZ_STORE("b16", "%2", "h"(value));
+  } else if constexpr (sizeof(T) == 4) {
     WOOTZ_STORE("b32", "%2", "r"(bit_cast<uint32_t>(value)));
   } else if constexpr (sizeof(T) == 8) {
     WOOTZ_STORE("v2.b32", "{%2, %3}", "r"(value.x), "r"(value.y));

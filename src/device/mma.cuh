@@ -78,6 +78,13 @@ WOOTZ_DEVICE uint16_t make_e4m3_pair(float low, float high) {
 #endif
 }
 
+/// `value(0)` to `value(7)`, rounded to T.
+template <class T, class Value>
+WOOTZ_DEVICE uint4 make_piece(Value value) {
+  auto pair = [&](int i) { return make_pair<T>(value(i), value(i + 1)); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 /// Both values of `pair` times value kWhich of `factors`, in one instruction. Subnormals are kept.
 template <class T, int kWhich>
 WOOTZ_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t factors) {

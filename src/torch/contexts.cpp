@@ -59,6 +59,8 @@ void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_
 
 bool exchange_invariant_here(bool wanted) { return std::exchange(invariant_here, wanted); }
 
+bool is_batch_invariant() { return context_on(Device::cpu()).info().batch_invariant; }
+
 void fence(int64_t device) { wootz::fence(context_on({static_cast<int32_t>(device)})); }
 
 void late_copy(const std::vector<TorchTensor>& to, const std::vector<TorchTensor>& from) {
@@ -74,6 +76,7 @@ const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory
                     "batch_invariant) -> ()",
                     WOOTZ_BOX(configure)},
                    {"_exchange_invariant_here(bool wanted) -> bool", WOOTZ_BOX(exchange_invariant_here)},
+                   {"_is_batch_invariant() -> bool", WOOTZ_BOX(is_batch_invariant)},
                    {"_fence(int device) -> ()", WOOTZ_BOX(fence)},
                    {"_late_copy(Tensor(a!)[] to, Tensor[] sources) -> ()", WOOTZ_BOX(late_copy)}};
 

@@ -47,23 +47,19 @@ def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, T
 
 def _plan_norm(
     x: Tensor | Quantized, w: PackedWeight | Tensor, norm: Norm | None, normalized: Tensor | None
-) -> tuple[Tensor | Quantized, Tensor | None, Norm]:
-    """The input, the rows that the native op is to normalise it into, and by what. With a quantiser, that is done."""
+) -> tuple[Tensor | Quantized, Tensor | None]:
+    """The input, and any rows that the native op is to normalise it into. With a quantiser, that is done here."""
     if norm is None:
         if normalized is not None:
             raise ValueError("linear: normalized is given, expected it only with norm=")
-        return x, None, Norm(None, 0.0)
+        return x, None
     if not isinstance(x, Tensor):
         raise ValueError("linear: x is quantised, expected floats to normalise")
     if normalized is not None:
         expect_shape("linear", "normalized", normalized, x.shape)
     if isinstance(w, Tensor) or w.quantizer is None:
-        return x, writable_rows(x.new_empty(x.shape) if normalized is None else normalized), norm
-    return (
-        rms_norm(x, *norm, quantize=w.quantizer if normalized is None else None, out=normalized),
-        None,
-        Norm(None, 0.0),
-    )
+        return x, writable_rows(x.new_empty(x.shape) if normalized is None else normalized)
+    return rms_norm(x, *norm, quantize=w.quantizer if normalized is None else None, out=normalized), None
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -119,7 +115,8 @@ def linear(
         expect_shape("linear", "residual", residual, shape)
     if len(w.shape) == 3 and (norm or quantize):
         raise ValueError("linear: norm or quantize is given, expected neither for a weight per head")
-    x, normed, (norm_weight, eps) = _plan_norm(x, w, norm, normalized)
+    x, normed = _plan_norm(x, w, norm, normalized)
+    norm_weight, eps = norm if norm and normed is not None else (None, 0.0)
 
     def run(written: Tensor, operand: Tensor, x_scales: Tensor | None, addend: Tensor | None) -> Tensor:
         call(

@@ -11,11 +11,11 @@ constexpr int kThreads = 128, kLoads = 12;
 
 template <class T, bool kCodes>
 __global__ void __launch_bounds__(kThreads)
-    blend_kernel(const __grid_constant__ AttentionParams<T> p, const SlotOutput<T, kCodes> out, Divisor tile_blocks,
-                 Divisor row_fours) {
+    blend_kernel(const __grid_constant__ AttentionParams<T> p, Divisor tile_blocks, Divisor row_fours) {
   const Partials& slots = p.schedule.partials;
   const int own = blockIdx.x % tile_blocks * kThreads + threadIdx.x, row = own / row_fours, four = own % row_fours;
-  warm_parameters(p), warm_parameters(out);
+  const SlotOutput<T, kCodes> out{p.out};
+  warm_parameters(p);
   pdl::release_and_wait();
   const float out_scale = out.load_scale();
   const Part part = p.schedule.parts[blockIdx.x / tile_blocks];
@@ -51,8 +51,7 @@ void blend_runs(const Context& context, const Attention& a, const Schedule& s) {
   const int tile_blocks = ceil_div(s.partials.slot_rows * s.partials.row_fours, kThreads);
   with_slot_output(a, [&]<class T, bool kCodes>() {
     launch<blend_kernel<T, kCodes>>(context, {.blocks = int64_t{s.tiles.value()} * tile_blocks, .threads = kThreads},
-                                    AttentionParams<T>(a, s), SlotOutput<T, kCodes>(a), Divisor(tile_blocks),
-                                    Divisor(s.partials.row_fours));
+                                    AttentionParams<T>(a, s), Divisor(tile_blocks), Divisor(s.partials.row_fours));
   });
 }
 

@@ -158,7 +158,7 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
     using Out = SlotOutput<T, kCodes>;
     const MergeParams<Out> params{.parts = s.parts,
                                   .partials = s.partials,
-                                  .out = Out(a),
+                                  .out = {Output<T>(a)},
                                   .lse = a.lse,
                                   .group = s.group,
                                   .owner_warps = Divisor(owner_warps),

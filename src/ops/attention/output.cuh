@@ -34,8 +34,6 @@ struct Output {
 /// For kernels that finish split tiles. They are all latency, so they know when compiled whether they write FP8.
 template <class T, bool kCodes>
 struct SlotOutput : Output<T> {
-  using Output<T>::Output;
-
   WOOTZ_DEVICE float load_scale() const { return kCodes ? *this->scale : 1; }
 
   /// Fours of a slot's row that lie 8 apart, times `factor`. Unless they are `in_order`, a four is two pairs that lie 8

@@ -13,9 +13,6 @@ inline constexpr int64_t kMaxRequests = int64_t{1} << 24;
 /// The fewest rows of a tile.
 inline constexpr int kLeastRows = 16;
 
-/// What a fixed split length is a multiple of.
-inline constexpr int kSplitKeys = 64;
-
 /// The most that any kernel has on an SM, of blocks and of rows in their tiles.
 inline constexpr int kSmBlocks = 8;
 inline int sm_rows(const Attention& a) { return a.q_rope ? 64 : 128; }

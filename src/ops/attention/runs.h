@@ -13,11 +13,14 @@ namespace wootz {
 
 enum class Order { free, in_runs };
 
+/// What a run's length is a multiple of.
+inline constexpr int kSplitKeys = 64;
+
 class Runs {
  public:
-  /// Without a `length`, the first 32 have 64 keys, and each next 16 twice as many as those before.
+  /// Without a `length`, the first 32 have kSplitKeys, and each next 16 twice as many as those before.
   Runs() : Runs(0) {}
-  explicit Runs(int64_t length) : unit_(length ? length : 64), grows_(length == 0) {}
+  explicit Runs(int64_t length) : unit_(length ? length : kSplitKeys), grows_(length == 0) {}
 
   WOOTZ_INLINE int of(int key) const {
     const unsigned units = key / unit_;

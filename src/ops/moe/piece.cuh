@@ -63,11 +63,8 @@ struct RowPiece {
   }
 
   WOOTZ_DEVICE uint4 bits(DType dtype) const {
-    auto narrow = [&]<class T>(T) {
-      auto pair = [&](int i) { return make_pair<T>(values[i], values[i + 1]); };
-      return uint4{pair(0), pair(2), pair(4), pair(6)};
-    };
-    return dtype == DType::float16 ? narrow(Float16{}) : narrow(BFloat16{});
+    auto value = [&](int i) { return values[i]; };
+    return dtype == DType::float16 ? make_piece<Float16>(value) : make_piece<BFloat16>(value);
   }
 
   WOOTZ_DEVICE float largest() const {

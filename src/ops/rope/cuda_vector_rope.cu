@@ -34,7 +34,7 @@ WOOTZ_DEVICE Eight widened(uint4 piece) {
 
 template <class T>
 WOOTZ_DEVICE uint4 narrowed(const Eight& v) {
-  return {make_pair<T>(v[0], v[1]), make_pair<T>(v[2], v[3]), make_pair<T>(v[4], v[5]), make_pair<T>(v[6], v[7])};
+  return make_piece<T>([&](int i) { return v[i]; });
 }
 
 /// The cosines and sines of eight pairs, or where pairs are neighbours, of four. The table holds U.

@@ -74,9 +74,7 @@ class NormThread {
       for (int i = 0; i < kKept; ++i) {
         if (!places_[i]) continue;
         const auto values = bit_cast<Values>(pieces[i]), factors = bit_cast<Values>(weights[i]);
-        auto value = [&](int j) { return float(values[j]) * scale * float(factors[j]); };
-        auto pair = [&](int j) { return make_pair<T>(value(j), value(j + 1)); };
-        const uint4 result = {pair(0), pair(2), pair(4), pair(6)};
+        const uint4 result = make_piece<T>([&](int j) { return float(values[j]) * scale * float(factors[j]); });
         // A second token's rows are the odd ones.
         shared<uint4>(places_[i] ^ token * (kRowBytes + kPieceBytes)) = result;
         char* to = p.normalized.row(token) + thread_ * kPieceBytes + i * kStride;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "device/cluster.cuh"
+#include "device/copy.cuh"
 #include "ops/linear/tiled/factors.cuh"
 #include "ops/linear/tiled/product.cuh"
 
@@ -73,23 +74,6 @@ class GatheredOutput {
   template <class Unit, class Matrix>
   WOOTZ_DEVICE static Unit* unit_at(const Matrix& matrix, Place at) {
     return reinterpret_cast<Unit*>(matrix.data + int64_t{at.token} * static_cast<int>(matrix.strides[0])) + at.pair;
-  }
-
-  // With no branch, so that several addresses are worked out side by side.
-  WOOTZ_DEVICE static void store_if(bool wanted, uint32_t* to, uint32_t bits) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{wanted}), "l"(to),
-                 "r"(bits)
-                 : "memory");
-  }
-  WOOTZ_DEVICE static void store_if(bool wanted, uint16_t* to, uint16_t bits) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{wanted}), "l"(to),
-                 "h"(bits)
-                 : "memory");
-  }
-  WOOTZ_DEVICE static void store_if(bool wanted, uint8_t* to, uint16_t bits) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b8 [%1], %2; }" ::"r"(int{wanted}), "l"(to),
-                 "h"(bits)
-                 : "memory");
   }
 
   /// Two quads at a time, which are four pairs, with the next two's residuals under way.
