@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import wootz
+import oracles
 from paged import BATCHES, Paged
 from support import (
     FLOAT32_STEP,
@@ -38,6 +39,22 @@ def test_linear_normalises_its_input(device, format):
         assert_surroundings_untouched(normalized)
         assert_rounded(out, *expected(normalized, w, values))
         assert_rounded(wootz.linear(x, w, norm=wootz.Norm(weight, 0.5)), *expected(normalized, w, values))
+
+    run()
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_linear_normalises_into_fp8_by_the_weights_given_scale(device, blocked):
+    @given(st.sampled_from([1, 2, 0, 3, 40]), st.sampled_from([2, 64, 330]), depths, layouts)
+    def run(tokens, n, k, layout):
+        dtype, (layer, values) = matrix_dtypes(device)[k // 64 % 2], oracles.random_fp8(n, k, blocked)
+        w = wootz.pack(layer | {"input_scale": torch.tensor(0.03)}, activations="fp8")
+        x, norm = randn(tokens, k, dtype=dtype, layout=layout, scale=30), wootz.Norm(randn(k, dtype=dtype), 0.5)
+        codes, scales = wootz.rms_norm(x, *norm, quantize=w.quantizer)
+        inputs = (
+            oracles.fp8_values(codes, scales, columns=128 if scales.shape[1] > 1 else None) if tokens else x.double()
+        )
+        assert_rounded(wootz.linear(x, w, norm=norm), inputs @ values.T, 2**-11 * inputs.abs() @ values.abs().T)
 
     run()
 

@@ -74,7 +74,8 @@ struct LinearArgs {
   /// Optional float32 [1, 1]. `out` is then float8_e4m3, and gets the result divided by this: the next layer's `x`.
   Tensor out_scale;
 
-  /// Optional out, as `x`, which cannot be quantised. It gets `rms_norm` of `x`, and is multiplied in its place.
+  /// Optional out. It gets `rms_norm` of `x`, which is then in the layer's dtype, and is multiplied in its place. For
+  /// `Precision::fp8` it is float8_e4m3, quantised by `x_scales` [1, 1].
   Tensor normalized;
   Tensor norm_weight;  ///< Optional [k].
   double eps = 1e-6;

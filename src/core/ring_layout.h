@@ -1,6 +1,8 @@
 // What the host decides about a kernel's ring of stages (see device/ring.cuh).
 #pragma once
 
+#include <algorithm>
+
 #include "wootz/context.h"
 
 namespace wootz {
@@ -23,16 +25,20 @@ struct RingLayout {
   /// all do.
   int draining_lanes = under_sanitizer() ? 32 : 1;
 
-  /// The cycles for each KiB that is requested before the dependency wait, or 0 for all at once. The few loads of the
-  /// kernels that still run would queue behind a burst.
+  /// The cycles between stages that are requested before the dependency wait. The few loads of the kernels that still
+  /// run would queue behind a burst.
   int pace = 0;
 
   /// The barriers come last.
   int shared_memory() const { return barriers_offset + kBarrierBytes; }
 };
 
-/// A little over an SM's share of memory.
-inline constexpr int kPace = 65;
+/// The `pace` at which so many blocks, with so many bytes of weights in a stage, ask for half as much again as memory
+/// gives.
+inline int pace_for(int stage_bytes, int64_t blocks, const DeviceInfo& device) {
+  constexpr int64_t kCyclesPerKiB = 50;  // For an SM.
+  return static_cast<int>(kCyclesPerKiB * stage_bytes * std::min(blocks, 2 * device.sms) / (kKiB * device.sms));
+}
 
 /// Half an SM, so that the next kernel can load its weights into the other half, unless that leaves too short a ring.
 inline int half_shared_memory(const DeviceInfo& device) {
@@ -40,10 +46,15 @@ inline int half_shared_memory(const DeviceInfo& device) {
   return half >= 80 * kKiB ? half : whole;
 }
 
-/// A block that asks for so much shares its SM with none of its own launch. Early blocks go wherever there is room, and
-/// two on one SM would take twice as long as the rest.
+/// If blocks ask for so much, an SM takes no more than `blocks` of them. Early blocks go wherever there is room, and an
+/// SM with more than its share would hold up the rest.
+inline int shared_memory_to_admit(int64_t blocks, const DeviceInfo& device) {
+  return static_cast<int>((device.shared_memory + kKiB) / (blocks + 1)) - kKiB + 128;
+}
+
+/// For a block that shares its SM only with one of another launch.
 inline int lone_shared_memory(const DeviceInfo& device) {
-  return half_shared_memory(device) < device.shared_memory ? half_shared_memory(device) + 128 : 0;
+  return half_shared_memory(device) < device.shared_memory ? shared_memory_to_admit(1, device) : 0;
 }
 
 /// What such a block leaves to one of another launch, beside those of a few small kernels.

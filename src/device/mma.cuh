@@ -10,6 +10,7 @@
 
 #include "core/numbers.h"
 #include "device/shared.cuh"
+#include "wootz/tensor.h"
 
 namespace wootz {
 
@@ -62,6 +63,10 @@ WOOTZ_DEVICE uint32_t make_pair(float low, float high) {
   return pair;
 }
 
+WOOTZ_DEVICE uint32_t make_pair(DType dtype, float low, float high) {
+  return dtype == DType::float16 ? make_pair<Float16>(low, high) : make_pair<BFloat16>(low, high);
+}
+
 /// 2^x in one instruction. Subnormal results become 0.
 WOOTZ_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -83,6 +88,15 @@ template <class T, class Value>
 WOOTZ_DEVICE uint4 make_piece(Value value) {
   auto pair = [&](int i) { return make_pair<T>(value(i), value(i + 1)); };
   return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+/// The FP8 codes of `value(0)` to `value(7)`.
+template <class Value>
+WOOTZ_DEVICE uint2 make_e4m3_eight(Value value) {
+  auto four = [&](int i) -> uint32_t {
+    return make_e4m3_pair(value(i), value(i + 1)) | make_e4m3_pair(value(i + 2), value(i + 3)) << 16;
+  };
+  return {four(0), four(4)};
 }
 
 /// Both values of `pair` times value kWhich of `factors`, in one instruction. Subnormals are kept.

@@ -94,8 +94,8 @@ struct Ring {
   }
 
   WOOTZ_DEVICE void pause() const {
-    const uint32_t start = clock(), cycles = layout.pace * layout.stage_bytes / kKiB;
-    while (uint32_t(clock()) - start < cycles && !woken().has_ended(0)) __nanosleep(32);
+    const uint32_t start = clock();
+    while (uint32_t(clock()) - start < layout.pace && !woken().has_ended(0)) __nanosleep(32);
   }
 
   WOOTZ_DEVICE Barrier woken() const { return barrier(1); }

@@ -74,7 +74,8 @@ void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
   const Tiling one = choose_tiling(spec, 1, device);
   for (const int64_t tokens : {1, 8, 9, 16, 17, 32, 33, 64, 65, 4096}) {
     const Tiling tiling = choose_tiling(spec, tokens, device);
-    EXPECT_LE(tiling.ring.shared_memory(), device.shared_memory);
+    EXPECT_LE(tiling.shared_memory, device.shared_memory);
+    EXPECT_LE(choose_tiling(spec, tokens, device, {.adds = true}).shared_memory, device.shared_memory);
     EXPECT_GE(tiling.ring.stages, 2);
     EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
     EXPECT_GE(tiling.groups * tiling.row_warps, strips_of(spec));
@@ -83,9 +84,17 @@ void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
   }
   if (!(device.features & feature::bulk_copy) || device.batch_invariant) return;
   if (!can_normalize(spec, kMostNormalized) || spec.activations != Precision::unquantized) return;
-  const Tiling normalizing = choose_tiling(spec, kMostNormalized, device, /*normalizes=*/true);
-  EXPECT_LE(normalizing.ring.shared_memory(), device.shared_memory);
+  const Tiling normalizing = choose_tiling(spec, kMostNormalized, device, {.follows_norm = true, .normalizes = true});
+  EXPECT_LE(normalizing.shared_memory, device.shared_memory);
   EXPECT_GE(normalizing.ring.stages, 2);
+}
+
+TEST(RingLayout, AnSmAdmitsNoMoreBlocksThanMeant) {
+  for (const DeviceInfo& device : all_cards()) {
+    for (int blocks = 1; blocks <= 8; ++blocks) {
+      EXPECT_EQ((device.shared_memory + kKiB) / round_up(shared_memory_to_admit(blocks, device) + kKiB, 128), blocks);
+    }
+  }
 }
 
 TEST(Tiling, FitsEveryCard) {
@@ -112,6 +121,9 @@ void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
     const TilePlan plan = plan_tiles(product(spec, tokens), device);
     const TileShape shape = shapes_for(spec)[plan.shape];
     EXPECT_LE(plan.shared_memory, device.shared_memory);
+    LinearArgs adding = product(spec, tokens);
+    adding.residual = adding.out;
+    EXPECT_LE(plan_tiles(adding, device).shared_memory, device.shared_memory);
     EXPECT_GE(int64_t{plan.token_tiles} * plan.tokens * (plan.sharing == Sharing::weights ? 2 : 1), tokens);
     EXPECT_GE(int64_t{plan.row_tiles} * shape.rows() * (plan.sharing == Sharing::x ? 2 : 1), spec.n);
     if (tokens > kFewTokens && !device.batch_invariant) continue;

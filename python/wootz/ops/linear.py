@@ -48,7 +48,7 @@ def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, T
 def _plan_norm(
     x: Tensor | Quantized, w: PackedWeight | Tensor, norm: Norm | None, normalized: Tensor | None
 ) -> tuple[Tensor | Quantized, Tensor | None]:
-    """The input, and any rows that the native op is to normalise it into. With a quantiser, that is done here."""
+    """The input, and any rows that the native op is to normalise it into. Where it cannot, that is done here."""
     if norm is None:
         if normalized is not None:
             raise ValueError("linear: normalized is given, expected it only with norm=")
@@ -59,6 +59,8 @@ def _plan_norm(
         expect_shape("linear", "normalized", normalized, x.shape)
     if isinstance(w, Tensor) or w.quantizer is None:
         return x, writable_rows(x.new_empty(x.shape) if normalized is None else normalized)
+    if normalized is None and fused_scale("linear", w.quantizer, None) is not None:
+        return x, writable_rows(x.new_empty(x.shape, dtype=FP8))
     return rms_norm(x, *norm, quantize=w.quantizer if normalized is None else None, out=normalized), None
 
 
@@ -126,7 +128,11 @@ def linear(
         return written
 
     if len(w.shape) == 2:
-        write_back(out, run(writable_rows(out), *_operand(x, w), None if residual is None else rows(residual)))
+        if normed is not None and isinstance(w, PackedWeight):
+            operand = rows(data), fused_scale("linear", w.quantizer, None)
+        else:
+            operand = _operand(x, w)
+        write_back(out, run(writable_rows(out), *operand, None if residual is None else rows(residual)))
         if normalized is not None and normed is not None:
             write_back(normalized, normed)
         if out_scale is not None:

@@ -70,18 +70,19 @@ WOOTZ_DEVICE Values compute(const Params& p, const typename Values::Value* x, in
   return first;
 }
 
-template <class Values, bool kQuantizes>
-__global__ void __launch_bounds__(kQuantizes ? kRowThreads : kThreads)
+template <class Values, Writes kWrites>
+__global__ void __launch_bounds__(kWrites == Writes::anything ? kRowThreads : kThreads)
     activation_kernel(const __grid_constant__ Params p) {
   const int64_t token = blockIdx.x / p.row_blocks, step = blockDim.x * Values::kCount;
   const int64_t first = blockIdx.x % p.row_blocks * step, own = threadIdx.x * Values::kCount;
   const auto* x = reinterpret_cast<const typename Values::Value*>(p.x.row(token));
   pin(x);
   pdl::release_and_wait();
-  if (kQuantizes && token >= p.recipe.tokens) return first == 0 ? write_padding(p.recipe, token) : void();
+  if (kWrites == Writes::anything && token >= p.recipe.tokens)
+    return first == 0 ? write_padding(p.recipe, token) : void();
 
-  RowWriter<Values, kQuantizes> writer(p.recipe, token);
-  if (!kQuantizes) return writer.write(compute<Values>(p, x, first + own), first + own);
+  RowWriter<Values, kWrites> writer(p.recipe, token);
+  if (kWrites != Writes::anything) return writer.write(compute<Values>(p, x, first + own), first + own);
   const int64_t end = writer.measures() ? p.recipe.width : first + 1;
   Values values;
 #pragma unroll 1
@@ -100,7 +101,7 @@ __global__ void __launch_bounds__(kQuantizes ? kRowThreads : kThreads)
 
 void cuda_activate(Context& context, const ActivationArgs& args) {
   const Recipe recipe(args.out, args.quantizer, args.x.shape[0], result_width(args));
-  auto run = [&]<class Values, bool kQuantizes>() {
+  auto run = [&]<class Values, Writes kWrites>() {
     const bool whole_rows = recipe.format == Quantization::fp8_token;
     const int64_t vectors = std::max<int64_t>(ceil_div(recipe.width, Values::kCount), 1);
     const int64_t threads = whole_rows ? std::min<int64_t>(round_up(vectors, kWarp), kRowThreads) : kThreads;
@@ -111,8 +112,8 @@ void cuda_activate(Context& context, const ActivationArgs& args) {
                         static_cast<float>(args.alpha),
                         static_cast<float>(args.limit),
                         Divisor(row_blocks)};
-    launch<activation_kernel<Values, kQuantizes>>(
-        context, {.blocks = recipe.scale_rows * row_blocks, .threads = threads}, params);
+    launch<activation_kernel<Values, kWrites>>(context, {.blocks = recipe.scale_rows * row_blocks, .threads = threads},
+                                               params);
   };
   with_writer_type(context, recipe, run, args.x, args.out);
 }

@@ -1,6 +1,8 @@
 // The activation functions, for their own kernels and for the epilogues that fuse them.
 #pragma once
 
+#include <numbers>
+
 #include "core/numbers.h"
 #include "wootz/activation.h"
 
@@ -53,14 +55,19 @@ constexpr bool is_fusable(Activation activation) {
   return activation >= Activation::silu && activation <= Activation::gelu_tanh;
 }
 
-/// x * sigmoid(y), to a few units in the last place.
-WOOTZ_INLINE float times_sigmoid(float x, float y) {
+/// x / (1 + 2^y), to a few units in the last place. Beside 1 nothing subnormal counts, so the GPU need not look for it.
+WOOTZ_INLINE float over_one_plus_exp2(float x, float y) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(x, 1 + __expf(-y));
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return x * y;
 #else
-  return x / (1 + expf(-y));
+  return x / (1 + exp2f(y));
 #endif
 }
+
+inline constexpr float kSigmoidSlope = -std::numbers::log2e_v<float>;
+
+WOOTZ_INLINE float times_sigmoid(float x, float y) { return over_one_plus_exp2(x, y * kSigmoidSlope); }
 
 /// Likewise for an epilogue, which rounds only once and has no bits to match.
 template <class Body>
@@ -68,8 +75,9 @@ WOOTZ_INLINE void with_fused_gate(Activation activation, Body body) {
   if (activation == Activation::gelu) return body([](float gate, float value) { return gelu(gate) * value; });
   // (1 + tanh(y)) / 2 is sigmoid(2y).
   const bool plain = activation == Activation::silu;
-  const float slope = plain ? 1 : 1.595769122f, cubic = plain ? 0 : 1.595769122f * 0.044715f;
-  body([=](float gate, float value) { return times_sigmoid(gate, gate * (slope + cubic * gate * gate)) * value; });
+  constexpr float kTanhSlope = kSigmoidSlope * 1.595769122f;
+  const float slope = plain ? kSigmoidSlope : kTanhSlope, cubic = plain ? 0 : kTanhSlope * 0.044715f;
+  body([=](float gate, float value) { return over_one_plus_exp2(gate, gate * (slope + cubic * gate * gate)) * value; });
 }
 
 /// Any gated activation in an epilogue, of a pair's first and second side.

@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "core/ring_layout.h"
 #include "device/pdl.cuh"
 #include "ops/attention/fold.cuh"
 #include "ops/attention/tile.cuh"
@@ -38,6 +39,9 @@ class MmaBlock {
 
   /// Unless registers would spill.
   static constexpr bool kHoldsQueries = kLatent || kDepth + kWidth < (kOrder == Order::free ? 32 : 16);
+
+  /// The merge, and behind it the next weights, may start when so many are left.
+  static constexpr int kLastSteps = 4;
 
   using Scores = float[kKeys / 2];
   using Sums = float[kWidth * 8];
@@ -79,7 +83,7 @@ class MmaBlock {
 
 #pragma unroll 1
     for (int stage = 0; steps > 0; --steps) {
-      if (is_last && steps == 1) pdl::release();
+      if (is_last && steps <= kLastSteps) pdl::release();
       await_stage();
       if (works) {
         Scores scores = {};
@@ -257,6 +261,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
 
 template <class T, class Block>
 void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
+  constexpr int kSchedulers = 4;  // Of an SM.
   const DeviceInfo& device = context.info();
   int rows = pass.balanced ? 8 : kLeastRows;
   while (rows < pass.rows && Block::warps(2 * rows) <= Block::kMostWarps &&
@@ -264,10 +269,13 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
     rows *= 2;
   }
   // CUDA keeps 1 KiB for each block, those of the merge too.
-  const int64_t fitting = (device.shared_memory - 7 * 1024) / (Block::shared_memory(rows) + 1024);
+  const int64_t fitting = (device.shared_memory - 7 * kKiB) / (Block::shared_memory(rows) + kKiB);
+  int64_t sm_blocks = clamp<int64_t>(fitting, 1, kSmBlocks / Block::warps(rows));
+  if (sm_blocks > kSchedulers) sm_blocks -= sm_blocks % kSchedulers;  // Lone warps that share one are slower.
+  const int least_memory = pass.balanced ? shared_memory_to_admit(sm_blocks, device) : 0;
   const Team team{.rows = rows,
                   .keys = Block::kKeys,
-                  .blocks = static_cast<int>(clamp<int64_t>(fitting, 1, kSmBlocks / Block::warps(rows)) * device.sms),
+                  .blocks = static_cast<int>(sm_blocks * device.sms),
                   .overhead = 1,
                   .split_cost = 2,
                   .least = pass.balanced ? 1 + Block::kLatent : 8,
@@ -276,7 +284,7 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
   const AttentionParams<T> params(a, schedule_of(a, pass, team));
   const Grid grid{.blocks = params.schedule.blocks,
                   .threads = Block::warps(rows) * kWarp,
-                  .shared_memory = Block::shared_memory(rows)};
+                  .shared_memory = std::max(Block::shared_memory(rows), least_memory)};
   launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
 }
 

@@ -48,25 +48,31 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const Part& part, int 
       continue;
     }
 
-    const float inverse = out_scale ? 1 / *out_scale : 1;
     const Head at(part, p.schedule.group, row);
     const int own_column = kInterleaved ? lane % 4 * 4 : lane % 2 * 8 + (lane & 2) * 2;
     T* to = p.out.rows.row(at.token, at.head) + first_column + own_column;
+    auto for_each_four = [&](auto store) {
 #pragma unroll
-    for (int column = 0; column < 2 * kCount; column += 16) {
-      const float4 four = four_at(column);
-      uint2 pairs = {make_pair<T>(four.x, four.y), make_pair<T>(four.z, four.w)};
-      if constexpr (!kInterleaved) {
-        // Neighbours trade, so that four lanes fill a sector.
-        const uint32_t other = __shfl_xor_sync(~0U, lane % 2 ? pairs.x : pairs.y, 1);
-        pairs = lane % 2 ? uint2{other, pairs.y} : uint2{pairs.x, other};
+      for (int column = 0; column < 2 * kCount; column += 16) {
+        const float4 four = four_at(column);
+        uint2 pairs = {make_pair<T>(four.x, four.y), make_pair<T>(four.z, four.w)};
+        if constexpr (!kInterleaved) {
+          // Neighbours trade, so that four lanes fill a sector.
+          const uint32_t other = __shfl_xor_sync(~0U, lane % 2 ? pairs.x : pairs.y, 1);
+          pairs = lane % 2 ? uint2{other, pairs.y} : uint2{pairs.x, other};
+        }
+        store(column < columns - own_column, to + column, pairs);
       }
-      const bool wanted = column < columns - own_column, narrow = out_scale && p.out.scale;
-      store_if(wanted & !narrow, reinterpret_cast<uint2*>(to + column), pairs);
-      if (narrow) {
-        store_if(wanted, reinterpret_cast<uint32_t*>(p.out.code_of(to + column)),
+    };
+    if (out_scale && p.out.scale) [[unlikely]] {
+      const float inverse = 1 / *out_scale;
+      for_each_four([&](bool wanted, T* place, uint2 pairs) {
+        store_if(wanted, reinterpret_cast<uint32_t*>(p.out.code_of(place)),
                  p.out.codes(pairs.x, inverse) | p.out.codes(pairs.y, inverse) << 16);
-      }
+      });
+    } else {
+      for_each_four(
+          [](bool wanted, T* place, uint2 pairs) { store_if(wanted, reinterpret_cast<uint2*>(place), pairs); });
     }
   }
 }

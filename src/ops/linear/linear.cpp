@@ -43,9 +43,11 @@ bool allows_wgmma(const LinearArgs& args) {
 
 bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  // Up to here the streaming kernel is faster. It would widen FP8, and it divides few rows more evenly among the SMs.
-  const int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
-  return (is_fp8(spec) || args.x.shape[0] > few) && allows_wgmma(args);
+  // Up to here the streaming kernel is faster. It divides few rows more evenly among the SMs. It widens FP8, which
+  // costs less than that gains only behind a norm.
+  int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
+  if (is_fp8(spec)) few = args.normalized && suits_copy_engine(args) ? kMostNormalized : 0;
+  return args.x.shape[0] > few && allows_wgmma(args);
 }
 
 /// A lone row of any length may be aligned, and must not take another kernel than it would among others.
@@ -66,7 +68,9 @@ const Table<LinearArgs> kLinearKernels(
     {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<512, 1024>,
       "as cublas_linear, with over 512 tokens and 1,024 rows", kVaries},
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "aligned rows, and FP8 by FP8, over 16 tokens of 16-bit weights, or over 32 to 48 of NVFP4", kVaries},
+      "aligned rows, and FP8 by FP8 (behind a norm, over 2 tokens), over 16 tokens of 16-bit weights, or over 32 to 48 "
+      "of NVFP4",
+      kVaries},
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
       "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
@@ -88,7 +92,7 @@ const Table<DequantizeArgs> kDequantizeKernels("dequantize",
                                                 {"cpu_dequantize", feature::cpu, cpu_dequantize}});
 
 DType dtype_of_layer(const Check& check, const LinearArgs& args) {
-  if (args.spec.activations != Precision::fp8) return args.x.dtype;
+  if (args.x.dtype != DType::float8_e4m3) return args.x.dtype;
   for (const Tensor* tensor : {&args.bias, &args.residual, &args.out}) {
     if (check.matrix_dtypes().contains(tensor->dtype)) return tensor->dtype;
   }
@@ -104,22 +108,34 @@ int64_t check_activation(const Check& check, const LinearArgs& args) {
   return args.spec.n / 2;
 }
 
-void check_norm(const Check& check, const LinearArgs& args) {
-  if (!args.normalized) return check.that(!args.norm_weight, "norm_weight is given, expected it only with normalized");
-  check.that(!args.x_scales, "x is quantised, expected floats to normalise");
-  check.tensor("normalized", args.normalized, args.x.dtype, {args.x.shape[0], args.spec.k});
+/// Gives what is multiplied.
+const Tensor& check_norm(const Check& check, const LinearArgs& args) {
+  if (!args.normalized) {
+    check.that(!args.norm_weight, "norm_weight is given, expected it only with normalized");
+    return args.x;
+  }
+  const bool codes = args.spec.activations == Precision::fp8;
+  check.that(args.spec.activations != Precision::nvfp4,
+             "the activations are NVFP4, expected floats or FP8 to normalise");
+  check.tensor("x", args.x, check.matrix_dtypes(), {kAny, args.spec.k});
+  check.tensor("normalized", args.normalized, codes ? DType::float8_e4m3 : args.x.dtype,
+               {args.x.shape[0], args.spec.k});
+  if (codes) check.tensor("x_scales", args.x_scales, DType::float32, {1, 1});
   check.optional("norm_weight", args.norm_weight, args.x.dtype, {args.spec.k});
   check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
   for (const auto& [name, other] : {std::pair("x", &args.x), {"out", &args.out}, {"residual", &args.residual}}) {
     check.apart("normalized", args.normalized, name, *other);
   }
+  return args.normalized;
 }
 
-/// Whether the kernel that will run can normalise x itself.
+/// Whether the kernel that will run is to normalise x itself. Long unpacked products hide a launch behind their loads.
 bool fuses_norm(const Context& context, const LinearArgs& args) {
-  if (args.out.elements() == 0 || !rows_aligned(16, args.normalized, args.norm_weight)) return false;
-  const auto& kernel = kLinearKernels.choose(args, context.info(), context.settings().kernel);
-  return std::string_view(kernel.name) == "sm90_linear" && can_normalize(args.spec, args.x.shape[0]);
+  const DeviceInfo& device = context.info();
+  const bool pays = args.spec.format == WeightFormat::nvfp4 || strips_of(args.spec) <= device.sms;
+  if (!pays || args.x_scales || !can_normalize(args.spec, args.x.shape[0]) || args.out.elements() == 0) return false;
+  return rows_aligned(16, args.normalized, args.norm_weight) &&
+         kLinearKernels.choose(args, device, context.settings().kernel).launch == WOOTZ_IF_SM90(sm90_linear);
 }
 
 void linear_per_head(Context& context, const Check& check, const LinearArgs& args, int64_t width) {
@@ -179,17 +195,20 @@ void linear(Context& context, const LinearArgs& given) {
   const int64_t tokens = args.x.shape[0], width = check_activation(check, args);
   check.apart("out", args.out, "x", args.x);
   if (args.x.dims == 3) return linear_per_head(context, check, args, width);
-  check_x(check, args.x, args.x_scales, spec);
+  check_x(check, check_norm(check, args), args.x_scales, spec);
   const DType dtype = dtype_of_layer(check, args);
   check_weight(check, args.weight, args.weight_scales, spec, dtype);
   check.tensor("out", args.out, args.out_scale ? DType::float8_e4m3 : DTypes(dtype) | DType::float32, {tokens, width});
   check.optional("out_scale", args.out_scale, DType::float32, {1, 1});
   check.optional("bias", args.bias, dtype, {spec.n});
   check.optional("residual", args.residual, dtype, {tokens, width});
-  check_norm(check, args);
   if (args.normalized && !fuses_norm(context, args)) {
-    rms_norm(context, {.out = args.normalized, .x = args.x, .weight = args.norm_weight, .eps = args.eps});
-    args.x = std::exchange(args.normalized, {});
+    const Quantizer quantizer{.format = args.x_scales ? Quantization::fp8_static : Quantization::none,
+                              .scale = args.x_scales};
+    rms_norm(
+        context,
+        {.out = args.normalized, .x = args.x, .weight = args.norm_weight, .eps = args.eps, .quantizer = quantizer});
+    args.x = args.normalized;
   }
   if (tokens && width) kLinearKernels.run(context, args);
 }

@@ -42,10 +42,7 @@ struct Fp8Coder {
     return power_of_two ? next_power_of_two(scale) : scale;
   }
 
-  WOOTZ_DEVICE uint16_t operator()(float first, float second) const {
-    auto scaled = [&](float value) { return divides ? quotient(value, scale, inverse) : value * inverse; };
-    return make_e4m3_pair(scaled(first), scaled(second));
-  }
+  WOOTZ_DEVICE float scaled(float value) const { return divides ? quotient(value, scale, inverse) : value * inverse; }
 };
 
 struct RowPiece {
@@ -83,10 +80,7 @@ struct RowPiece {
       scale = Fp8Coder::scale_of(bit_cast<float>(low ? first : second), rounding.power_of_two);
     }
     const Fp8Coder code(scale, !rounding.fixed);
-    auto four = [&](int i) -> uint32_t {
-      return code(values[i], values[i + 1]) | code(values[i + 2], values[i + 3]) << 16;
-    };
-    return {four(0), four(4)};
+    return make_e4m3_eight([&](int i) { return code.scaled(values[i]); });
   }
 
   /// By whole warps.

@@ -24,7 +24,7 @@ struct Params {
   float inverse_width, eps;
 };
 
-template <class Values, bool kQuantizes, class T = typename Values::Value>
+template <class Values, Writes kWrites, class T = typename Values::Value>
 __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_constant__ Params<T> p) {
   constexpr int kCount = Values::kCount, kTurns = kKept<Values>;
   const T* x = p.x.row(blockIdx.x);
@@ -38,9 +38,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
   };
   warm_parameters(p);
   pdl::release_and_wait();
-  if (kQuantizes && blockIdx.x >= p.recipe.tokens) return write_padding(p.recipe, blockIdx.x);
+  if (kWrites == Writes::anything && blockIdx.x >= p.recipe.tokens) return write_padding(p.recipe, blockIdx.x);
 
-  RowWriter<Values, kQuantizes> writer(p.recipe, blockIdx.x);
+  RowWriter<Values, kWrites> writer(p.recipe, blockIdx.x);
   float squares = 0;
   auto accumulate = [&](Values& values, const Values& earlier, int64_t column) {
     if (residual) {
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
 
 void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
   const Recipe recipe(args.out, args.quantizer, args.x.shape[0], args.x.shape[1]);
-  auto run = [&]<class Values, bool kQuantizes>() {
+  auto run = [&]<class Values, Writes kWrites>() {
     using T = typename Values::Value;
     const Params<T> params{recipe,
                            args.residual,
@@ -91,7 +91,7 @@ void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
                            static_cast<float>(args.eps)};
     const int64_t threads = round_up(ceil_div(recipe.width, kKept<Values> * Values::kCount), kWarp);
     const Grid grid{.blocks = recipe.scale_rows, .threads = clamp<int64_t>(threads, kWarp, kMaxThreads)};
-    launch<rms_norm_kernel<Values, kQuantizes>>(context, grid, params);
+    launch<rms_norm_kernel<Values, kWrites>>(context, grid, params);
   };
   with_writer_type(context, recipe, run, args.x, args.out, args.residual, args.weight);
 }

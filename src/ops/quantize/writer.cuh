@@ -8,18 +8,25 @@
 
 namespace wootz {
 
+/// The first two have short kernels of their own. With few tokens, each leap over other formats' code is a wait.
+enum class Writes {
+  values,
+  codes,  ///< FP8 by one given scale.
+  anything,
+};
+
 /// For one token, after the dependency wait.
-template <class Values, bool kQuantizes>
+template <class Values, Writes kWrites>
 class RowWriter {
   using T = typename Values::Value;
   static constexpr int kCount = Values::kCount;
 
  public:
   WOOTZ_DEVICE RowWriter(const Recipe& recipe, int64_t token)
-      : r(recipe), token(token), row(r.out.row(token)), scale(kQuantizes ? r.load_given() : 0) {}
+      : r(recipe), token(token), row(r.out.row(token)), scale(kWrites == Writes::values ? 0 : r.load_given()) {}
 
   /// If so, the block must `measure` all of the row, and then all its threads must `settle`, before any `write`.
-  WOOTZ_DEVICE bool measures() const { return kQuantizes && r.format == Quantization::fp8_token; }
+  WOOTZ_DEVICE bool measures() const { return kWrites == Writes::anything && r.format == Quantization::fp8_token; }
 
   WOOTZ_DEVICE void measure(const Values& values) { largest = fmaxf(largest, largest_of(values)); }
 
@@ -30,8 +37,10 @@ class RowWriter {
 
   /// By whole warps. Values past the row's end must be zero.
   WOOTZ_DEVICE void write(const Values& values, int64_t column) const {
-    if constexpr (!kQuantizes) {
+    if constexpr (kWrites == Writes::values) {
       values.store(reinterpret_cast<T*>(row), column, r.width);
+    } else if constexpr (kWrites == Writes::codes) {
+      store_codes(column, [&](int i) { return float(values[i]) * (1 / scale); });
     } else if (r.format == Quantization::nvfp4) {
       write_nvfp4(values, column);
     } else {
@@ -47,7 +56,7 @@ class RowWriter {
   }
 
   WOOTZ_DEVICE void write_fp8(const Values& values, int64_t column) const {
-    float scaled[kCount], own = scale;
+    float own = scale;
     if (r.format == Quantization::fp8_group) {
       const int group = static_cast<int>(r.group_columns);
       float most = largest_of(values);
@@ -55,15 +64,14 @@ class RowWriter {
       own = r.fp8_scale(most, scale);
       if ((column & (group - 1)) == 0 && column < r.width) r.scales(token, column >> (__ffs(group) - 1)) = own;
     }
-    if (r.format != Quantization::fp8_static) {
-      for (int i = 0; i < kCount; ++i) scaled[i] = float(values[i]) / own;
-    } else if (r.one_given) {
-      for (int i = 0; i < kCount; ++i) scaled[i] = float(values[i]) * (1 / own);
-    } else {
-      for (int i = 0; i < kCount; ++i) scaled[i] = float(values[i]) * inverse_scale(r, token, column + i);
-    }
+    if (r.format != Quantization::fp8_static) return store_codes(column, [&](int i) { return float(values[i]) / own; });
+    store_codes(column, [&](int i) { return float(values[i]) * inverse_scale(r, token, column + i); });
+  }
+
+  template <class Scaled>
+  WOOTZ_DEVICE void store_codes(int64_t column, Scaled scaled) const {
     uint16_t pairs[kCount / 2];
-    for (int i = 0; i < kCount / 2; ++i) pairs[i] = make_e4m3_pair(scaled[2 * i], scaled[2 * i + 1]);
+    for (int i = 0; i < kCount / 2; ++i) pairs[i] = make_e4m3_pair(scaled(2 * i), scaled(2 * i + 1));
     bit_cast<typename Values::template Of<char>>(pairs).store(row, column, r.width);
   }
 
@@ -95,12 +103,14 @@ WOOTZ_DEVICE void write_padding(const Recipe& r, int64_t row) {
   for (int64_t i = threadIdx.x; i < r.scale_columns; i += blockDim.x) r.narrow_scales(row, i) = E4M3{};
 }
 
-/// Calls `body.operator()<Values, kQuantizes>()`. `Settings::variant` 1 asks for 256-bit vectors on any card.
+/// Calls `body.operator()<Values, kWrites>()`. `Settings::variant` 1 asks for 256-bit vectors on any card.
 template <class Body, class... Tensors>
 void with_writer_type(const Context& context, const Recipe& recipe, Body&& body, const Tensors&... tensors) {
   auto with_values = [&]<class Values>() {
-    recipe.format == Quantization::none ? body.template operator()<Values, false>()
-                                        : body.template operator()<Values, true>();
+    if (recipe.format == Quantization::none) return body.template operator()<Values, Writes::values>();
+    if (recipe.format == Quantization::fp8_static && recipe.one_given)
+      return body.template operator()<Values, Writes::codes>();
+    body.template operator()<Values, Writes::anything>();
   };
   if ((context.info().features & feature::wide_access) || context.settings().variant == 1) {
     return with_vector_type<32>(with_values, recipe.width, tensors...);

@@ -63,10 +63,7 @@ WOOTZ_DEVICE void store_cached(Cached* to, uint4 piece, float scale) {
   if constexpr (std::is_same_v<T, Cached>) {
     *reinterpret_cast<uint4*>(to) = piece;
   } else {
-    auto four = [&](int i) -> uint32_t {
-      return make_e4m3_pair(values[i], values[i + 1]) | make_e4m3_pair(values[i + 2], values[i + 3]) << 16;
-    };
-    *reinterpret_cast<uint2*>(to) = {four(0), four(4)};
+    *reinterpret_cast<uint2*>(to) = make_e4m3_eight([&](int i) { return values[i]; });
   }
 }
 

@@ -125,7 +125,8 @@ template <int kOwn>
 __global__ void __launch_bounds__(kWarps* kWarp) route_kernel(const __grid_constant__ Router r, Divisor group_size) {
   __shared__ typename TokenRouter<kOwn>::Scratch scratch[kWarps];
   warm_parameters(r);
-  pdl::release_and_wait();
+  // The experts have nothing to load any sooner, and their blocks would crowd onto the SMs that are free.
+  pdl::wait(), pdl::release();
   const int warp = warp_index();
   if (const int64_t token = int64_t{blockIdx.x} * kWarps + warp; token < r.tokens) {
     TokenRouter<kOwn>(r, scratch[warp]).run(token, group_size);

@@ -38,7 +38,7 @@ class AsyncFeed {
     aligned_ &= (x_bytes | weight_bytes) % kPieceBytes == 0;
   }
 
-  template <int kXLines>
+  template <int kXLines, bool>
   WOOTZ_DEVICE void run(const Tiling& tiling, const BlockSpan& span, int thread) const {
     const Ring ring{tiling.ring};
     const int row = thread / kRowPieces, piece = thread % kRowPieces;

@@ -1,4 +1,7 @@
-// Fills the streaming kernel's ring through the copy engine: one thread, and one instruction for x and for each strip.
+// Fills the streaming kernel's ring through the copy engine: one instruction for x and for each strip.
+//
+// Packed stages are small, and the feed shares its scheduler with warps that unpack, so its instructions can be the
+// bound. The whole warp therefore walks the ring, which keeps all addresses in uniform registers.
 #pragma once
 
 #include "core/view.h"
@@ -15,8 +18,14 @@ class PackedSource {
 
   WOOTZ_DEVICE static int chunks_copied(int wanted, int) { return wanted; }
 
-  WOOTZ_DEVICE void copy(SharedAddress to, int strip, int chunk, int chunks, Barrier filled, Eviction eviction) const {
-    copy_bulk(to, chunks_ + strip * strip_chunks_ + chunk, chunks * sizeof(nvfp4::Chunk), filled, eviction);
+  WOOTZ_DEVICE void copy(SharedAddress to, int pitch, const BlockSpan& span, int chunk, Barrier filled,
+                         Eviction eviction) const {
+    const nvfp4::Chunk* from = chunks_ + span.first_strip * strip_chunks_ + chunk;
+    const int bytes = span.chunks_from(chunk) * sizeof(nvfp4::Chunk);
+#pragma unroll
+    for (int strip = 0; strip < kMaxConsumers && strip < span.strips; ++strip, to += pitch, from += strip_chunks_) {
+      copy_bulk(to, from, bytes, filled, eviction);
+    }
   }
 
   WOOTZ_DEVICE void prefetch(int strip, ChunkRange range, Eviction eviction) const {
@@ -40,8 +49,12 @@ class RowSource {
 
   WOOTZ_DEVICE static int chunks_copied(int, int depth) { return depth; }
 
-  WOOTZ_DEVICE void copy(SharedAddress to, int strip, int chunk, int, Barrier filled, Eviction eviction) const {
-    map_.copy(to, {0, strip * kStripPairs, 0, chunk}, filled, eviction);
+  WOOTZ_DEVICE void copy(SharedAddress to, int pitch, const BlockSpan& span, int chunk, Barrier filled,
+                         Eviction eviction) const {
+#pragma unroll 1
+    for (int strip = 0; strip < span.strips; ++strip, to += pitch) {
+      map_.copy(to, {0, (span.first_strip + strip) * kStripPairs, 0, chunk}, filled, eviction);
+    }
   }
 
   WOOTZ_DEVICE void prefetch(int strip, ChunkRange range, Eviction eviction) const {
@@ -74,21 +87,19 @@ class BulkFeed {
         eviction_(args.x.shape[0] > tiling.block_tokens ? Eviction::normal : Eviction::first),
         at_rest_(args.spec.format != WeightFormat::plain) {}
 
-  template <int kXLines>
+  template <int kXLines, bool kCopiesX>
   WOOTZ_DEVICE void run(const Tiling& tiling, const BlockSpan& span, int) const {
-    const Ring ring{tiling.ring};
+    const Ring ring{tiling.ring, uniform(dynamic_shared_memory())};
     auto copy_weights = [&](int slot, int chunk) {
       if (span.chunks.releases_at(chunk, tiling.release_chunks)) pdl::release();
       const int chunks = Source::chunks_copied(span.chunks_from(chunk), tiling.depth);
+      if (!elect()) return;
       ring.filled(slot).arrive_expecting(span.strips * chunks * kChunkBytes + tiling.scales_offset - tiling.x_offset);
-#pragma unroll 1
-      for (int strip = 0; strip < span.strips; ++strip) {
-        weights_.copy(ring.stage(slot) + strip * tiling.depth * kChunkBytes, span.first_strip + strip, chunk, chunks,
-                      ring.filled(slot), eviction_);
-      }
+      weights_.copy(ring.stage(slot), tiling.depth * kChunkBytes, span, chunk, ring.filled(slot), eviction_);
     };
     auto prefetch = [&](int chunk) {
-      if (!tiling.resident_pitch) x_.prefetch();
+      if (!elect()) return;
+      if (kCopiesX) x_.prefetch();
       const ChunkRange next{chunk, min(chunk + tiling.l2_stages * tiling.depth, span.chunks.end), tiling.depth};
 #pragma unroll 1
       for (int strip = 0; at_rest_ && strip < span.strips && next.first < next.end; ++strip) {
@@ -96,11 +107,11 @@ class BulkFeed {
       }
     };
     auto copy_x = [&](int slot, int chunk) {
-      if (tiling.resident_pitch) return;
+      if (!kCopiesX || !elect()) return;
       x_.copy(ring.stage(slot) + tiling.x_offset, {0, span.first_token, kXLines * chunk, 0}, ring.filled(slot),
               Eviction::normal);
     };
-    if (elect()) ring.fill(span.chunks, at_rest_, copy_weights, prefetch, copy_x);
+    ring.fill(span.chunks, at_rest_, copy_weights, prefetch, copy_x);
     __syncwarp();
   }
 

@@ -11,6 +11,7 @@
 #include "device/bulk_copy.cuh"
 #include "device/cluster.cuh"
 #include "ops/linear/epilogue.h"
+#include "ops/linear/forms.h"
 #include "ops/linear/streaming/formats.cuh"
 #include "ops/linear/streaming/norm.cuh"
 #include "ops/linear/streaming/scale_feed.cuh"
@@ -24,6 +25,7 @@ struct StreamingParams {
   Epilogue epilogue;
   BlockScales scales;
   NormParams norm;
+  PairsBecome pairs_become;
   int tokens, token_blocks, chunks;
   int cluster_shift;                 ///< Sizes are powers of two, and a division would delay the first loads.
   int fewest_strips, fuller_groups;  ///< The first so many groups have one more.
@@ -34,6 +36,7 @@ struct StreamingParams {
         epilogue(args),
         scales(args),
         norm(args, tiling),
+        pairs_become(form_of_results(args)),
         tokens(static_cast<int>(args.x.shape[0])),
         token_blocks(ceil_div(tokens, tiling.block_tokens)),
         chunks(static_cast<int>(chunks_of(args.spec))),
@@ -46,20 +49,19 @@ struct StreamingParams {
     const int warps = std::max(tiling.row_warps * tiling.k_warps, tiling.resident_pitch ? kNormWarps : 0);
     return {.blocks = count * tiling.groups * tiling.cluster,
             .threads = (warps + (scales ? 1 : 0)) * kWarp + Feed::kThreads,
-            .shared_memory = tiling.ring.shared_memory(),
+            .shared_memory = tiling.shared_memory,
             .cluster = tiling.cluster};
   }
 };
 
 /// One block's work, and the steps that its warps take.
-template <class Format, class Feed, int kTokenTiles>
+template <class Format, class Feed, int kTokenTiles, bool kNormalizes = false>
 class StreamingBlock {
   using Sums = float[2][kTokenTiles][4];
   static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens));
   static constexpr int kChunkBytes = chunk_bytes(Format::kPacked);
   static constexpr int kXLines = Format::kXLines;
-  static constexpr bool kMayNormalize = Feed::kBulk && kTokenTiles == 1 && sizeof(typename Format::Operand) == 2;
-  using Normalizer = NormThread<std::conditional_t<kMayNormalize, typename Format::Operand, BFloat16>, kXLines>;
+  using Normalizer = NormThread<std::conditional_t<kNormalizes, typename Format::Operand, BFloat16>, kXLines>;
 
  public:
   /// It has one of the tiling's groups of strips.
@@ -86,14 +88,14 @@ class StreamingBlock {
     if (!Feed::kBulk || span.chunks.releases_at_once(tiling.release_chunks)) pdl::release();
     if (warp < consumers()) return consume(warp);
     const int feed_warps = Feed::kThreads / kWarp + block_scaled();
-    if (kMayNormalize && warp >= consumers() + feed_warps) {
+    if (kNormalizes && warp >= consumers() + feed_warps) {
       const Normalizer normalizer(p.norm, tiling, span, threadIdx.x - feed_warps * kWarp);
       pdl::wait();
       normalizer.run();
     } else if (block_scaled() && warp == consumers() + Feed::kThreads / kWarp) {
       feed_scales(p.scales, p.epilogue.spec, tiling, span);
     } else {
-      p.feed.template run<kXLines>(tiling, span, threadIdx.x - consumers() * kWarp);
+      p.feed.template run<kXLines, !kNormalizes>(tiling, span, threadIdx.x - consumers() * kWarp);
     }
     if (clustered()) cluster::wait();
   }
@@ -101,7 +103,6 @@ class StreamingBlock {
  private:
   WOOTZ_DEVICE int share_of(unsigned pair) const { return (pair << shift) / kStripPairs; }
   WOOTZ_DEVICE bool clustered() const { return shift > 0; }
-  WOOTZ_DEVICE bool normalizes() const { return kMayNormalize && tiling.resident_pitch; }
   WOOTZ_DEVICE bool block_scaled() const { return Format::kFp8 && p.scales; }
   WOOTZ_DEVICE int consumers() const { return tiling.row_warps * tiling.k_warps; }
 
@@ -128,6 +129,7 @@ class StreamingBlock {
 
   /// All that can be is worked out before the dependency wait: what follows it is on the chain's critical path.
   WOOTZ_DEVICE void consume(int warp) const {
+    const Epilogue& e = p.epilogue;
     const int strip = warp / tiling.k_warps, k_warp = warp % tiling.k_warps;
     SharedAddress send_to[2], signal[2];
     for (int tile = 0; tile < 2; ++tile) {
@@ -147,28 +149,27 @@ class StreamingBlock {
         (span.first_strip + share_of(own_pair)) * kStripPairs + rank * strip_share + (own_pair & (strip_share - 1));
     const int token_step = consumers() * kWarp / own_pairs;
     int token = threadIdx.x < token_step * own_pairs ? threadIdx.x / own_pairs : span.tokens;
-    auto columns = p.epilogue.columns_of(pair);
+    auto columns = e.columns_of(pair);
     SharedAddress gather_from = partial_sum(0, token, own_pair);
-    char* out = p.epilogue.out.row(span.first_token + token);
-    auto row_scales = Format::kFp8 ? p.epilogue.load_row_scales(pair) : Epilogue::Pair{1, 1};
+    char* out = e.out.row(span.first_token + token);
+    auto row_scales = Format::kFp8 ? e.load_row_scales(pair) : Epilogue::Pair{1, 1};
     if constexpr (Format::kPacked)
-      row_scales = bit_cast<Epilogue::Pair>(float2(reinterpret_cast<const float2*>(p.epilogue.row_scales)[pair]));
+      row_scales = bit_cast<Epilogue::Pair>(float2(reinterpret_cast<const float2*>(e.row_scales)[pair]));
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
 
     if (clustered()) cluster::wait();
-    warm_parameters(p.epilogue);
-    if (normalizes()) {
+    warm_parameters(e);
+    if constexpr (kNormalizes) {
       const Normalizer normalizer(p.norm, tiling, span, threadIdx.x);
       ring.await_inputs();
       normalizer.run();
     } else {
       ring.await_inputs();
     }
-    const float out_scale = p.epilogue.load_out_scale();
-    const auto bias = p.epilogue.load_bias(pair);
+    const auto bias = e.load_bias(pair);
     const int first_own_token = span.first_token + min(token, span.tokens - 1);
-    auto residual = p.epilogue.load_residual(first_own_token, columns);
-    float token_scale = p.epilogue.load_token_scale(first_own_token);
+    auto residual = e.load_residual(first_own_token, columns);
+    float token_scale = e.load_token_scale(first_own_token);
 
     Sums sums = {};
     if (strip < span.strips) multiply_needed(sums, strip, k_warp);
@@ -178,17 +179,37 @@ class StreamingBlock {
     if (strip < span.strips) scatter(sums, send_to, signal);
     clustered() ? ring.summed().wait(0) : sync_some(consumers() * kWarp);
 
+    auto finish = [&](auto store) {
 #pragma unroll 1
-    for (; token < span.tokens; token += token_step) {
-      const float2 sum = gather(gather_from);
-      auto scale = [&](int side) { return row_scales.side[side] * Format::kFactor * token_scale; };
-      p.epilogue.store(out, columns, sum.x * scale(0), sum.y * scale(1), bias, residual, out_scale);
-      if (token + token_step >= span.tokens) break;
-      residual = p.epilogue.load_residual(span.first_token + token + token_step, columns);
-      token_scale = p.epilogue.load_token_scale(span.first_token + token + token_step);
-      gather_from += token_step * token_pitch();
-      out += token_step * p.epilogue.out.strides[0];
+      for (; token < span.tokens; token += token_step) {
+        const float2 sum = gather(gather_from);
+        auto scale = [&](int side) { return row_scales.side[side] * Format::kFactor * token_scale; };
+        store(sum.x * scale(0), sum.y * scale(1));
+        if (token + token_step >= span.tokens) break;
+        residual = e.load_residual(span.first_token + token + token_step, columns);
+        token_scale = e.load_token_scale(span.first_token + token + token_step);
+        gather_from += token_step * token_pitch();
+        out += token_step * e.out.strides[0];
+      }
+    };
+    auto biased = [&](float sum, int side) { return sum + e.widen(bias.side[side]); };
+    if (Feed::kBulk && p.pairs_become == PairsBecome::words) {
+      return finish([&](float first, float second) {
+        auto value = [&](float sum, int side) { return biased(sum, side) + e.widen(residual.side[side]); };
+        store_if(columns.side[0] >= 0, reinterpret_cast<uint32_t*>(out) + pair,
+                 make_pair(e.out_dtype, value(first, 0), value(second, 1)));
+      });
     }
+    if (Feed::kBulk && p.pairs_become == PairsBecome::halves) {
+      return with_fused_gate(e.gate.activation, [&](auto gate) {
+        finish([&](float first, float second) {
+          store_if(columns.side[0] >= 0, reinterpret_cast<uint16_t*>(out) + pair,
+                   make_pair(e.out_dtype, gate(biased(first, 0), biased(second, 1)), 0));
+        });
+      });
+    }
+    const float out_scale = e.load_out_scale();
+    finish([&](float first, float second) { e.store(out, columns, first, second, bias, residual, out_scale); });
   }
 
   /// With packed weights the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
@@ -228,7 +249,7 @@ class StreamingBlock {
     SharedAddress resident = dynamic_shared_memory() + tiling.resident_offset;
     auto take_turn = [&](SharedAddress stage, int turn) {
       multiply_chunk(sums, Format(stage + weights_at + turn * tiling.k_warps * kChunkBytes),
-                     normalizes() ? resident : stage + tiling.x_offset, x_at[turn],
+                     kNormalizes ? resident : stage + tiling.x_offset, x_at[turn],
                      [&](int i, const auto& partial) { promote(stage, i, partial); });
     };
 
@@ -291,33 +312,33 @@ class StreamingBlock {
 template <class Format, int kTokenTiles>
 inline constexpr int kStreamingRegisters = kTokenTiles > 4 ? 168 : (Format::kFp8 || kTokenTiles > 2 ? 96 : 88);
 
-template <class Format, class Feed, int kTokenTiles>
+template <class Format, class Feed, int kTokenTiles, bool kNormalizes>
 __global__ void __maxnreg__((kStreamingRegisters<Format, kTokenTiles>))
     streaming_kernel(const __grid_constant__ StreamingParams<Feed> p) {
   constexpr bool kFew = kTokenTiles * kTileTokens <= kSomeTokens;
   // Neighbours in the grid share their weights through L2.
   const int tile = blockIdx.x >> (Feed::kBulk ? p.cluster_shift : 0);
   const int first_token = kFew ? 0 : tile % p.token_blocks * p.tiling.block_tokens;
-  StreamingBlock<Format, Feed, kTokenTiles>(p, kFew ? tile : tile / p.token_blocks, first_token,
-                                            min(p.tokens - first_token, p.tiling.block_tokens))
+  StreamingBlock<Format, Feed, kTokenTiles, kNormalizes>(p, kFew ? tile : tile / p.token_blocks, first_token,
+                                                         min(p.tokens - first_token, p.tiling.block_tokens))
       .run();
 }
 
 /// Picks the instantiation. `Feed<kPacked>` fills the ring, and `device` has the features that it comes with.
 template <template <bool> class Feed>
 void run_streaming(Context& context, const LinearArgs& args, const DeviceInfo& device) {
-  const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device, bool(args.normalized));
+  const auto neighbours = Neighbours::of(args);
+  const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device, neighbours);
   with_format(args.spec, args.x.dtype, [&]<class Format>() {
     using Filler = Feed<Format::kPacked>;
     const StreamingParams<Filler> params(args, tiling);
-    Grid grid = params.grid(params.token_blocks);
-    // Products with a residual never follow one another, so keeping their own blocks apart costs them no overlap.
-    if (args.residual && grid.blocks <= device.sms && grid.cluster <= 2) {
-      grid.shared_memory = std::max<int64_t>(grid.shared_memory, lone_shared_memory(device));
-    }
-    auto run = [&]<int kTokens>() {
-      launch<streaming_kernel<Format, Filler, kTokens / kTileTokens>>(context, grid, params);
+    const Grid grid = params.grid(params.token_blocks);
+    auto run = [&]<int kTokens, bool kNormalizes = false>() {
+      launch<streaming_kernel<Format, Filler, kTokens / kTileTokens, kNormalizes>>(context, grid, params);
     };
+    if constexpr (Filler::kBulk && sizeof(typename Format::Operand) == 2) {
+      if (neighbours.normalizes) return run.template operator()<kTileTokens, true>();
+    }
     if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
     if (tiling.block_tokens <= kFewTokens) return run.template operator()<kFewTokens>();
     if (tiling.block_tokens <= kSomeTokens) return run.template operator()<kSomeTokens>();

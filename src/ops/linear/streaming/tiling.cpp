@@ -39,13 +39,28 @@ Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget,
   t.resident_offset = round_up(std::max(used, t.sums_offset + sums_bytes), 2 * kRowBytes);
   t.squares_offset = t.resident_offset + static_cast<int>(needed) * t.resident_pitch;
   t.ring.barriers_offset = t.resident_offset + resident;
-  // The next kernel's early loads would be half the size of a short product, and slow it, so it starts near the end.
-  // Packed weights gain from the earliest start, because unpacking leaves memory idle.
+  return t;
+}
+
+/// Settles how it overlaps with the kernels before and after it.
+Tiling with_overlap(Tiling t, const WeightSpec& spec, const DeviceInfo& device, int64_t token_blocks,
+                    Neighbours neighbours) {
+  const bool packed = spec.format == WeightFormat::nvfp4;
+  const int64_t blocks = token_blocks * t.groups * t.cluster;
+  const bool one_wave = neighbours.in_layer() && blocks <= device.sms;
+  const bool lone = one_wave && t.cluster <= 2 && 4 * t.ring.shared_memory() > device.shared_memory;
+  t.shared_memory = std::max(t.ring.shared_memory(), lone ? lone_shared_memory(device) : 0);
+
+  // Early loads that come long before the end only slow this kernel, most of all a short one. Packed weights gain from
+  // the earliest start, because unpacking leaves memory idle.
   const int block_bytes = t.row_warps * chunk_bytes(packed);
-  const bool is_short = !packed && needed * t.depth * block_bytes <= 2 * (budget + kL2Bytes);
-  t.release_chunks = is_short ? kL2Bytes / block_bytes : INT_MAX;
-  t.ring.pace = packed ? 0 : kPace;
-  t.l2_stages = (packed ? kL2Bytes : (kL2Bytes + t.x_offset) / 2) / t.x_offset;
+  const int64_t rings = ceil_div(chunks_of(spec) / t.cluster * block_bytes, half_shared_memory(device) + kL2Bytes);
+  const int release_bytes = neighbours.in_layer() ? kLayerReleaseBytes : (rings <= 2 ? kL2Bytes : 2 * kL2Bytes);
+  t.release_chunks = packed || (rings > 4 && !neighbours.in_layer()) ? INT_MAX : release_bytes / block_bytes;
+
+  t.ring.pace = !packed || (one_wave && t.block_tokens <= kMostNormalized) ? pace_for(t.x_offset, blocks, device) : 0;
+  const int l2_bytes = !packed ? (kL2Bytes + t.x_offset) / 2 : kL2Bytes / (neighbours.adds ? 2 : 1);
+  t.l2_stages = neighbours.follows_norm ? 0 : l2_bytes / t.x_offset;
   return t;
 }
 
@@ -73,11 +88,14 @@ Tiling with_warps(const WeightSpec& spec, int64_t token_blocks, int cluster, int
 
 }  // namespace
 
-Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, bool normalizes) {
+Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, Neighbours neighbours) {
   const bool few = tokens <= kSomeTokens, packed = spec.format == WeightFormat::nvfp4;
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
-  const int cluster =
-      token_blocks == 1 && !device.batch_invariant ? cluster_size(strips_of(spec), chunks_of(spec), device) : 1;
+  // A short product that normalises starts late, and a cluster's start would be on the critical path.
+  const bool hurried =
+      packed && neighbours.normalizes && strips_of(spec) >= device.sms && strips_of(spec) <= 2 * device.sms;
+  const bool splits = token_blocks == 1 && !device.batch_invariant && !hurried;
+  const int cluster = splits ? cluster_size(strips_of(spec), chunks_of(spec), device) : 1;
   // A warp that feeds scales takes a consumer's registers.
   const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
   // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
@@ -96,7 +114,8 @@ Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& d
     while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
     if (stages(t) >= 2) break;
   }
-  return with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget, normalizes);
+  t = with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget, neighbours.normalizes);
+  return with_overlap(t, spec, device, token_blocks, neighbours);
 }
 
 }  // namespace wootz

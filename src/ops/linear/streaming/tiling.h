@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/ring_layout.h"
+#include "ops/linear/neighbours.h"
 #include "ops/linear/nvfp4_layout.h"
 
 namespace wootz {
@@ -43,6 +44,7 @@ struct Tiling {
   /// If the block normalises x, that is not in the stages, but here, as it would be in each. Its sums of squares
   /// follow.
   int resident_offset, resident_pitch, squares_offset;
+  int shared_memory;  ///< What a block asks for.
 };
 
 inline constexpr int kMostNormalized = 2, kMostNormalizedColumns = 8192, kNormWarps = 8;
@@ -53,6 +55,6 @@ inline bool can_normalize(const WeightSpec& spec, int64_t tokens) {
 }
 
 /// `device` has only the features that the kernel will use.
-Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, bool normalizes = false);
+Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, Neighbours neighbours = {});
 
 }  // namespace wootz

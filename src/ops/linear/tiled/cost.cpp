@@ -73,6 +73,8 @@ double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& 
   // Too few rings do not keep it busy. With the fewest tokens, any empty SM delays the next kernel's start.
   const int64_t enough = all_tokens == kWidthStep ? device.sms : device.sms * 5 / 6;
   if (!shape.whole_sm() && plan.blocks < enough) memory *= 1.06;
+  // Nor do short rings, once some SMs are down to one.
+  if (!shape.whole_sm() && !is_quantized(args.spec) && plan.blocks > device.sms && plan.ring.stages < 5) memory *= 1.08;
 
   const double sent = tokens * shape.rows() * sizeof(float) * (plan.splits - 1) / plan.splits;
   const double restart = !shape.whole_sm() ? 540 : (shape.lasts() && plan.staged ? 0 : 5000);

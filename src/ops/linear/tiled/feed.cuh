@@ -7,11 +7,11 @@
 
 namespace wootz {
 
-/// By one thread.
+/// By one warp, so that addresses stay in uniform registers.
 template <class Product>
 WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
   static constexpr TileShape kShape = Product::kShape;
-  const Ring ring{p.plan.ring};
+  const Ring ring{p.plan.ring, uniform(dynamic_shared_memory())};
   const Sharing sharing = kShape.whole_sm() ? p.plan.sharing : Sharing::none;
   const int half = blockIdx.x % 2;
   const Eviction eviction = p.plan.token_tiles > 1 ? Eviction::normal : Eviction::first;
@@ -33,6 +33,7 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
   auto copy_weights = [&](int slot, int chunk) {
     const SharedAddress to = ring.stage(slot) + p.plan.weights_offset;
     if (chunks.releases_at(chunk, p.plan.release_chunks)) pdl::release();
+    if (!elect()) return;
     ring.filled(slot).arrive_expecting(kShape.weight_bytes() +
                                        kShape.depth() * kRowBytes * (x_rows << (sharing == Sharing::x)));
     if (sharing != Sharing::weights)
@@ -41,6 +42,7 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
                            corner(tile.first_pair + half * (kShape.rows() / 4), chunk), ring.filled(slot));
   };
   auto prefetch = [&](int chunk) {
+    if (!elect()) return;
     if (x_rows) p.x[last].prefetch();
 #pragma unroll 1
     for (int i = 0; at_rest && i < p.plan.l2_stages && chunk < chunks.end; ++i, chunk += chunks.step) {
@@ -48,6 +50,7 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
     }
   };
   auto copy_x = [&](int slot, int chunk) {
+    if (!elect()) return;
     const int skipped = sharing == Sharing::x ? half * x_rows : 0;
     for (int i = 0; x_rows && i < kShape.depth(); ++i) {
       const SharedAddress to = ring.stage(slot) + (i * p.plan.tokens + skipped) * kRowBytes;

@@ -47,6 +47,9 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
     TileFactors<Product> factors(p, tile);
     if (!std::exchange(woken, true)) ring.await_inputs();
     factors.load_inputs();
+    if constexpr (!Product::kShape.bare()) {
+      if (!p.plan.staged) GatheredOutput<Product>(p, tile, walk.part()).request_residuals(warp);
+    }
     if (Product::kShape.skips() && tile.first_token + warp / wgmma::kWarps * kSlabRows >= p.tokens) {
       for (int left = stages; left > 0; --left, ring.advance(at))
         ring.filled(at.slot).wait(at.parity), release(at.slot);
@@ -90,7 +93,7 @@ __global__ void __launch_bounds__(tiled_threads<Product>(), Product::kShape.whol
   } else {
     if constexpr (kShape.whole_sm()) wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
     if (warp == kConsumers) {
-      if (elect()) feed_operands<Product>(p);
+      feed_operands<Product>(p);
     } else if constexpr (Product::kBlockScaled) {
       if (warp == kConsumers + 1) feed_scales<Product>(p);
     }

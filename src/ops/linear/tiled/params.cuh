@@ -6,17 +6,10 @@
 #include "device/mma.cuh"
 #include "device/ring.cuh"
 #include "ops/linear/epilogue.h"
+#include "ops/linear/forms.h"
 #include "ops/linear/tiled/plan.h"
 
 namespace wootz {
-
-/// The forms of results. The first three have strides that fit 32 bits.
-enum class PairsBecome {
-  words,   ///< Two 16-bit neighbours, as in the residual.
-  halves,  ///< One 16-bit value, by way of the activation, with no residual.
-  codes,   ///< Likewise, but FP8, and only of FP8 operands.
-  anything,
-};
 
 struct TiledParams {
   TensorMap weights, out;
@@ -33,11 +26,6 @@ struct TiledParams {
   Divisor cluster, splits;
   Divisor sharers;  ///< The warps that finish the sums of one.
   Divisor band_tiles, band_height, last_band_height;
-
-  /// Two 16-bit results.
-  WOOTZ_DEVICE uint32_t narrow(float low, float high) const {
-    return epilogue.out_dtype == DType::float16 ? make_pair<Float16>(low, high) : make_pair<BFloat16>(low, high);
-  }
 
   TiledParams(const LinearArgs& args, const TilePlan& plan, const TileShape& shape);
 };

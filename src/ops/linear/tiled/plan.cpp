@@ -8,6 +8,8 @@
 #include <tuple>
 
 #include "core/view.h"
+#include "ops/linear/forms.h"
+#include "ops/linear/neighbours.h"
 #include "ops/linear/tiled/cost.h"
 
 namespace wootz {
@@ -36,40 +38,55 @@ bool lay_out(TilePlan& plan, const TileShape& shape, const LinearArgs& args, con
   plan.weights_offset = shape.depth() * plan.tokens * kRowBytes;
 
   const bool stays = plan.blocks < int64_t{plan.token_tiles} * plan.row_tiles * plan.cluster();
-  const int warps = shape.threads() / 32, values = plan.tokens * shape.rows();
+  const int warps = shape.warps(), values = plan.tokens * shape.rows();
   const int out = plan.staged ? 2 * values : 4 * values / warps * round_up(warps, plan.splits);
   const int factors = 8 * shape.rows() + 4 * plan.tokens;
+  const bool stages_residuals = !plan.staged && args.residual && form_of_results(args) == PairsBecome::words;
+  const int residuals =
+      stages_residuals * 16 * shape.threads() * ceil_div(values / shape.threads() / 8, plan.sharers(shape));
   const int budget = shape.whole_sm() ? static_cast<int>(device.shared_memory) : half_shared_memory(device);
   RingLayout& ring = plan.ring;
   ring.stage_bytes = round_up(plan.weights_offset + shape.weight_bytes() + scales, RingLayout::kAlignment);
   // A block's only tile leaves by way of the ring's memory.
-  ring.stages = std::min((budget - (stays ? out : 0) - factors - RingLayout::kBarrierBytes) / ring.stage_bytes,
-                         RingLayout::kMaxStages);
+  ring.stages =
+      std::min((budget - (stays ? out : 0) - factors - residuals - RingLayout::kBarrierBytes) / ring.stage_bytes,
+               RingLayout::kMaxStages);
   plan.out_offset = stays ? ring.stages * ring.stage_bytes : 0;
   plan.factors_offset = std::max(plan.out_offset + out, ring.stages * ring.stage_bytes);
-  ring.barriers_offset = plan.factors_offset + factors;
-  plan.l2_stages = shape.whole_sm() ? 0 : kL2Bytes / shape.weight_bytes();
-  plan.release_chunks =
-      shape.whole_sm() ? INT_MAX : release_bytes(plan, args.x.shape[0], device) * shape.depth() / shape.weight_bytes();
-  // A ring that holds much of a block's work cannot afford to fill slowly.
-  const bool is_long = chunks_of(args.spec) > 2 * ring.stages * plan.splits;
-  ring.pace = !shape.whole_sm() && !shape.packed() && is_long ? kPace : 0;
-  // Packed tiles are bound by unpacking.
-  const bool lone = shape.packed() && plan.blocks <= device.sms;
-  plan.shared_memory = std::max(ring.shared_memory(), lone ? lone_shared_memory(device) : 0);
-
+  plan.residuals_offset = plan.factors_offset + factors;
+  ring.barriers_offset = plan.residuals_offset + residuals;
   return ring.stages >= 3 && ring.shared_memory() <= budget;
 }
 
+/// How the launch overlaps with those before and after it.
+void settle_overlap(TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const auto neighbours = Neighbours::of(args);
+  const int64_t own_chunks = ceil_div(chunks_of(args.spec), plan.splits);
+  // Two blocks on an SM cost most if they are long, or bound by unpacking.
+  const bool is_long = neighbours.in_layer() && own_chunks * shape.weight_bytes() > 256 * kKiB;
+  const bool lone = (shape.packed() || is_long) && plan.blocks <= device.sms;
+  plan.shared_memory = std::max(plan.ring.shared_memory(), lone ? lone_shared_memory(device) : 0);
+  plan.release_chunks = INT_MAX;
+  if (shape.whole_sm()) return;
+
+  const int release = neighbours.in_layer() ? kLayerReleaseBytes : release_bytes(plan, args.x.shape[0], device);
+  plan.release_chunks = release * shape.depth() / shape.weight_bytes();
+  plan.l2_stages = neighbours.follows_norm ? 0 : kL2Bytes / shape.weight_bytes();
+  // Short parts of K, two to an SM, cannot afford to fill their rings slowly.
+  const bool hurried =
+      !neighbours.in_layer() && plan.splits > 1 && plan.blocks > device.sms && own_chunks <= 2 * plan.ring.stages;
+  plan.ring.pace = shape.packed() || hurried ? 0 : pace_for(shape.weight_bytes(), plan.blocks, device);
+}
+
 /// Rules out what the cost model was not fitted to: needless padding, and splits that overfill the card.
-bool plausible(const TilePlan& plan, const TileShape& shape, int64_t tokens, const DeviceInfo& device) {
-  const int64_t token_tiles = ceil_div(tokens, plan.tokens);
+bool plausible(const TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int64_t tokens = args.x.shape[0], token_tiles = ceil_div(tokens, plan.tokens);
   if (plan.tokens > shape.least_tokens() && token_tiles * (plan.tokens - kWidthStep) >= tokens) return false;
   if (plan.tokens > 64 && plan.tokens >= 2 * tokens) return false;
   if (token_tiles > 1 && plan.tokens < (token_tiles > 2 && plan.row_tiles > 4 ? 48 : 32)) return false;
   if (plan.sharing != Sharing::none) return tokens > (plan.sharing == Sharing::x ? 96 : plan.tokens);
   return plan.splits == 1 || device.batch_invariant ||
-         plan.blocks <= device.sms * (shape.whole_sm() || plan.splits > 3 ? 1 : 2);
+         plan.blocks <= device.sms * (shape.whole_sm() || plan.splits > 3 || args.residual ? 1 : 2);
 }
 
 /// Whether the copy engine can store the results, and the kernel has code to stage them.
@@ -126,7 +143,7 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
         plan.sharing = static_cast<Sharing>(std::max(mode + 1 - kMaxSplits, 0));
         if (plan.splits < splits.least || plan.splits > splits.most) continue;
         if (!complete(plan, shape, args, device)) continue;
-        if (!variant && !plausible(plan, shape, args.x.shape[0], device)) continue;
+        if (!variant && !plausible(plan, shape, args, device)) continue;
         if (const double cycles = estimate(plan, shape, args, device); !best || cycles < fewest)
           best = plan, fewest = cycles;
       }
@@ -134,6 +151,7 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
   }
   if (!best)
     fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");
+  settle_overlap(*best, shapes[best->shape], args, device);
   return *best;
 }
 
@@ -152,9 +170,9 @@ Splits fixed_splits(const LinearArgs& args, DeviceInfo device) {
 TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
   // A search takes longer than a launch, and a model's layers repeat a few products.
   const WeightSpec& spec = args.spec;
-  const auto key =
-      std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0], args.activation,
-                 can_stage(args), device.features, device.sms, device.shared_memory, device.batch_invariant, variant);
+  const auto key = std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0],
+                              args.activation, can_stage(args), form_of_results(args), Neighbours::of(args),
+                              device.features, device.sms, device.shared_memory, device.batch_invariant, variant);
   thread_local std::array<std::pair<std::decay_t<decltype(key)>, TilePlan>, 16> recent{};
   thread_local size_t searches = 0;
   for (const auto& [known, plan] : recent) {

@@ -23,18 +23,15 @@ struct TilePlan : StageForm {
   RingLayout ring;
   int shared_memory;
   int l2_stages;
-  int release_chunks;              ///< The next kernel may start when so many are still to be requested.
-  int out_offset, factors_offset;  ///< In shared memory.
+  int release_chunks;  ///< The next kernel may start when so many are still to be requested.
+  int out_offset, factors_offset, residuals_offset;  ///< In shared memory.
 
   /// Whether the results take the ring's place.
   WOOTZ_INLINE bool in_ring() const { return out_offset == 0; }
+  /// Where sums are gathered, the warps that finish those of one.
+  int sharers(const TileShape& tile) const { return tile.warps() / ceil_div(tile.warps(), splits); }
   WOOTZ_INLINE int cluster() const { return sharing == Sharing::none ? splits : 2; }
 };
-
-/// Whether the results are FP8, in the one form that has code of its own.
-inline bool makes_codes(const LinearArgs& args) {
-  return args.out_scale && is_fp8(args.spec) && args.activation != Activation::none && !args.residual;
-}
 
 /// The ways to divide the work: K in 1 to 8 parts, or else with an operand shared.
 inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;

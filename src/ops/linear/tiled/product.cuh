@@ -118,6 +118,18 @@ class RowMajorProduct : public TileSums<kTile> {
     });
   }
 
+  /// Where slabs are tokens. Calls `visit(token, pair, square)` for each 16 x 16 of a warp's results, as
+  /// `store_matrices` takes them.
+  template <class Result, class Visit>
+  WOOTZ_DEVICE void for_each_square(Visit visit) {
+    uint32_t squares[kTile.slabs][4];
+    for_each([&](int token, int pair, float& first, float& second) {
+      const int matrix = pair / 4 % 2 * 2 + token / 8 % 2;
+      squares[token / kSlabRows][matrix] = make_pair<Result>(first, second);
+      if (matrix == 3) visit(token - 8, pair - 4, squares[token / kSlabRows]);
+    });
+  }
+
   /// Where slabs are weights, a lane has one side of a pair for two tokens. It trades for both sides of one.
   WOOTZ_DEVICE void join_pairs() {
     if constexpr (kTile.swapped()) {

@@ -43,7 +43,8 @@ struct TileShape {
   constexpr int most_tokens() const { return swapped() ? width : height(); }
   constexpr int rows() const { return swapped() ? height() : width; }
 
-  constexpr int threads() const { return 128 * groups; }  ///< That multiply.
+  constexpr int warps() const { return 4 * groups; }  ///< That multiply.
+  constexpr int threads() const { return 32 * warps(); }
 
   /// What a consumer thread may use.
   constexpr int registers() const { return whole_sm() ? (groups == 2 ? 232 : 160) : (groups == 1 ? 168 : 96); }

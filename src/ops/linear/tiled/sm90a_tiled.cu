@@ -4,16 +4,6 @@
 namespace wootz {
 namespace {
 
-PairsBecome form_of_results(const LinearArgs& args) {
-  auto near = [](const Tensor& matrix) { return !matrix || std::abs(row_pitch(matrix)) <= INT_MAX; };
-  if (!near(args.out) || !near(args.residual)) return PairsBecome::anything;
-  if (makes_codes(args)) return PairsBecome::codes;
-  if (size_of(args.out.dtype) != 2) return PairsBecome::anything;
-  if (args.activation != Activation::none) return args.residual ? PairsBecome::anything : PairsBecome::halves;
-  const bool words = !args.spec.gated && args.spec.n % 2 == 0 && rows_aligned(4, args.out, args.residual);
-  return words ? PairsBecome::words : PairsBecome::anything;
-}
-
 TensorMap map_results(const LinearArgs& args, const TilePlan& plan, const TileShape& shape) {
   const int rows = shape.swapped() ? plan.tokens : kSlabRows / wgmma::kWarps;
   if (!args.out_scale) return map_rows(args.out, rows);
@@ -46,7 +36,7 @@ TiledParams::TiledParams(const LinearArgs& args, const TilePlan& plan, const Til
       pairs_become(form_of_results(args)),
       cluster(plan.cluster()),
       splits(plan.splits),
-      sharers(shape.threads() / kWarp / ceil_div(shape.threads() / kWarp, plan.splits)),
+      sharers(plan.sharers(shape)),
       band_tiles(plan.band * plan.row_tiles),
       band_height(plan.band),
       last_band_height(std::max(plan.token_tiles % plan.band, 1)) {

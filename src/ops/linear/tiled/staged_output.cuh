@@ -37,7 +37,7 @@ class StagedOutput {
         product.for_each([&](int, int, float& first, float& second) { first = gate(first, second); });
       });
       makes_codes() ? stage_codes(1 / out_scale)
-                    : stage<uint16_t>([&](float first, float) { return p.narrow(first, 0); });
+                    : stage<uint16_t>([&](float first, float) { return make_pair(e.out_dtype, first, 0); });
     } else {
       e.out_dtype == DType::float16 ? stage_pairs<Float16>() : stage_pairs<BFloat16>();
     }
@@ -85,11 +85,8 @@ class StagedOutput {
       stage<uint32_t>([](float first, float second) { return make_pair<T>(first, second); });
     } else {
       const SharedAddress own = staging() + swizzled(product.token / 16 * 16 + lane_index() % 16, lane_index() / 16);
-      uint32_t pairs[kShape.slabs][4];
-      product.for_each([&](int token, int pair, float& first, float& second) {
-        const int matrix = pair / 4 % 2 * 2 + token / 8 % 2;
-        pairs[token / kSlabRows][matrix] = make_pair<T>(first, second);
-        if (matrix == 3) wgmma::store_matrices(further(own, token - 8, pair / 8 * 32), pairs[token / kSlabRows]);
+      product.template for_each_square<T>([&](int token, int pair, const uint32_t(&square)[4]) {
+        wgmma::store_matrices(further(own, token, 4 * pair), square);
       });
     }
   }

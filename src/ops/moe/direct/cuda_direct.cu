@@ -138,15 +138,16 @@ void cuda_direct_moe(Context& context, const MoeArgs& args) {
   const int64_t items = int64_t{first.layout.most_groups} * first.strips.value(), sms = context.info().sms;
   const int64_t blocks =
       std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift), sms * first.layout.blocks_per_sm);
-  // Blocks that start early go wherever there is room. Unless they are few, three on one SM would hold up the rest.
-  const int64_t least_memory = blocks > sms + sms / 4 ? context.info().shared_memory / 3 + kKiB : 0;
-  auto grid = [&](int64_t count, const DirectParams& p) {
-    return Grid{count, kThreads, std::max<int64_t>(p.layout.shared_memory, least_memory)};
-  };
+  const int64_t strips = second.strips.value();
+  const int least_memory = blocks > sms + sms / 4 ? shared_memory_to_admit(2, context.info()) : 0;
+  const Grid first_grid{blocks, kThreads, std::max(first.layout.shared_memory, least_memory)};
+  const Grid second_grid{
+      strips, kThreads,
+      std::max({second.layout.shared_memory, least_memory, strips <= sms ? lone_shared_memory(context.info()) : 0})};
   const bool fp8 = args.down.spec.activations == Precision::fp8;
   with_format(args.down.spec, fp8 ? DType::float8_e4m3 : args.out.dtype, [&]<class Format>() {
-    launch<gate_up_kernel<Format>>(context, grid(blocks, first), first);
-    launch<down_kernel<Format>>(context, grid(second.strips.value(), second), second);
+    launch<gate_up_kernel<Format>>(context, first_grid, first);
+    launch<down_kernel<Format>>(context, second_grid, second);
   });
 }
 

@@ -17,7 +17,7 @@ enum class Projection { gate_up, down };
 
 struct DirectLayout {
   int group_shift;  ///< A group is up to 2^shift slots of one expert.
-  int team_shift;   ///< So many warps split the steps of a group and a strip, in an order that depends only on K.
+  int team_shift;   ///< So many warps split the steps of a group and a strip, whatever the number of tokens.
   int steps;
   int most_groups;
   int blocks_per_sm;

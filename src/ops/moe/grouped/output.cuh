@@ -55,23 +55,40 @@ class GroupedOutput {
     });
   }
 
+  /// Two at a time, as the card does it.
+  template <class T>
+  WOOTZ_DEVICE static std::array<float, 2> rounded(float first, float second) {
+    const auto narrow = bit_cast<std::array<T, 2>>(make_pair<T>(first, second));
+    return {float(narrow[0]), float(narrow[1])};
+  }
+
   template <class Unit, class Convert>
   WOOTZ_DEVICE void stage_units(Convert unit_of) const {
     constexpr int kPitch = staging_pitch(kShape, sizeof(Unit));
     const SharedAddress own = staged_row(product.token, sizeof(Unit)) + product.pair % kTeamPairs * sizeof(Unit);
     product.for_each([&](int token, int pair, float& first, float& second) {
-      shared<Unit>(own + token * kPitch + pair * sizeof(Unit)) = unit_of(token, first, second);
+      shared<Unit>(own + token * kPitch + pair * sizeof(Unit)) = unit_of(first, second);
     });
   }
 
   template <class T>
   WOOTZ_DEVICE void stage(const NoteOf<Product>& note, int count) const {
-    if (!kActivates || p.pair_bytes == 4)
-      return stage_units<uint32_t>([](int, float first, float second) { return make_pair<T>(first, second); });
+    if (!kActivates || p.pair_bytes == 4) return stage_pairs<T>();
     if (!Product::kBlockScaled || p.pair_bytes == 2) {
-      return stage_units<uint16_t>([](int, float first, float) { return make_pair<T>(first, 0); });
+      return stage_units<uint16_t>([](float first, float) { return make_pair<T>(first, 0); });
     }
     if constexpr (Product::kBlockScaled && kActivates) stage_codes<T>(note, count);
+  }
+
+  template <class T>
+  WOOTZ_DEVICE void stage_pairs() const {
+    if constexpr (kSwapped) {
+      stage_units<uint32_t>([](float first, float second) { return make_pair<T>(first, second); });
+    } else {
+      const SharedAddress own = staged_row(16 * warp + lane_index() % 16, 4) + lane_index() / 16 * kPieceBytes;
+      product.template for_each_square<T>(
+          [&](int, int pair, const uint32_t(&square)[4]) { wgmma::store_matrices(own + 4 * pair, square); });
+    }
   }
 
   /// A token's activations in this tile are one group, which four lanes share. Those past the width are zero.
@@ -79,18 +96,25 @@ class GroupedOutput {
   WOOTZ_DEVICE void stage_codes(const NoteOf<Product>& note, int count) const {
     static_assert(kTeamPairs == kFp8ChunkColumns);
     float scales[2] = {};
-    product.for_each([&](int token, int, float& first, float&) {
-      first = float(bit_cast<T>(static_cast<uint16_t>(make_pair<T>(first, 0))));
-      scales[token / 8] = fmaxf(scales[token / 8], fabsf(first));
-    });
+    product.for_each(
+        [&](int token, int, float& first, float&) { scales[token / 8] = fmaxf(scales[token / 8], fabsf(first)); });
+    const auto largest = rounded<T>(scales[0], scales[1]);
     for (int i = 0; i < 2; ++i) {
-      scales[i] = Fp8Coder::scale_of(warp_reduce<4>(scales[i], Max{}), p.power_of_two);
+      scales[i] = Fp8Coder::scale_of(warp_reduce<4>(largest[i], Max{}), p.power_of_two);
       const int token = product.token + 8 * i;
       if (token < count && product.pair == 0)
         p.out_scales(note.first + token, note.first_pair / kTeamPairs) = scales[i];
     }
     const Fp8Coder coders[2] = {{scales[0], true}, {scales[1], true}};
-    stage_units<uint8_t>([&](int token, float first, float) { return coders[token / 8](first, 0); });
+    constexpr int kPitch = staging_pitch(kShape, 1);
+    const SharedAddress own = staged_row(product.token, 1) + product.pair;
+    float upper = 0;
+    product.for_each([&](int token, int pair, float& first, float&) {
+      if (token == 0) return void(upper = first);
+      const auto values = rounded<T>(upper, first);
+      const uint16_t codes = make_e4m3_pair(coders[0].scaled(values[0]), coders[1].scaled(values[1]));
+      shared<uint8_t>(own + pair) = codes, shared<uint8_t>(own + 8 * kPitch + pair) = codes >> 8;
+    });
   }
 
   WOOTZ_DEVICE void start_copies(const NoteOf<Product>& note, int count) const {
