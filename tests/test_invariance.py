@@ -11,7 +11,7 @@ from checkpoints import DEEPSEEK, QWEN3_MOE, tiny_by_kind
 from mixtures import FORMATS as MIXTURE_FORMATS
 from mixtures import random_mixture, random_routing
 from paged import Latent, Paged
-from support import assert_same_bits, int32, randn
+from support import HALVES, assert_same_bits, int32, randn
 from test_linear import check, make_weight
 from wootz import generation
 from wootz.generation import Generation, Sampling
@@ -32,7 +32,7 @@ def some_ranges(total):
 
 
 @pytest.mark.parametrize("format", ["plain", "dense", "nvfp4", "rows", "rows fp8", "blocks", "blocks fp8"])
-@pytest.mark.parametrize(("n", "k"), [(256, 3584), (2048, 1216), (4352, 2048), (70, 50)])
+@pytest.mark.parametrize(("n", "k"), [(256, 3584), (2048, 1216), (4352, 2048), (10752, 320), (70, 50)])
 def test_linear(device, invariant, format, n, k):
     tokens, shrink = (1100, 1) if device.type == "cuda" else (20, 8)
     n = n // shrink // 2 * 2
@@ -48,6 +48,16 @@ def test_linear(device, invariant, format, n, k):
         together = run(slice(None))
         for own in some_ranges(tokens):
             assert_same_bits(run(own), together[own])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("k", [64, 256, 320, 2560, 4096, 7168, 8192])
+def test_a_norm_inside_linear_has_the_bits_of_its_own_kernel(gpu, invariant, dtype, k):
+    x, weight, w = randn(600, k, dtype=dtype), randn(k, dtype=dtype), make_weight("nvfp4", 96, k, dtype)[0]
+    normalized = torch.empty_like(x)
+    for row in range(0, len(x), 2):
+        wootz.linear(x[row : row + 2], w, norm=(weight, 1e-6), normalized=normalized[row : row + 2])
+    assert_same_bits(normalized, wootz.rms_norm(x, weight, 1e-6))
 
 
 def test_linear_per_head(device, invariant):
@@ -80,7 +90,7 @@ def test_moe(device, invariant, format):
     ],
 )
 def test_attention_alone_in_a_crowd_and_in_any_chunk(device, invariant, make, shape, options, fp8):
-    queries, keys, crowds = (150, 4700, (1, 3, 40, 255)) if device.type == "cuda" else (12, 330, (1, 3))
+    queries, keys, crowds = (150, 4700, (1, 3, 12, 40, 64, 132, 255)) if device.type == "cuda" else (12, 330, (1, 3))
     batch, pick = make([(queries, keys), (1, 700)], fp8=fp8, **shape), random.Random(0)
     options = options | ({"sinks": torch.randn(shape["heads"])} if "sinks" in options else {})
     batch.check(**options)

@@ -1,6 +1,7 @@
 // The choice of kernels and tiles, for cards that need not be present.
 
 #include "core/table.h"
+#include "ops/linear/fixed_order.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/plan.h"
 #include "support.h"
@@ -128,6 +129,34 @@ void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
     EXPECT_GE(int64_t{plan.row_tiles} * shape.rows() * (plan.sharing == Sharing::x ? 2 : 1), spec.n);
     if (tokens > kFewTokens && !device.batch_invariant) continue;
     EXPECT_EQ(plan.splits, plan_tiles(product(spec, 1), device).splits) << "the order of sums";
+  }
+}
+
+void check_shared_order(const WeightSpec& spec, const DeviceInfo& device) {
+  SCOPED_TRACE(concat(spec.n, " x ", spec.k, " in format ", static_cast<int>(spec.format)));
+  for (const int64_t tokens : {1, 2, 8, 9, 16}) {
+    const bool normalizes = can_normalize(spec, tokens);
+    for (const Neighbours neighbours : {Neighbours{}, {true, normalizes}, {.adds = true}}) {
+      const Tiling tiling = choose_invariant_tiling(spec, tokens, device, neighbours);
+      EXPECT_EQ(tiling.cluster * tiling.k_warps, plan_tiles(product(spec, 4096), device).splits);
+      EXPECT_LE(tiling.shared_memory, device.shared_memory);
+      EXPECT_GE(tiling.ring.stages, 2);
+      EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
+      EXPECT_TRUE(tiling.k_warps == 1 || chunks_of(spec) % (int64_t{tiling.cluster} * tiling.depth) == 0);
+    }
+  }
+}
+
+TEST(FixedOrder, BothKernelsCutKAlike) {
+  for (DeviceInfo device : {card(90, 132, 227, "sm_90a"), card(90, 114, 99, "sm_90a"), card(90, 3, 227, "sm_90a")}) {
+    device.batch_invariant = 1;
+    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4}) {
+      for (const int64_t n : {2, 256, 2112, 4096, 6144, 28672}) {
+        for (const int64_t k : {64, 576, 2560, 4096, 8192, 11008, 28672}) {
+          if (streams_when_invariant({format, n, k})) check_shared_order({format, n, k}, device);
+        }
+      }
+    }
   }
 }
 

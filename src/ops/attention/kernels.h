@@ -5,13 +5,15 @@
 namespace wootz {
 
 void sm90a_attention(Context& context, const Attention& a);
+void sm90a_invariant_attention(Context& context, const Attention& a);
 void cuda_attention(Context& context, const Attention& a);
 void cuda_invariant_attention(Context& context, const Attention& a);
 void cuda_scalar_attention(Context& context, const Attention& a);
 void cpu_attention(Context& context, const Attention& a);
 
-/// A pass of `cuda_attention`.
+// One pass of each.
 void cuda_attention_pass(Context& context, const Attention& a, const Pass& pass);
+void cuda_invariant_attention_pass(Context& context, const Attention& a, const Pass& pass);
 
 /// Calls `body.operator()<kDim, kValueDim>()` with the narrowest widths that kernels are compiled for.
 template <class Body>

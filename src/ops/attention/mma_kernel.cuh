@@ -23,6 +23,7 @@ class MmaBlock {
   /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
   static constexpr bool kLatent = kSlices > 1, kFp8 = sizeof(Cached) == 1;
   static constexpr int kKeys = kWarp, kMostWarps = kLatent ? 2 * kSlices : 4;
+  static_assert(kKeys == kRunStepKeys);
 
  private:
   using Tile = RowTile<kKeys>;
@@ -59,9 +60,9 @@ class MmaBlock {
         own_queries{uniform(dynamic_shared_memory()) + warp_row / 8 * kQueryBytes},
         memory(own_queries.address + (p.schedule.team.rows - warp_row) / 8 * kQueryBytes) {}
 
-  /// `describe()` completes the piece, which may be the block's last.
+  /// `describe()` completes the piece, which may be the block's last. In runs it may fill several `slots`.
   template <class Describe>
-  WOOTZ_DEVICE void run(Describe describe, bool is_last) {
+  WOOTZ_DEVICE void run(Describe describe, bool is_last, int slots) {
     // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
     ahead = uniform(piece.first_key<kKeys>());
     entry = piece.look_up(p.pages, ahead + lane_index());
@@ -81,27 +82,38 @@ class MmaBlock {
       for (int i = 0; i < kDepth; ++i) queries[kHoldsQueries ? i : 0] = load_query(i);
     }
 
+    int stage = 0;
+    auto step_until = [&](int left) {
 #pragma unroll 1
-    for (int stage = 0; steps > 0; --steps) {
-      if (is_last && steps <= kLastSteps) pdl::release();
-      await_stage();
-      if (works) {
-        Scores scores = {};
-        multiply_keys(scores, keys_of(stage));
-        if constexpr (kLatent) add_slices(scores);
-        softmax.admit(scores, ahead - kStages * kKeys, [&](RowFactors shrink) { shrink.apply(sums); });
-        softmax.weigh(scores);
-        multiply_values(sums, scores, values_of(stage));
+      for (; steps > left; --steps) {
+        if (is_last && steps <= kLastSteps) pdl::release();
+        await_stage();
+        if (works) {
+          Scores scores = {};
+          multiply_keys(scores, keys_of(stage));
+          if constexpr (kLatent) add_slices(scores);
+          softmax.admit(scores, ahead - kStages * kKeys, [&](RowFactors shrink) { shrink.apply(sums); });
+          softmax.weigh(scores);
+          multiply_values(sums, scores, values_of(stage));
+        }
+        __syncthreads();
+        fetch(stage, steps > kStages);
+        stage = (stage + 1) % kStages;
+        if (kOrder == Order::in_runs && works && fold.closes(softmax, ahead - kStages * kKeys)) fold.take(sums);
       }
-      __syncthreads();
-      fetch(stage, steps > kStages);
-      stage = (stage + 1) % kStages;
-      if (kOrder == Order::in_runs && works) fold.advance(softmax, sums, ahead - kStages * kKeys);
+    };
+
+    const float* scale = kLatent ? nullptr : &out_scale;
+    if constexpr (kOrder == Order::in_runs) {
+#pragma unroll 1
+      while (slots-- > 0) {
+        step_until(fold.steps_of_last(slots));
+        fold.template store<kFp8>(warp_row, slice * kWidth * 16, slice == 0, scale);
+      }
+    } else {
+      step_until(0);
+      store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0), scale);
     }
-    if constexpr (kOrder == Order::in_runs)
-      return fold.template store<kFp8>(warp_row, slice * kWidth * 16, slice == 0, out_scale);
-    store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0),
-                     kLatent ? nullptr : &out_scale);
   }
 
  private:
@@ -255,7 +267,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
   Piece piece;
 #pragma unroll 1
   for (bool found = walk.begin(piece); found || walk.next(piece); found = false) {
-    Block(p, piece).run([&] { walk.describe(piece); }, walk.is_ending());
+    Block(p, piece).run([&] { walk.describe(piece); }, walk.is_ending(), walk.slots());
   }
 }
 

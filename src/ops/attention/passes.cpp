@@ -54,12 +54,19 @@ int64_t deal_runs(Schedule& s, const Attention& a) {
   s.gang_blocks = Divisor(s.gang_tiles * a.kv_heads());
   const int64_t tiles = int64_t{s.requests} * s.gang_blocks.value();
   s.tiles = Divisor(position_count(tiles));
-  // Of the blocks that the card holds. The workspace has room for twice its rows, and the narrowest tiles have half.
-  const int rounds = s.team.rows < kLeastRows ? 4 : 2;
-  s.most_splits = static_cast<int>(
-      clamp<int64_t>(rounds * s.team.blocks / tiles, 1, s.runs.of(std::max(a.pages().capacity() - 1, 0)) + 1));
-  s.blocks = tiles * s.most_splits;
-  return s.most_splits > 1 ? s.blocks : 0;
+  // Tiles that cannot fill the card evenly in one round get small helpers, which fill the gaps in later ones.
+  const int64_t at_once = std::max<int64_t>(s.team.blocks / tiles, 1);
+  const bool even = 10 * at_once * tiles >= 9 * s.team.blocks;
+  // The workspace has room for twice the rows that the card holds, and the narrowest tiles have half.
+  const int64_t slots = (s.team.rows < kLeastRows ? 4 : 2) * s.team.blocks / tiles;
+  const int64_t runs = s.runs.of(std::max(a.pages().capacity() - 1, 0)) + 1;
+  s.most_splits = static_cast<int>(even && at_once == 1 ? 1 : std::min(slots, runs));
+  const int64_t tile_blocks = std::min<int64_t>(even ? at_once : slots, s.most_splits);
+  s.helpers = Divisor(std::max<int64_t>(tile_blocks - 1, 1));
+  s.first_share =
+      even ? 1.0f / static_cast<float>(at_once) : static_cast<float>(tiles) / static_cast<float>(s.team.blocks);
+  s.blocks = tiles * tile_blocks;
+  return s.most_splits > 1 ? tiles * s.most_splits : 0;
 }
 
 int64_t queue(Schedule& s, const Attention& a) {

@@ -86,10 +86,11 @@ struct Schedule {
   int most_tiles, most_splits;
   int l2_keys;  ///< Those of one head that stay in L2.
 
-  // In runs, a decoding tile has up to `most_splits` blocks. The first takes all runs but the last few, which have one
-  // each.
+  // In runs, a decoding tile has up to `most_splits` slots. Its first block blends a share of the keys into one. Any
+  // helpers divide the rest, and fill a slot for each run.
   Runs runs;
-  Divisor tiles;
+  Divisor tiles, helpers;
+  float first_share;
 
   Partials partials;
   /// One for each slot: if balanced, two for each block; in runs, one for each tile. Those with a count under 2 are

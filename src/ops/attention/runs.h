@@ -16,6 +16,9 @@ enum class Order { free, in_runs };
 /// What a run's length is a multiple of.
 inline constexpr int kSplitKeys = 64;
 
+/// A run's softmax takes so many keys at a time.
+inline constexpr int kRunStepKeys = 32;
+
 class Runs {
  public:
   /// Without a `length`, the first 32 have kSplitKeys, and each next 16 twice as many as those before.

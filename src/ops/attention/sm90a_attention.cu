@@ -3,24 +3,28 @@
 // A block stays on its SM and takes pieces from a queue. Two warpgroups have 64 rows each, and take turns to start
 // their products: a step's scores, and the step before's values. The softmax then runs under its own warpgroup's second
 // product and under both of the other's.
+//
+// In runs it takes the portable kernel's steps, and gives its bits.
 
 #include "ops/attention/feed.cuh"
+#include "ops/attention/fold.cuh"
 #include "ops/attention/kernels.h"
-#include "ops/attention/softmax.cuh"
 
 namespace wootz {
 namespace {
 
 constexpr int kGroups = 2, kRows = kGroups * wgmma::kRows, kConsumerWarps = kGroups * wgmma::kWarps;
 
-template <class T, int kDim, int kValueDim>
+template <class T, int kDim, int kValueDim, Order kOrder>
 class Prefill {
+  static constexpr bool kInRuns = kOrder == Order::in_runs;
+
  public:
-  static constexpr int kKeys = kValueDim > 128 ? 64 : 128;
+  static constexpr int kKeys = kInRuns ? kRunStepKeys : (kValueDim > 128 ? 64 : 128);
 
   using QueryPipe = Pieces::Next<(kDim > 128 ? 1 : 2), RowTile<kRows>::bytes(2 * kDim)>;
-  using KeyPipe = QueryPipe::template Next<2, RowTile<kKeys>::bytes(2 * kDim)>;
-  using ValuePipe = KeyPipe::template Next<(kDim == 192 ? 2 : 3), RowTile<kKeys>::bytes(2 * kValueDim)>;
+  using KeyPipe = QueryPipe::template Next<(kInRuns ? 4 : 2), RowTile<kKeys>::bytes(2 * kDim)>;
+  using ValuePipe = KeyPipe::template Next<(kInRuns ? 4 : (kDim == 192 ? 2 : 3)), RowTile<kKeys>::bytes(2 * kValueDim)>;
 
   WOOTZ_DEVICE Prefill(const FedParams<T>& params, PipeMemory memory)
       : p(params), memory(memory), queries(memory), keys(memory), values(memory) {}
@@ -58,9 +62,11 @@ class Prefill {
     if (group == 1) pass_turn();
     for_each_piece(Pieces(memory), [&](const Piece& piece) {
       Softmax<T> softmax(p, piece, warp * kWarpRows);
+      Fold<T, kValueDim / 2> fold(p, piece);
       Sums sums = {};
       if (const int steps = uniform(piece.steps<kKeys>()))
-        attend(sums, softmax, uniform(piece.first_key<kKeys>()), steps);
+        attend(sums, softmax, fold, uniform(piece.first_key<kKeys>()), steps);
+      if constexpr (kInRuns) return fold.store(warp * kWarpRows);
       store_rows(p, piece, warp * kWarpRows, 0, sums, softmax.finish());
     });
     if (group == 0) await_turn();
@@ -74,7 +80,7 @@ class Prefill {
   WOOTZ_DEVICE void await_turn() const { sync_some(1 + group, kGroups * wgmma::kThreads); }
   WOOTZ_DEVICE void pass_turn() const { arrive_for_some(2 - group, kGroups * wgmma::kThreads); }
 
-  WOOTZ_DEVICE void attend(Sums& sums, Softmax<T>& softmax, int key, int steps) {
+  WOOTZ_DEVICE void attend(Sums& sums, Softmax<T>& softmax, Fold<T, kValueDim / 2>& fold, int key, int steps) {
     const wgmma::Operand q(queries.take() + group * wgmma::kRows * kLineBytes);
     Scores scores;
     Weights weights;
@@ -107,15 +113,19 @@ class Prefill {
       start_scores_in_turn();
       start_sums(sums, weights);
       pass_turn();
+      const bool closed = kInRuns && fold.closes(softmax, key);
       wgmma::wait<1>();
       admit([&](RowFactors shrink) { await_sums(sums), shrink.apply(sums); });
       await_sums(sums);
       values.hand_back();
       weigh();
+      if (closed) fold.take(sums);
     }
     start_sums(sums, weights);
+    const bool closed = kInRuns && fold.closes(softmax, key + kKeys);
     await_sums(sums);
     values.hand_back();
+    if (closed) fold.take(sums);
   }
 
   WOOTZ_DEVICE static void start_scores(Scores& scores, wgmma::Operand q, SharedAddress tile) {
@@ -165,26 +175,41 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
   }
 }
 
-template <class T, class Block>
-void launch_prefill(Context& context, const Attention& a, const Pass& pass) {
-  constexpr int bytes = Block::ValuePipe::kEnd;
-  if (bytes > context.info().shared_memory) return cuda_attention_pass(context, a, pass);
-  const int sms = static_cast<int>(context.info().sms);
-  const FedParams<T> p(a, schedule_of(a, pass, {.rows = kRows, .keys = Block::kKeys, .blocks = sms, .least = 2}));
-  const Grid grid{.blocks = std::min<int64_t>(p.schedule.blocks, sms), .threads = kThreads, .shared_memory = bytes};
-  launch_pass<prefill_kernel<T, Block>>(context, a, grid, p);
+/// False if the card has too little shared memory, or a thread too few registers for two sets of sums.
+template <class T, int kDim, int kValueDim, Order kOrder>
+bool launch_prefill(Context& context, const Attention& a, const Pass& pass) {
+  if constexpr (kOrder == Order::in_runs && kValueDim > 128) {
+    return false;
+  } else {
+    using Block = Prefill<T, kDim, kValueDim, kOrder>;
+    constexpr int bytes = Block::ValuePipe::kEnd;
+    if (bytes > context.info().shared_memory) return false;
+    const int sms = static_cast<int>(context.info().sms);
+    const Team team{.rows = kRows, .keys = Block::kKeys, .blocks = sms, .least = 2, .order = kOrder};
+    const FedParams<T> p(a, schedule_of(a, pass, team));
+    const Grid grid{.blocks = std::min<int64_t>(p.schedule.blocks, sms), .threads = kThreads, .shared_memory = bytes};
+    launch_pass<prefill_kernel<T, Block>>(context, a, grid, p);
+    return true;
+  }
+}
+
+template <Order kOrder, auto kPortable>
+void run_passes(Context& context, const Attention& a) {
+  for (const Pass& pass : passes_of(a)) {
+    with_16bit_type(a.q.dtype, [&]<class T>() {
+      with_padded_dims(a, [&]<int kDim, int kValueDim>() {
+        if (pass.balanced || !launch_prefill<T, kDim, kValueDim, kOrder>(context, a, pass)) kPortable(context, a, pass);
+      });
+    });
+  }
 }
 
 }  // namespace
 
-void sm90a_attention(Context& context, const Attention& a) {
-  for (const Pass& pass : passes_of(a)) {
-    if (pass.balanced) return cuda_attention_pass(context, a, pass);
-    with_16bit_type(a.q.dtype, [&]<class T>() {
-      with_padded_dims(
-          a, [&]<int kDim, int kValueDim>() { launch_prefill<T, Prefill<T, kDim, kValueDim>>(context, a, pass); });
-    });
-  }
+void sm90a_attention(Context& context, const Attention& a) { run_passes<Order::free, cuda_attention_pass>(context, a); }
+
+void sm90a_invariant_attention(Context& context, const Attention& a) {
+  run_passes<Order::in_runs, cuda_invariant_attention_pass>(context, a);
 }
 
 }  // namespace wootz

@@ -58,28 +58,46 @@ class Deal {
     piece.length = request_.length;
     piece.take_rows(s.group, queries, member / s.kv_heads + round_ * s.gang_tiles, s.team.rows);
     const Range top = piece.visible(batch_, s.group, 0), bottom = piece.visible(batch_, s.group, piece.rows);
-    const int last = s.runs.of(max(bottom.end - 1, top.begin));
-    piece.index = index_, piece.first_slot = tile_ * s.most_splits;
-    piece.count = round_++ ? 1 : min(last + 1 - s.runs.of(top.begin), s.most_splits);
-    const int run = min(last + 1 - piece.count + index_, last);
-    piece.keys = {index_ ? s.runs.first_key(run) : top.begin, min(s.runs.first_key(run + 1), bottom.end)};
+    take_runs(piece, {top.begin, bottom.end}, /*helped=*/round_++ == 0);
     piece.unmasked = {bottom.begin, top.end};
 
-    const bool found = s.pass.queries.contains(queries.size()) && piece.rows > 0 && index_ < piece.count;
+    const bool found = s.pass.queries.contains(queries.size()) && piece.rows > 0 && slots_ > 0;
     ending_ = uniform(!found || index_ > 0 || queries.size() * s.group.value() <= round_ * s.gang_tiles * s.team.rows);
     return uniform(found);
   }
 
   WOOTZ_DEVICE bool is_ending() const { return ending_; }
 
+  /// That the piece fills, from its own on.
+  WOOTZ_DEVICE int slots() const { return slots_; }
+
   WOOTZ_DEVICE void describe(const Piece& piece) const {
     if (threadIdx.x == 0 && index_ == 0 && piece.count > 1) s.parts[tile_] = piece;
   }
 
  private:
+  WOOTZ_DEVICE void take_runs(Piece& piece, Range keys, bool helped) {
+    const Runs& runs = s.runs;
+    const int end = runs.of(max(keys.end - 1, keys.begin)) + 1;
+    auto run_at = [&](int from, float share) {
+      return runs.of(from + static_cast<int>(static_cast<float>(max(keys.end - from, 0)) * share));
+    };
+    const int least = helped ? max(runs.of(keys.begin) + 1, end + 1 - s.most_splits) : end;
+    const int first = min(max(run_at(keys.begin, s.first_share), least), end);
+    // By keys, but where there are as many helpers as runs, one each.
+    auto end_of = [&](int block) {
+      const int by_keys = run_at(runs.first_key(first), __fdividef(block, s.helpers.value()));
+      return min(max(first + block * (end - first) / s.helpers, by_keys), end);
+    };
+    const Range own{index_ ? end_of(index_ - 1) : first - 1, end_of(index_)};
+    piece.first_slot = tile_ * s.most_splits, piece.index = own.begin + 1 - first, piece.count = end + 1 - first;
+    piece.keys = {index_ ? runs.first_key(own.begin) : keys.begin, min(runs.first_key(own.end), keys.end)};
+    slots_ = own.size();
+  }
+
   const Schedule& s;
   const Batch& batch_;
-  int index_, tile_, round_ = 0;
+  int index_, tile_, round_ = 0, slots_ = 1;
   bool ending_ = false;
   Batch::Request request_;
 };
@@ -97,6 +115,11 @@ class Walk {
   WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
 
   WOOTZ_DEVICE bool is_ending() const { return balanced_ ? share_.is_ending() : !kClaims; }
+
+  WOOTZ_DEVICE int slots() const {
+    if constexpr (std::is_same_v<Portion, Deal>) return uniform(share_.slots());
+    return 1;
+  }
 
   WOOTZ_DEVICE void describe(Piece& piece) const {
     queue_.describe(piece);

@@ -35,6 +35,9 @@ WOOTZ_INLINE int64_t chunks_of(const WeightSpec& spec) {
   return is_fp8(spec) ? ceil_div(spec.k, kFp8ChunkColumns) : ceil_div(spec.k, kChunkColumns);
 }
 
+/// The tiled kernel splits K at multiples of so many chunks, in all its shapes alike.
+constexpr int grain_of(bool packed) { return packed ? 2 : 1; }
+
 /// The lines of kRowBytes that a token has in a chunk: two where 16-bit activations meet FP8 weights.
 WOOTZ_INLINE int x_lines_of(const WeightSpec& spec) {
   return is_fp8(spec) && spec.activations != Precision::fp8 ? 2 : 1;

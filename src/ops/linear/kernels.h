@@ -10,6 +10,7 @@ void sm90a_invariant_linear(Context& context, const LinearArgs& args);
 void cublas_linear(Context& context, const LinearArgs& args);
 
 void sm90_linear(Context& context, const LinearArgs& args);
+void sm90_invariant_linear(Context& context, const LinearArgs& args);
 void cuda_linear(Context& context, const LinearArgs& args);
 void cpu_linear(Context& context, const LinearArgs& args);
 

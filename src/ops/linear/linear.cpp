@@ -3,6 +3,7 @@
 #include "core/view.h"
 #include "ops/activation/functions.h"
 #include "ops/linear/checks.h"
+#include "ops/linear/fixed_order.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/shapes.h"
@@ -53,6 +54,11 @@ bool suits_wgmma(const LinearArgs& args) {
 /// A lone row of any length may be aligned, and must not take another kernel than it would among others.
 bool always_allows_wgmma(const LinearArgs& args) { return allows_wgmma(args) && row_bytes(args.x) % 16 == 0; }
 
+bool suits_invariant_streaming(const LinearArgs& args) {
+  return args.x.shape[0] <= kFewTokens && streams_when_invariant(args.spec) && suits_copy_engine(args) &&
+         always_allows_wgmma(args);
+}
+
 /// It would round a sum before adding the residual.
 template <int64_t kOverTokens, int64_t kOverRows>
 bool suits_cublas(const LinearArgs& args) {
@@ -75,6 +81,9 @@ const Table<LinearArgs> kLinearKernels(
       "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
       "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N", kVaries},
+     {"sm90_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
+      WOOTZ_IF_SM90(sm90_invariant_linear), suits_invariant_streaming,
+      "as sm90_linear, with up to 16 tokens, and NVFP4 or under 5,000 rows of 16-bit weights"},
      {"sm90a_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(sm90a_invariant_linear), always_allows_wgmma, "aligned rows, and FP8 only by FP8"},
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
@@ -134,8 +143,9 @@ bool fuses_norm(const Context& context, const LinearArgs& args) {
   const DeviceInfo& device = context.info();
   const bool pays = args.spec.format == WeightFormat::nvfp4 || strips_of(args.spec) <= device.sms;
   if (!pays || args.x_scales || !can_normalize(args.spec, args.x.shape[0]) || args.out.elements() == 0) return false;
-  return rows_aligned(16, args.normalized, args.norm_weight) &&
-         kLinearKernels.choose(args, device, context.settings().kernel).launch == WOOTZ_IF_SM90(sm90_linear);
+  if (!rows_aligned(16, args.normalized, args.norm_weight)) return false;
+  const auto launch = kLinearKernels.choose(args, device, context.settings().kernel).launch;
+  return launch == WOOTZ_IF_SM90(sm90_linear) || launch == WOOTZ_IF_SM90(sm90_invariant_linear);
 }
 
 void linear_per_head(Context& context, const Check& check, const LinearArgs& args, int64_t width) {

@@ -19,6 +19,9 @@ struct Chunk {
 };
 static_assert(sizeof(Chunk) == 2 * kStripPairs * kChunkColumns * 9 / 16);
 
+/// For the copy engine.
+inline constexpr int kChunkLines = sizeof(Chunk) / kRowBytes;
+
 /// Groups are shuffled so that both a pair's four groups and one group of eight pairs load without bank conflicts.
 WOOTZ_INLINE constexpr int place_of(int pair, int group) { return group ^ (pair / 2 % 4); }
 

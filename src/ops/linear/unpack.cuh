@@ -14,4 +14,12 @@ WOOTZ_DEVICE uint32_t scaled_field(uint32_t word, int half, uint32_t scales) {
   return scale_pair<T, kSide>(kIsFloat16<T> ? (pair & 0x80008000) | (pair << 3 & 0x0E000E00) : pair, scales);
 }
 
+/// A scale group as an operand. Word t of a pair has just what lane 4g + t must hold.
+template <class T>
+WOOTZ_DEVICE uint4 group_operand(uint32_t word, uint32_t packed_scales, int tile) {
+  const uint32_t scales = unpack_scales<T>(packed_scales, tile);
+  return {scaled_field<T, 0>(word, 0, scales), scaled_field<T, 1>(word, 0, scales), scaled_field<T, 0>(word, 1, scales),
+          scaled_field<T, 1>(word, 1, scales)};
+}
+
 }  // namespace wootz::nvfp4

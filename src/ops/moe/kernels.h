@@ -10,6 +10,7 @@ namespace wootz {
 inline constexpr int64_t kMaxExperts = 4096;
 
 void cuda_direct_moe(Context& context, const MoeArgs& args);
+void cuda_invariant_direct_moe(Context& context, const MoeArgs& args);
 void sm90a_grouped_moe(Context& context, const MoeArgs& args);
 void cuda_grouped_moe(Context& context, const MoeArgs& args);
 void cpu_moe(Context& context, const MoeArgs& args);

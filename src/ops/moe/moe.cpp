@@ -21,10 +21,15 @@ bool suits_wgmma(const MoeArgs& args) {
   return suits(args.gate_up) && suits(args.down);
 }
 
+/// Where the direct kernels can give the bits of those on `wgmma`.
+bool matches_wgmma(const MoeArgs& args) { return !is_fp8(args.down.spec) && suits_direct(args) && suits_wgmma(args); }
+
 const Table<MoeArgs> kKernels(
     "moe",
     {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_direct,
       "up to 16 tokens, or more while each expert gets few", kVaries},
+     {"cuda_invariant_direct_moe", feature::cuda | feature::bulk_copy | feature::wgmma,
+      WOOTZ_IF_SM90A(cuda_invariant_direct_moe), matches_wgmma, "as cuda_direct_moe, with aligned weights and no FP8"},
      {"sm90a_grouped_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
       suits_wgmma, "aligned weights, FP8 only by FP8, and with block scales a width that is a multiple of 64"},
      {"cuda_grouped_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_grouped_moe)},

@@ -4,6 +4,7 @@
 #include "core/launch.cuh"
 #include "device/pdl.cuh"
 #include "ops/norm/kernels.h"
+#include "ops/norm/squares.cuh"
 #include "ops/quantize/writer.cuh"
 
 namespace wootz {
@@ -41,13 +42,13 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
   if (kWrites == Writes::anything && blockIdx.x >= p.recipe.tokens) return write_padding(p.recipe, blockIdx.x);
 
   RowWriter<Values, kWrites> writer(p.recipe, blockIdx.x);
-  float squares = 0;
+  Squares squares;
   auto accumulate = [&](Values& values, const Values& earlier, int64_t column) {
     if (residual) {
       for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) + float(earlier[j]));
       values.store(residual, column + own, width);
     }
-    for (int j = 0; j < kCount; ++j) squares += float(values[j]) * float(values[j]);
+    squares.add<kCount>(values);
   };
   Values kept[kTurns], earlier[kTurns], weights[kTurns];
   for (int k = 0; k < kTurns; ++k)
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
     accumulate(values, load(residual, column), column);
   });
 
-  const float scale = rsqrtf(block_reduce(squares, Sum{}) * p.inverse_width + p.eps);
+  const float scale = rsqrtf(block_reduce(squares.sum(), Sum{}) * p.inverse_width + p.eps);
   auto normalised = [&](Values values, const Values& weight) {
     for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) * scale * (p.weight ? float(weight[j]) : 1));
     return values;
@@ -81,6 +82,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
 
 void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
   const Recipe recipe(args.out, args.quantizer, args.x.shape[0], args.x.shape[1]);
+  // Where one warp's first vectors cover a row, the others would add nothing.
+  const bool as_in_linear =
+      context.info().batch_invariant && recipe.width > 8 * kWarp && recipe.width <= kMostNormalizedColumns;
   auto run = [&]<class Values, Writes kWrites>() {
     using T = typename Values::Value;
     const Params<T> params{recipe,
@@ -90,7 +94,8 @@ void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
                            1.0f / recipe.width,
                            static_cast<float>(args.eps)};
     const int64_t threads = round_up(ceil_div(recipe.width, kKept<Values> * Values::kCount), kWarp);
-    const Grid grid{.blocks = recipe.scale_rows, .threads = clamp<int64_t>(threads, kWarp, kMaxThreads)};
+    const Grid grid{.blocks = recipe.scale_rows,
+                    .threads = as_in_linear ? kNormWarps * kWarp : clamp<int64_t>(threads, kWarp, kMaxThreads)};
     launch<rms_norm_kernel<Values, kWrites>>(context, grid, params);
   };
   with_writer_type(context, recipe, run, args.x, args.out, args.residual, args.weight);

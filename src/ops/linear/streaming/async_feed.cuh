@@ -21,7 +21,7 @@ class AsyncFeed {
   };
 
  public:
-  static constexpr bool kBulk = false;
+  static constexpr bool kBulk = false, kParted = false;
   static constexpr int kThreads = kStripPairs * kRowPieces;
   static constexpr int kArrivals = kThreads;
 

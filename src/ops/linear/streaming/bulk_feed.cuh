@@ -13,6 +13,8 @@ namespace wootz {
 /// Packed chunks, which lie in memory as they will in the stage.
 class PackedSource {
  public:
+  static constexpr bool kPacked = true, kParted = false;
+
   PackedSource(const LinearArgs& args, const Tiling&)
       : chunks_(data_of<const nvfp4::Chunk>(args.weight)), strip_chunks_(chunks_of(args.spec)) {}
 
@@ -28,7 +30,7 @@ class PackedSource {
     }
   }
 
-  WOOTZ_DEVICE void prefetch(int strip, ChunkRange range, Eviction eviction) const {
+  WOOTZ_DEVICE void prefetch(const BlockSpan&, int strip, ChunkRange range, Eviction eviction) const {
     prefetch_to_l2(chunks_ + strip * strip_chunks_ + range.first, (range.end - range.first) * sizeof(nvfp4::Chunk),
                    eviction);
   }
@@ -38,9 +40,60 @@ class PackedSource {
   int64_t strip_chunks_;
 };
 
+/// Packed chunks for warps that each have a part of K, seen as [strips][parts][lines][128 bytes].
+class PartedSource {
+ public:
+  static constexpr bool kPacked = true, kParted = true;
+
+  PartedSource(const LinearArgs& args, const Tiling& tiling)
+      : PartedSource(args, tiling, int64_t{tiling.part_chunks} * nvfp4::kChunkLines) {}
+
+  WOOTZ_DEVICE static int chunks_copied(int, int depth) { return depth; }
+
+  /// A block's chunks are counted in the order of its stages. This is the chunk within each part, and the first part.
+  WOOTZ_DEVICE int2 place_of(const BlockSpan& span, int chunk) const {
+    return {(chunk - span.chunks.first) >> shift_, static_cast<int>(blockIdx.x & last_rank_) << shift_};
+  }
+
+  WOOTZ_DEVICE void copy(SharedAddress to, int pitch, const BlockSpan& span, int chunk, Barrier filled,
+                         Eviction eviction) const {
+#pragma unroll
+    for (int strip = 0; strip < kMaxConsumers && strip < span.strips; ++strip, to += pitch) {
+      map_.copy(to, corner_of(span, span.first_strip + strip, chunk), filled, eviction);
+    }
+  }
+
+  WOOTZ_DEVICE void prefetch(const BlockSpan& span, int strip, ChunkRange range, Eviction eviction) const {
+#pragma unroll 1
+    for (int chunk = range.first; chunk < range.end; chunk += range.step) {
+      map_.prefetch_to_l2(corner_of(span, strip, chunk), eviction);
+    }
+  }
+
+ private:
+  PartedSource(const LinearArgs& args, const Tiling& tiling, int64_t lines)
+      : map_(args.weight.data, kRowBytes,
+             {{lines, kRowBytes, tiling.depth / tiling.k_warps * nvfp4::kChunkLines},
+              {tiling.cluster * tiling.k_warps, lines * kRowBytes, tiling.k_warps},
+              {strips_of(args.spec), chunks_of(args.spec) * int64_t{sizeof(nvfp4::Chunk)}}},
+             /*swizzle=*/false),
+        shift_(std::countr_zero(static_cast<unsigned>(tiling.k_warps))),
+        last_rank_(tiling.cluster - 1) {}
+
+  WOOTZ_DEVICE int4 corner_of(const BlockSpan& span, int strip, int chunk) const {
+    const int2 place = place_of(span, chunk);
+    return {0, place.x * nvfp4::kChunkLines, place.y, strip};
+  }
+
+  TensorMap map_;
+  int shift_, last_rank_;
+};
+
 /// Row-major weights, seen as [chunks][sides][pairs][128 bytes].
 class RowSource {
  public:
+  static constexpr bool kPacked = false, kParted = false;
+
   RowSource(const LinearArgs& args, const Tiling& tiling)
       : map_(args.weight.data, kRowBytes,
              {{args.spec.n / 2, (args.spec.gated ? 1 : 2) * row_pitch(args.weight), kStripPairs},
@@ -57,7 +110,7 @@ class RowSource {
     }
   }
 
-  WOOTZ_DEVICE void prefetch(int strip, ChunkRange range, Eviction eviction) const {
+  WOOTZ_DEVICE void prefetch(const BlockSpan&, int strip, ChunkRange range, Eviction eviction) const {
 #pragma unroll 1
     for (int chunk = range.first; chunk < range.end; chunk += range.step) {
       map_.prefetch_to_l2({0, strip * kStripPairs, 0, chunk}, eviction);
@@ -68,21 +121,17 @@ class RowSource {
   TensorMap map_;
 };
 
-template <bool kPacked>
+template <class Source>
 class BulkFeed {
-  using Source = std::conditional_t<kPacked, PackedSource, RowSource>;
-  static constexpr int kChunkBytes = chunk_bytes(kPacked);
+  static constexpr int kChunkBytes = chunk_bytes(Source::kPacked);
 
  public:
-  static constexpr bool kBulk = true;
+  static constexpr bool kBulk = true, kParted = Source::kParted;
   static constexpr int kThreads = kWarp;
   static constexpr int kArrivals = 1;
 
   BulkFeed(const LinearArgs& args, const Tiling& tiling)
-      : x_(args.x.data, kRowBytes,
-           {{args.x.shape[0], row_pitch(args.x), tiling.block_tokens},
-            {chunks_of(args.spec) * x_lines_of(args.spec), kRowBytes, tiling.depth * x_lines_of(args.spec)},
-            {}}),
+      : x_(map_x(args, tiling)),
         weights_(args, tiling),
         eviction_(args.x.shape[0] > tiling.block_tokens ? Eviction::normal : Eviction::first),
         at_rest_(args.spec.format != WeightFormat::plain) {}
@@ -103,12 +152,14 @@ class BulkFeed {
       const ChunkRange next{chunk, min(chunk + tiling.l2_stages * tiling.depth, span.chunks.end), tiling.depth};
 #pragma unroll 1
       for (int strip = 0; at_rest_ && strip < span.strips && next.first < next.end; ++strip) {
-        weights_.prefetch(span.first_strip + strip, next, eviction_);
+        weights_.prefetch(span, span.first_strip + strip, next, eviction_);
       }
     };
     auto copy_x = [&](int slot, int chunk) {
       if (!kCopiesX || !elect()) return;
-      x_.copy(ring.stage(slot) + tiling.x_offset, {0, span.first_token, kXLines * chunk, 0}, ring.filled(slot),
+      int2 place = {kXLines * chunk, 0};
+      if constexpr (kParted) place = weights_.place_of(span, chunk);
+      x_.copy(ring.stage(slot) + tiling.x_offset, {0, span.first_token, place.x, place.y}, ring.filled(slot),
               Eviction::normal);
     };
     ring.fill(span.chunks, at_rest_, copy_weights, prefetch, copy_x);
@@ -116,6 +167,17 @@ class BulkFeed {
   }
 
  private:
+  /// As [parts][lines][tokens][128 bytes].
+  static TensorMap map_x(const LinearArgs& args, const Tiling& tiling) {
+    const int ways = kParted ? tiling.k_warps : 1, parts = kParted ? ways * tiling.cluster : 1;
+    const int64_t lines = chunks_of(args.spec) * x_lines_of(args.spec) / parts;
+    return {args.x.data,
+            kRowBytes,
+            {{args.x.shape[0], row_pitch(args.x), tiling.block_tokens},
+             {lines, kRowBytes, tiling.depth * x_lines_of(args.spec) / ways},
+             {parts, lines * kRowBytes, ways}}};
+  }
+
   TensorMap x_;
   Source weights_;
   Eviction eviction_;

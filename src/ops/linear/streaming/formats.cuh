@@ -1,7 +1,10 @@
 // The weight formats of the streaming kernel: how a warp multiplies a chunk in shared memory with `mma`.
 //
-// A chunk is 2 tiles of 8 row pairs; a pair's sides are rows g and g + 8 of the operand. K is permuted so that lane
-// 4g + t has the t-th quarter of the columns. That is one NVFP4 scale group, and x comes in loads of 16 bytes.
+// A chunk is 2 tiles of 8 row pairs; a pair's sides are rows g and g + 8 of the operand. Row-major weights lie as 32
+// swizzled rows: all first sides, then all second sides.
+//
+// With kInOrder each instruction takes the next 16 columns, as `wgmma` does, and gives the same bits. Otherwise K is
+// permuted so that lane 4g + t has the t-th quarter of the columns, which is one NVFP4 scale group.
 #pragma once
 
 #include "core/view.h"
@@ -11,23 +14,40 @@
 
 namespace wootz {
 
-/// Where a lane finds a half of its quarter, in swizzled rows.
-WOOTZ_DEVICE int operand_offset(int row, int half) { return swizzled(row, lane_index() % 4 * 2 + half); }
-
-/// Weights that are multiplied as they are stored. A chunk is 32 swizzled rows: all first sides, then all second sides.
 template <class T>
 class DenseFormat {
  public:
   using Operand = T;
-  static constexpr bool kPacked = false, kFp8 = sizeof(T) == 1;
+  static constexpr bool kPacked = false, kFp8 = false, kInOrder = true;
   static constexpr int kXLines = 1;
   static constexpr float kFactor = 1;  ///< Of the sums, to undo one that the operands have.
 
   WOOTZ_DEVICE explicit DenseFormat(SharedAddress chunk) : chunk_(chunk) {}
 
-  /// Each two operands go with 16 bytes of x.
+  /// Each two operands go with 16 bytes of x in a lane.
   WOOTZ_DEVICE void operands(uint4 (&a)[2], int tile, int half) const {
-    const SharedAddress at = chunk_ + operand_offset(lane_index() / 4, half) + tile * 8 * kRowBytes;
+    const int lane = lane_index(), row = lane / 8 % 2 * kStripPairs + lane % 8;
+    for (int i = 0; i < 2; ++i) {
+      a[i] = load_matrices(chunk_ + swizzled(row, 4 * half + 2 * i + lane / 16) + tile * 8 * kRowBytes);
+    }
+  }
+
+ private:
+  SharedAddress chunk_;
+};
+
+/// FP8 weights for FP8 activations.
+class Fp8Format {
+ public:
+  using Operand = E4M3;
+  static constexpr bool kPacked = false, kFp8 = true, kInOrder = false;
+  static constexpr int kXLines = 1;
+  static constexpr float kFactor = 1;
+
+  WOOTZ_DEVICE explicit Fp8Format(SharedAddress chunk) : chunk_(chunk) {}
+
+  WOOTZ_DEVICE void operands(uint4 (&a)[2], int tile, int half) const {
+    const SharedAddress at = chunk_ + swizzled(lane_index() / 4, lane_index() % 4 * 2 + half) + tile * 8 * kRowBytes;
     const uint4 first = shared<uint4>(at), second = shared<uint4>(at + kStripPairs * kRowBytes);
     a[0] = {first.x, second.x, first.y, second.y};
     a[1] = {first.z, second.z, first.w, second.w};
@@ -42,7 +62,7 @@ template <class T>
 class WidenedFormat {
  public:
   using Operand = T;
-  static constexpr bool kPacked = false, kFp8 = true;
+  static constexpr bool kPacked = false, kFp8 = true, kInOrder = false;
   static constexpr int kXLines = 2;
   static constexpr float kFactor = kWidenedScale<T>;
 
@@ -58,14 +78,14 @@ class WidenedFormat {
   }
 
  private:
-  DenseFormat<E4M3> bytes_;
+  Fp8Format bytes_;
 };
 
 template <class T>
 class Nvfp4Format {
  public:
   using Operand = T;
-  static constexpr bool kPacked = true, kFp8 = false;
+  static constexpr bool kPacked = true, kFp8 = false, kInOrder = false;
   static constexpr int kXLines = 1;
   static constexpr float kFactor = nvfp4::kUnpackedScale;
 
@@ -89,10 +109,34 @@ class Nvfp4Format {
   uint32_t scales_;
 };
 
+/// A lane then has a part of every group, and so four times the scales to unpack.
+template <class T>
+class OrderedNvfp4Format {
+ public:
+  using Operand = T;
+  static constexpr bool kPacked = true, kFp8 = false, kInOrder = true;
+  static constexpr int kXLines = 1;
+  static constexpr float kFactor = nvfp4::kUnpackedScale;
+
+  WOOTZ_DEVICE explicit OrderedNvfp4Format(SharedAddress chunk) {
+    const int own = nvfp4::codes_offset(lane_index() % 8, lane_index() / 8);
+    for (int tile = 0; tile < 2; ++tile) codes_[tile] = load_matrices(chunk + own + nvfp4::codes_offset(8 * tile, 0));
+    scales_ = shared<uint4>(chunk + offsetof(nvfp4::Chunk, scales) + lane_index() / 4 * sizeof(uint4));
+  }
+
+  WOOTZ_DEVICE void operands(uint4 (&a)[2], int tile, int half) const {
+    a[0] = nvfp4::group_operand<T>(half ? codes_[tile].z : codes_[tile].x, half ? scales_.z : scales_.x, tile);
+    a[1] = nvfp4::group_operand<T>(half ? codes_[tile].w : codes_[tile].y, half ? scales_.w : scales_.y, tile);
+  }
+
+ private:
+  uint4 codes_[2], scales_;
+};
+
 /// Calls `body.operator()<Format>()`. `dtype` is that of x, as it is multiplied.
 template <class Body>
 void with_format(const WeightSpec& spec, DType dtype, Body body) {
-  if (dtype == DType::float8_e4m3) return body.template operator()<DenseFormat<E4M3>>();
+  if (dtype == DType::float8_e4m3) return body.template operator()<Fp8Format>();
   with_16bit_type(dtype, [&]<class T>() {
     if (spec.format == WeightFormat::nvfp4) return body.template operator()<Nvfp4Format<T>>();
     if (is_fp8(spec)) return body.template operator()<WidenedFormat<T>>();
@@ -100,10 +144,25 @@ void with_format(const WeightSpec& spec, DType dtype, Body body) {
   });
 }
 
-/// Where a lane finds its quarter of a token's chunk, in [lines][tokens] swizzled rows from `first_line` on.
+/// Likewise with kInOrder. FP8 has no such format, because `mma.sync` sums it more exactly than `wgmma`.
+template <class Body>
+void with_ordered_format(const WeightSpec& spec, DType dtype, Body body) {
+  with_16bit_type(dtype, [&]<class T>() {
+    if (spec.format == WeightFormat::nvfp4) return body.template operator()<OrderedNvfp4Format<T>>();
+    body.template operator()<DenseFormat<T>>();
+  });
+}
+
+/// The token of a tile whose row of x a lane addresses.
+template <class Format>
+WOOTZ_DEVICE int addressed_token() {
+  return Format::kInOrder ? lane_index() % 8 : lane_index() / 4;
+}
+
+/// Where it begins in that token's chunk, in [lines][tokens] swizzled rows from `first_line` on.
 template <class Format>
 WOOTZ_DEVICE int x_offset(int first_line, int tokens, int token) {
-  const int piece = lane_index() % 4 * 2 * Format::kXLines;
+  const int piece = Format::kInOrder ? lane_index() / 8 : lane_index() % 4 * 2 * Format::kXLines;
   return swizzled((first_line + piece / 8) * tokens + token, piece % 8);
 }
 
@@ -128,7 +187,8 @@ WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& w
         }
       };
       for (int piece = 0; piece < kXLines; ++piece) {
-        const uint4 b = shared<uint4>(x + (x_at[i] ^ (half * kXLines + piece) * kPieceBytes));
+        const uint4 b = Format::kInOrder ? load_matrices(x + (x_at[i] ^ 4 * half * kPieceBytes))
+                                         : uint4(shared<uint4>(x + (x_at[i] ^ (half * kXLines + piece) * kPieceBytes)));
         add(2 * piece, b.x, b.y);
         add(2 * piece + 1, b.z, b.w);
       }

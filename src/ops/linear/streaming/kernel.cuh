@@ -58,7 +58,7 @@ struct StreamingParams {
 template <class Format, class Feed, int kTokenTiles, bool kNormalizes = false>
 class StreamingBlock {
   using Sums = float[2][kTokenTiles][4];
-  static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens));
+  static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens), Feed::kParted);
   static constexpr int kChunkBytes = chunk_bytes(Format::kPacked);
   static constexpr int kXLines = Format::kXLines;
   using Normalizer = NormThread<std::conditional_t<kNormalizes, typename Format::Operand, BFloat16>, kXLines>;
@@ -76,8 +76,8 @@ class StreamingBlock {
     span.first_strip = group * p.fewest_strips + min(group, p.fuller_groups);
     span.strips = p.fewest_strips + (group < p.fuller_groups);
 
-    const int share = (p.chunks + (1 << shift) - 1) >> shift;
-    span.chunks = {rank * share, min((rank + 1) * share, p.chunks), tiling.depth};
+    auto first_chunk = [&](int part) { return p.chunks * part >> shift; };
+    span.chunks = {first_chunk(rank), first_chunk(rank + 1), tiling.depth};
   }
 
   WOOTZ_DEVICE void run() const {
@@ -183,8 +183,10 @@ class StreamingBlock {
 #pragma unroll 1
       for (; token < span.tokens; token += token_step) {
         const float2 sum = gather(gather_from);
-        auto scale = [&](int side) { return row_scales.side[side] * Format::kFactor * token_scale; };
-        store(sum.x * scale(0), sum.y * scale(1));
+        auto biased = [&](float own, int side) {
+          return fmaf(own, row_scales.side[side] * Format::kFactor * token_scale, e.widen(bias.side[side]));
+        };
+        store(biased(sum.x, 0), biased(sum.y, 1));
         if (token + token_step >= span.tokens) break;
         residual = e.load_residual(span.first_token + token + token_step, columns);
         token_scale = e.load_token_scale(span.first_token + token + token_step);
@@ -192,10 +194,9 @@ class StreamingBlock {
         out += token_step * e.out.strides[0];
       }
     };
-    auto biased = [&](float sum, int side) { return sum + e.widen(bias.side[side]); };
     if (Feed::kBulk && p.pairs_become == PairsBecome::words) {
       return finish([&](float first, float second) {
-        auto value = [&](float sum, int side) { return biased(sum, side) + e.widen(residual.side[side]); };
+        auto value = [&](float sum, int side) { return sum + e.widen(residual.side[side]); };
         store_if(columns.side[0] >= 0, reinterpret_cast<uint32_t*>(out) + pair,
                  make_pair(e.out_dtype, value(first, 0), value(second, 1)));
       });
@@ -204,12 +205,12 @@ class StreamingBlock {
       return with_fused_gate(e.gate.activation, [&](auto gate) {
         finish([&](float first, float second) {
           store_if(columns.side[0] >= 0, reinterpret_cast<uint16_t*>(out) + pair,
-                   make_pair(e.out_dtype, gate(biased(first, 0), biased(second, 1)), 0));
+                   make_pair(e.out_dtype, gate(first, second), 0));
         });
       });
     }
     const float out_scale = e.load_out_scale();
-    finish([&](float first, float second) { e.store(out, columns, first, second, bias, residual, out_scale); });
+    finish([&](float first, float second) { e.store(out, columns, first, second, {}, residual, out_scale); });
   }
 
   /// With packed weights the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
@@ -223,13 +224,14 @@ class StreamingBlock {
 
   template <int kTiles>
   WOOTZ_DEVICE void multiply(Sums& sums, int strip, int k_warp) const {
-    const int weights_at = (strip * tiling.depth + k_warp) * kChunkBytes;
+    auto chunk_of = [&](int turn) { return Feed::kParted ? k_warp * kTurn + turn : turn * tiling.k_warps + k_warp; };
+    const int weights_at = (strip * tiling.depth + chunk_of(0)) * kChunkBytes;
     int x_at[kTurn][kTiles];
     for (int turn = 0; turn < kTurn; ++turn) {
       for (int i = 0; i < kTiles; ++i) {
         // Lanes past the last token repeat it.
-        const int token = min(i * kTileTokens + lane_index() / 4, span.tokens - 1);
-        x_at[turn][i] = x_offset<Format>((turn * tiling.k_warps + k_warp) * kXLines, tiling.block_tokens, token);
+        const int token = min(i * kTileTokens + addressed_token<Format>(), span.tokens - 1);
+        x_at[turn][i] = x_offset<Format>(chunk_of(turn) * kXLines, tiling.block_tokens, token);
       }
     }
     const StagedScales staged{tiling};
@@ -248,7 +250,7 @@ class StreamingBlock {
 
     SharedAddress resident = dynamic_shared_memory() + tiling.resident_offset;
     auto take_turn = [&](SharedAddress stage, int turn) {
-      multiply_chunk(sums, Format(stage + weights_at + turn * tiling.k_warps * kChunkBytes),
+      multiply_chunk(sums, Format(stage + weights_at + (chunk_of(turn) - chunk_of(0)) * kChunkBytes),
                      kNormalizes ? resident : stage + tiling.x_offset, x_at[turn],
                      [&](int i, const auto& partial) { promote(stage, i, partial); });
     };
@@ -324,26 +326,31 @@ __global__ void __maxnreg__((kStreamingRegisters<Format, kTokenTiles>))
       .run();
 }
 
-/// Picks the instantiation. `Feed<kPacked>` fills the ring, and `device` has the features that it comes with.
+/// Picks the instantiation, for blocks of up to kMostTokens.
+template <class Format, class Feed, int kMostTokens = kManyTokens>
+void launch_streaming(Context& context, const LinearArgs& args, const Tiling& tiling) {
+  const StreamingParams<Feed> params(args, tiling);
+  auto run = [&]<int kTokens, bool kNormalizes = false>() {
+    launch<streaming_kernel<Format, Feed, kTokens / kTileTokens, kNormalizes>>(
+        context, params.grid(params.token_blocks), params);
+  };
+  if constexpr (Feed::kBulk && sizeof(typename Format::Operand) == 2) {
+    if (tiling.resident_pitch) return run.template operator()<kTileTokens, true>();
+  }
+  if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
+  if constexpr (kMostTokens > kFewTokens) {
+    if (tiling.block_tokens > kSomeTokens) return run.template operator()<kManyTokens>();
+    if (tiling.block_tokens > kFewTokens) return run.template operator()<kSomeTokens>();
+  }
+  run.template operator()<kFewTokens>();
+}
+
+/// `Feed<kPacked>` fills the ring, and `device` has the features that it comes with.
 template <template <bool> class Feed>
 void run_streaming(Context& context, const LinearArgs& args, const DeviceInfo& device) {
-  const auto neighbours = Neighbours::of(args);
-  const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device, neighbours);
-  with_format(args.spec, args.x.dtype, [&]<class Format>() {
-    using Filler = Feed<Format::kPacked>;
-    const StreamingParams<Filler> params(args, tiling);
-    const Grid grid = params.grid(params.token_blocks);
-    auto run = [&]<int kTokens, bool kNormalizes = false>() {
-      launch<streaming_kernel<Format, Filler, kTokens / kTileTokens, kNormalizes>>(context, grid, params);
-    };
-    if constexpr (Filler::kBulk && sizeof(typename Format::Operand) == 2) {
-      if (neighbours.normalizes) return run.template operator()<kTileTokens, true>();
-    }
-    if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
-    if (tiling.block_tokens <= kFewTokens) return run.template operator()<kFewTokens>();
-    if (tiling.block_tokens <= kSomeTokens) return run.template operator()<kSomeTokens>();
-    run.template operator()<kManyTokens>();
-  });
+  const Tiling tiling = choose_tiling(args.spec, args.x.shape[0], device, Neighbours::of(args));
+  with_format(args.spec, args.x.dtype,
+              [&]<class Format>() { launch_streaming<Format, Feed<Format::kPacked>>(context, args, tiling); });
 }
 
 }  // namespace wootz

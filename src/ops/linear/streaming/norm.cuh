@@ -12,6 +12,7 @@
 #include "device/mma.cuh"
 #include "device/reduce.cuh"
 #include "ops/linear/streaming/span.cuh"
+#include "ops/norm/squares.cuh"
 
 namespace wootz {
 
@@ -21,7 +22,7 @@ struct NormParams {
   const char* weight;
   int pieces;  ///< Of a row.
   float inverse_width, eps;
-  Divisor stage_lines;
+  Divisor part_lines, stage_lines;  ///< Unless warps have parts of their own, all of K counts as one.
 
   NormParams(const LinearArgs& args, const Tiling& tiling)
       : x(bytes_of(args.x)),
@@ -30,7 +31,8 @@ struct NormParams {
         pieces(static_cast<int>(args.spec.k / 8)),
         inverse_width(1.0f / args.spec.k),
         eps(static_cast<float>(args.eps)),
-        stage_lines(tiling.depth * x_lines_of(args.spec)) {}
+        part_lines(tiling.part_chunks ? tiling.part_chunks : kMostNormalizedColumns),
+        stage_lines(tiling.depth * x_lines_of(args.spec) / (tiling.part_chunks ? tiling.k_warps : 1)) {}
 };
 
 template <class T, int kXLines>
@@ -49,10 +51,12 @@ class NormThread {
         squares_(dynamic_shared_memory() + tiling.squares_offset) {
     for (int i = 0; i < kKept; ++i) {
       const int line = (thread + i * kThreads) / 8 - span.chunks.first * kXLines;
+      const int within = line % p.part_lines,
+                row = line / p.part_lines * p.stage_lines.value() + within % p.stage_lines;
       const SharedAddress stage =
-          dynamic_shared_memory() + tiling.resident_offset + line / p.stage_lines * tiling.resident_pitch;
+          dynamic_shared_memory() + tiling.resident_offset + within / p.stage_lines * tiling.resident_pitch;
       const bool own = line >= 0 && line < (span.chunks.end - span.chunks.first) * kXLines;
-      pin(places_[i] = own ? stage + swizzled(line % p.stage_lines * span.tokens, thread % 8) : 0);
+      pin(places_[i] = own ? stage + swizzled(row * span.tokens, thread % 8) : 0);
     }
     pin(x_), pin(weight_);
     warm_parameters(p);
@@ -88,23 +92,23 @@ class NormThread {
   static_assert(kMostNormalized == 2 && kNormWarps == 8);
 
   WOOTZ_DEVICE float own_squares(const uint4 (&pieces)[kKept]) const {
-    float sums[4] = {};
+    Squares squares;
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
       if (i == kKept / 2 && p.pieces <= i * kThreads) break;
-      const auto values = bit_cast<Values>(pieces[i]);
-      for (int j = 0; j < 8; ++j) sums[j % 4] += float(values[j]) * float(values[j]);
+      squares.add<8>(bit_cast<Values>(pieces[i]));
     }
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    return squares.sum();
   }
 
+  /// In the order of `block_reduce`.
   WOOTZ_DEVICE float total(float own, int token) const {
     const SharedAddress sums = squares_ + token * kNormWarps * sizeof(float);
     own = warp_reduce(own, Sum{});
     if (lane_index() == 0) shared<float>(sums + thread_ / kWarp * sizeof(float)) = own;
     sync_some<2>(kThreads);
     const float4 a = shared<float4>(sums), b = shared<float4>(sums + sizeof(float4));
-    return ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+    return ((a.x + b.x) + (a.z + b.z)) + ((a.y + b.y) + (a.w + b.w));
   }
 
   const NormParams& p;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "ops/linear/fixed_order.h"
+
 namespace wootz {
 namespace {
 
@@ -20,7 +22,7 @@ Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget,
   const bool packed = spec.format == WeightFormat::nvfp4, blocked = spec.format == WeightFormat::fp8_block;
   constexpr int kFloat = sizeof(float), kAlignment = RingLayout::kAlignment;
   t.block_tokens = block_tokens;
-  t.depth = t.k_warps * chunks_per_turn(packed, block_tokens);
+  t.depth = t.k_warps * chunks_per_turn(packed, block_tokens, t.part_chunks > 0);
   t.x_offset = round_up(t.row_warps * t.depth * chunk_bytes(packed), kAlignment);
   const int x_bytes = t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
   t.scales_offset = t.x_offset + (normalizes ? 0 : x_bytes);
@@ -66,7 +68,11 @@ Tiling with_overlap(Tiling t, const WeightSpec& spec, const DeviceInfo& device, 
 
 /// Two blocks that split K each read half of x, and the strips divide twice as finely among the SMs. Larger clusters
 /// fit the card less well, so they are for weights of too few rows to occupy it otherwise.
-int cluster_size(int64_t strips, int64_t chunks, const DeviceInfo& device) {
+int cluster_size(const WeightSpec& spec, const DeviceInfo& device, Neighbours neighbours) {
+  const int64_t strips = strips_of(spec), chunks = chunks_of(spec);
+  // A short product that normalises starts late, and a cluster's start would be on the critical path.
+  const bool packed = spec.format == WeightFormat::nvfp4;
+  if (packed && neighbours.normalizes && strips >= device.sms && strips <= 2 * device.sms) return 1;
   if (!(device.features & feature::clusters) || chunks < kMaxConsumers || device.sms < 2) return 1;
   int size = 2;
   while (size < kMaxCluster && 2 * size * strips <= device.sms && chunks >= 4 * size) size *= 2;
@@ -91,11 +97,7 @@ Tiling with_warps(const WeightSpec& spec, int64_t token_blocks, int cluster, int
 Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, Neighbours neighbours) {
   const bool few = tokens <= kSomeTokens, packed = spec.format == WeightFormat::nvfp4;
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
-  // A short product that normalises starts late, and a cluster's start would be on the critical path.
-  const bool hurried =
-      packed && neighbours.normalizes && strips_of(spec) >= device.sms && strips_of(spec) <= 2 * device.sms;
-  const bool splits = token_blocks == 1 && !device.batch_invariant && !hurried;
-  const int cluster = splits ? cluster_size(strips_of(spec), chunks_of(spec), device) : 1;
+  const int cluster = token_blocks == 1 && !device.batch_invariant ? cluster_size(spec, device, neighbours) : 1;
   // A warp that feeds scales takes a consumer's registers.
   const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
   // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
@@ -116,6 +118,26 @@ Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& d
   }
   t = with_ring(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget, neighbours.normalizes);
   return with_overlap(t, spec, device, token_blocks, neighbours);
+}
+
+Tiling choose_invariant_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
+                               Neighbours neighbours) {
+  const bool packed = spec.format == WeightFormat::nvfp4;
+  const int parts = fixed_parts(spec, device);
+  // Only packed weights have a feed for several parts in a block.
+  const int cluster = packed ? std::min(parts, cluster_size(spec, device, neighbours)) : parts;
+  const int k_warps = parts / cluster;
+  // Beyond a strip for each scheduler, an SM has two blocks, and so two rings.
+  const int64_t even_share = packed ? ceil_div(strips_of(spec) * cluster, 2 * device.sms) : 0;
+  const int most_strips =
+      static_cast<int>(std::min<int64_t>(std::max<int64_t>(even_share, kMaxConsumers / 2), kMaxConsumers / k_warps));
+  Tiling t{};
+  for (int strips = most_strips; strips > 0 && t.ring.stages < 2; --strips) {
+    t = with_warps(spec, 1, cluster, strips, kMaxConsumers, device.sms);
+    t.k_warps = k_warps, t.part_chunks = packed ? static_cast<int>(chunks_of(spec) / parts) : 0;
+    t = with_ring(t, static_cast<int>(tokens), spec, lesser_half_shared_memory(device), neighbours.normalizes);
+  }
+  return with_overlap(t, spec, device, 1, neighbours);
 }
 
 }  // namespace wootz

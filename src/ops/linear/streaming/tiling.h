@@ -4,6 +4,7 @@
 #include "core/ring_layout.h"
 #include "ops/linear/neighbours.h"
 #include "ops/linear/nvfp4_layout.h"
+#include "ops/norm/kernels.h"
 
 namespace wootz {
 
@@ -24,7 +25,9 @@ inline constexpr int kMaxCluster = 8;
 constexpr int chunk_bytes(bool packed) { return packed ? sizeof(nvfp4::Chunk) : kStripRows * kRowBytes; }
 
 /// The chunks that a warp takes from each stage. Two small ones repay the barriers better than one.
-constexpr int chunks_per_turn(bool packed, int block_tokens) { return packed && block_tokens <= kTileTokens ? 2 : 1; }
+constexpr int chunks_per_turn(bool packed, int block_tokens, bool parted) {
+  return packed && (parted || block_tokens <= kTileTokens) ? 2 : 1;
+}
 
 struct Tiling {
   int block_tokens;  ///< Rows of x in a block.
@@ -32,6 +35,7 @@ struct Tiling {
   int cluster;       ///< Blocks that split K between them.
   int row_warps;     ///< The most strips that a block has.
   int k_warps;       ///< Warps that share a strip, taking its chunks in turn.
+  int part_chunks;   ///< If not 0, each of them has a part of so many instead.
   int depth;         ///< The chunks of each strip in a stage.
   int l2_stages;     ///< Stages beyond the ring that are fetched into L2 while the previous kernel runs.
 
@@ -47,7 +51,7 @@ struct Tiling {
   int shared_memory;  ///< What a block asks for.
 };
 
-inline constexpr int kMostNormalized = 2, kMostNormalizedColumns = 8192, kNormWarps = 8;
+inline constexpr int kMostNormalized = 2;
 
 /// Every block reads all of x for that, and keeps its own columns.
 inline bool can_normalize(const WeightSpec& spec, int64_t tokens) {
@@ -56,5 +60,9 @@ inline bool can_normalize(const WeightSpec& spec, int64_t tokens) {
 
 /// `device` has only the features that the kernel will use.
 Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device, Neighbours neighbours = {});
+
+/// For up to kFewTokens, with the sums of `fixed_order.h`.
+Tiling choose_invariant_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
+                               Neighbours neighbours = {});
 
 }  // namespace wootz

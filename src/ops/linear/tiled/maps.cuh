@@ -11,16 +11,16 @@ inline TensorMap map_rows(const Tensor& matrix, int rows, TensorMap::Dimension s
   return {matrix.data, row_bytes(matrix), {{matrix.shape[0], row_pitch(matrix), rows}, {}, stack}};
 }
 
-inline constexpr int kPackedLines = sizeof(nvfp4::Chunk) / kRowBytes;
-
 /// A box is so many rows of a stage, by pairs. `weight` may be the first of a `stack`.
 inline TensorMap map_weights(const Tensor& weight, const WeightSpec& spec, int rows, int depth,
                              TensorMap::Dimension stack = {}) {
   if (spec.format == WeightFormat::nvfp4) {
-    const int64_t lines = chunks_of(spec) * kPackedLines;
+    const int64_t lines = chunks_of(spec) * nvfp4::kChunkLines;
     return {weight.data,
             kRowBytes,
-            {{lines, kRowBytes, depth * kPackedLines}, {strips_of(spec), lines * kRowBytes, rows / kStripRows}, stack},
+            {{lines, kRowBytes, depth * nvfp4::kChunkLines},
+             {strips_of(spec), lines * kRowBytes, rows / kStripRows},
+             stack},
             /*swizzle=*/false};
   }
   if (!spec.gated) return map_rows(weight, rows, stack);
@@ -30,7 +30,7 @@ inline TensorMap map_weights(const Tensor& weight, const WeightSpec& spec, int r
 
 template <bool kPacked>
 WOOTZ_DEVICE int4 weights_corner(bool gated, int pair, int chunk, int matrix = 0) {
-  if (kPacked) return {0, chunk * kPackedLines, pair / kStripPairs, matrix};
+  if (kPacked) return {0, chunk * nvfp4::kChunkLines, pair / kStripPairs, matrix};
   return gated ? int4{chunk * kRowBytes, 0, pair, matrix} : int4{chunk * kRowBytes, 2 * pair, 0, matrix};
 }
 

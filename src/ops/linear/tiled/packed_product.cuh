@@ -69,8 +69,9 @@ class PackedProduct : public TileSums<kTile> {
     uint4 a[2][kLineSteps];
     auto unpack_turn = [&](int turn) {
       const int tile = kSlabs == 2 ? turn : first_tile_ % 2;
-      a[turn][0] = unpack(codes.x, scales.x, tile), a[turn][1] = unpack(codes.y, scales.y, tile);
-      a[turn][2] = unpack(codes.z, scales.z, tile), a[turn][3] = unpack(codes.w, scales.w, tile);
+      auto unpack = [&](uint32_t word, uint32_t of_group) { return nvfp4::group_operand<T>(word, of_group, tile); };
+      a[turn][0] = unpack(codes.x, scales.x), a[turn][1] = unpack(codes.y, scales.y);
+      a[turn][2] = unpack(codes.z, scales.z), a[turn][3] = unpack(codes.w, scales.w);
       for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
     };
     auto issue = [&](int turn, int slot) {
@@ -121,13 +122,6 @@ class PackedProduct : public TileSums<kTile> {
       release(previous);
     }
     for (auto& slab : sums) wgmma::hold(slab);
-  }
-
-  /// A scale group is one instruction's depth, and word t of a pair has just what lane 4g + t must hold.
-  WOOTZ_DEVICE static uint4 unpack(uint32_t word, uint32_t packed_scales, int tile) {
-    const uint32_t scales = nvfp4::unpack_scales<T>(packed_scales, tile);
-    return {nvfp4::scaled_field<T, 0>(word, 0, scales), nvfp4::scaled_field<T, 1>(word, 0, scales),
-            nvfp4::scaled_field<T, 0>(word, 1, scales), nvfp4::scaled_field<T, 1>(word, 1, scales)};
   }
 
   const int first_tile_;

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "core/view.h"
+#include "ops/linear/fixed_order.h"
 #include "ops/linear/forms.h"
 #include "ops/linear/neighbours.h"
 #include "ops/linear/tiled/cost.h"
@@ -155,13 +156,13 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
   return *best;
 }
 
-/// What is best for decoding. Many tokens pay for each part, unless the weight has so few rows that they hardly count.
+/// What is best for decoding.
 Splits fixed_splits(const LinearArgs& args, DeviceInfo device) {
+  if (streams_when_invariant(args.spec)) return {fixed_parts(args.spec, device), fixed_parts(args.spec, device)};
   LinearArgs decoding{.spec = args.spec};
   decoding.x.shape[0] = kWidthStep, decoding.out.dtype = DType::float32;
   device.batch_invariant = 0;
-  const int most = args.spec.n <= 512 ? kMaxSplits : 4;
-  const int splits = search(decoding, device, 0, {.most = most}).splits;
+  const int splits = search(decoding, device, 0, {.most = most_fixed_parts(args.spec)}).splits;
   return {splits, splits};
 }
 

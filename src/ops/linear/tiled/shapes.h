@@ -62,8 +62,7 @@ struct TileShape {
     return depth() * (packed() ? rows() / kStripRows * int{sizeof(nvfp4::Chunk)} : rows() * kRowBytes);
   }
 
-  /// K is split at multiples of so many chunks, in all shapes of a format alike.
-  constexpr int grain() const { return packed() ? 2 : 1; }
+  constexpr int grain() const { return grain_of(packed()); }
 
   /// Each side of a unit of rows has one block scale.
   constexpr int unit_rows() const { return std::min(rows() & -rows(), 128); }

@@ -129,26 +129,34 @@ __global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant
   }
 }
 
+template <class Format>
+void launch_direct(Context& context, const MoeArgs& args, const DeviceInfo& device) {
+  const Buffers buffers(args);
+  const DirectParams first(args, Projection::gate_up, buffers, device), second(args, Projection::down, buffers, device);
+  const int64_t items = int64_t{first.layout.most_groups} * first.strips.value(), sms = device.sms;
+  const int64_t blocks = clamp(ceil_div(items, kDirectWarps >> first.layout.team_shift), std::min(items, sms),
+                               sms * first.layout.blocks_per_sm);
+  const int64_t strips = second.strips.value();
+  const int least_memory = blocks > sms + sms / 4 ? shared_memory_to_admit(2, device) : 0;
+  const int down_memory = std::max(least_memory, strips <= sms ? lone_shared_memory(device) : 0);
+  launch<gate_up_kernel<Format>>(context, {blocks, kThreads, std::max(first.layout.shared_memory, least_memory)},
+                                 first);
+  launch<down_kernel<Format>>(context, {strips, kThreads, std::max(second.layout.shared_memory, down_memory)}, second);
+}
+
 }  // namespace
 
 void cuda_direct_moe(Context& context, const MoeArgs& args) {
-  const Buffers buffers(args);
-  const DirectParams first(args, Projection::gate_up, buffers, context.info());
-  const DirectParams second(args, Projection::down, buffers, context.info());
-  const int64_t items = int64_t{first.layout.most_groups} * first.strips.value(), sms = context.info().sms;
-  const int64_t blocks =
-      std::min(ceil_div(items, kDirectWarps >> first.layout.team_shift), sms * first.layout.blocks_per_sm);
-  const int64_t strips = second.strips.value();
-  const int least_memory = blocks > sms + sms / 4 ? shared_memory_to_admit(2, context.info()) : 0;
-  const Grid first_grid{blocks, kThreads, std::max(first.layout.shared_memory, least_memory)};
-  const Grid second_grid{
-      strips, kThreads,
-      std::max({second.layout.shared_memory, least_memory, strips <= sms ? lone_shared_memory(context.info()) : 0})};
   const bool fp8 = args.down.spec.activations == Precision::fp8;
-  with_format(args.down.spec, fp8 ? DType::float8_e4m3 : args.out.dtype, [&]<class Format>() {
-    launch<gate_up_kernel<Format>>(context, first_grid, first);
-    launch<down_kernel<Format>>(context, second_grid, second);
-  });
+  with_format(args.down.spec, fp8 ? DType::float8_e4m3 : args.out.dtype,
+              [&]<class Format>() { launch_direct<Format>(context, args, context.info()); });
+}
+
+void cuda_invariant_direct_moe(Context& context, const MoeArgs& args) {
+  DeviceInfo device = context.info();
+  device.batch_invariant = 1;
+  with_ordered_format(args.down.spec, args.out.dtype,
+                      [&]<class Format>() { launch_direct<Format>(context, args, device); });
 }
 
 }  // namespace wootz

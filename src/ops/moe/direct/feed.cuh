@@ -26,7 +26,7 @@ struct WarpShare {
   const Groups groups{p.layout, p.routing};
   const int warp = warp_index(), lane = lane_index();
   const int team = 1 << l.team_shift, team_warp = warp & (team - 1);
-  const int first_item = (kDown ? 0 : blockIdx.x * (kDirectWarps >> l.team_shift)) + (warp >> l.team_shift);
+  const int first_item = kDown ? warp >> l.team_shift : (warp >> l.team_shift) * gridDim.x + blockIdx.x;
   const SharedAddress ring = dynamic_shared_memory() + warp * kStages * l.stage_bytes;
   int items = 0;
 

@@ -27,7 +27,8 @@ DirectLayout::DirectLayout(const MoeArgs& args, Projection projection, const Dev
   const bool packed = spec.format == WeightFormat::nvfp4;
   const int slots = static_cast<int>(slots_of(args)), experts = static_cast<int>(experts_of(args));
   steps = static_cast<int>(ceil_div(chunks_of(spec), chunks_per_step(packed)));
-  team_shift = std::bit_width(clamp<unsigned>(steps / 2, 1, kDirectWarps)) - 1;
+  // The grouped kernels never split K.
+  team_shift = device.batch_invariant ? 0 : std::bit_width(clamp<unsigned>(steps / 2, 1, kDirectWarps)) - 1;
   // Where a warp has few steps of an item, a second round of items costs more than a smaller team.
   const int64_t token_items = Routing(args).token_slots * (down ? 1 : strips_of(spec));
   const int64_t warps = (down ? 1 : 2 * device.sms) * kDirectWarps;

@@ -44,7 +44,7 @@ class WarpStream {
     for (int chunk = 0; chunk < Share::kChunks; ++chunk) {
       // Rows past the group's last member only reach sums that are dropped.
       const int rows = 1 << l.group_shift;
-      pin(x_at[chunk][0] = Share::kWeightBytes + x_offset<Format>(chunk, rows, s.lane / 4 & (rows - 1)));
+      pin(x_at[chunk][0] = Share::kWeightBytes + x_offset<Format>(chunk, rows, addressed_token<Format>() & (rows - 1)));
     }
     SharedAddress at = s.ring;
 #pragma unroll 1
