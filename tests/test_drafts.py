@@ -38,7 +38,8 @@ def predicting(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def folders(predicting, tmp_path_factory):
-    plain = {"llama": {"sliding_window": 12, "model_type": "mistral"}, "deepseek": DEEPSEEK}
+    every_expert = {"topk_group": 4, "num_experts_per_tok": 16}  # So that no rounding decides a tie in the router.
+    plain = {"llama": {"sliding_window": 12, "model_type": "mistral"}, "deepseek": DEEPSEEK | every_expert}
     written = {kind: write_tiny(tmp_path_factory.mktemp(kind), **config | FEW_TOKENS) for kind, config in plain.items()}
     root = tmp_path_factory.mktemp("nvfp4")
     nvfp4, _ = write_nvfp4(predicting, root / "stored", root / "plain", ["self_attn", "layers.2"])
