@@ -33,13 +33,12 @@ Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
   return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, kLatency, kLockstep};
 }
 
-/// The clusters that run at once, with an SM to each block. They lie within groups of about 16 SMs, and larger ones
-/// leave more of those unused.
-int64_t places_for(int cluster, int64_t sms) {
-  return std::max<int64_t>((sms - (cluster > 2 ? sms / 26 * (cluster - 1) : 0)) / cluster, 1);
-}
-
 }  // namespace
+
+int64_t places_for(int cluster, int64_t sms) {
+  const int64_t unused = cluster > 2 ? std::max(sms / 26 * (cluster - 1), sms / 10) : 0;
+  return std::max<int64_t>((sms - unused) / cluster, 1);
+}
 
 double estimate(const TilePlan& plan, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
   const int64_t tiles = int64_t{plan.token_tiles} * plan.row_tiles;

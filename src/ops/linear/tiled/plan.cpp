@@ -65,7 +65,8 @@ void settle_overlap(TilePlan& plan, const TileShape& shape, const LinearArgs& ar
   const int64_t own_chunks = ceil_div(chunks_of(args.spec), plan.splits);
   // Two blocks on an SM cost most if they are long, or bound by unpacking.
   const bool is_long = neighbours.in_layer() && own_chunks * shape.weight_bytes() > 256 * kKiB;
-  const bool lone = (shape.packed() || is_long) && plan.blocks <= device.sms;
+  const bool lone =
+      (shape.packed() || is_long) && plan.blocks <= plan.cluster() * places_for(plan.cluster(), device.sms);
   plan.shared_memory = std::max(plan.ring.shared_memory(), lone ? lone_shared_memory(device) : 0);
   plan.release_chunks = INT_MAX;
   if (shape.whole_sm()) return;
