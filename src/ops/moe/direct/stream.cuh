@@ -125,7 +125,7 @@ class WarpStream {
       return shared<float2>(dynamic_shared_memory() + l.partial_sums +
                             (((warp << l.group_shift) + member) * kStripPairs + pair) * sizeof(float2));
     };
-    auto sync_team = [&] { sync_some(1 + (s.warp >> l.team_shift), kWarp * s.team); };
+    auto sync_team = [&] { s.team > 1 ? sync_some(1 + (s.warp >> l.team_shift), kWarp * s.team) : __syncwarp(); };
     sync_team();
     for (int i = 0; i < 2; ++i) {
       for (int tile = 0; tile < 2; ++tile) {
