@@ -12,7 +12,8 @@ template <class T, class Cached, int kKeys>
 class Feed {
   static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kWarpKeys = kKeys / kFeedWarps;
-  static constexpr int kWidened = kWarpKeys / 8;  ///< The pieces that a thread widens at once.
+  /// The pieces that a thread widens at once. They span whole periods of the swizzle.
+  static constexpr int kWidened = std::max(kWarpKeys / 8, 8 / kCopiedRows);
   using Tile = RowTile<kKeys>;
 
  public:
