@@ -93,7 +93,7 @@ def linear(
         residual: Shaped as the result. It may be `out`.
         activation: "silu", "gelu" or "gelu_tanh" gives f(gate) * values, [..., N / 2]. A packed weight must be gated.
         out_dtype: float32, or by default the dtype of `x`.
-        norm: (weight, eps). `x` goes through that `rms_norm` first, for one or two tokens without a launch of its own.
+        norm: (weight, eps). `x` goes through that `rms_norm` first. One or two tokens often need no launch for it.
         normalized: Shaped as `x`. It gets the result of `norm`.
         quantize: As in `wootz.quantize`, and the result is a `Quantized`. FP8 by one given scale takes no launch of its
             own, and is rounded only once.
