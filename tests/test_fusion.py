@@ -5,8 +5,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-import wootz
 import oracles
+import wootz
 from paged import BATCHES, Paged
 from support import (
     FLOAT32_STEP,
