@@ -9,9 +9,9 @@ constexpr int64_t kMaxDim = 256;
 
 bool splits_freely(const Attention& a) { return in_eights(a) && !a.split_len; }
 
-bool prefills_in_runs(const Attention& a) { return in_eights(a) && !passes_of(a).front().balanced; }
+bool prefills(const Attention& a) { return in_eights(a) && !passes_of(a).front().balanced; }
 
-bool prefills(const Attention& a) { return !a.split_len && prefills_in_runs(a); }
+bool prefills_freely(const Attention& a) { return !a.split_len && prefills(a); }
 
 /// For a kernel that cannot write FP8. Its results wait at the end of the workspace.
 template <auto kKernel>
@@ -33,12 +33,12 @@ void then_quantize(Context& context, const Attention& a) {
 
 const Table<Attention> kKernels(
     "attention",
-    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_attention>), prefills,
+    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_attention>), prefills_freely,
       "rows of aligned eights of values, a request that may have over 8 queries, and no split_len", kVaries},
      {"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_attention), splits_freely,
       "rows of aligned eights of values, and no split_len", kVaries},
-     {"sm90a_invariant_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_invariant_attention>),
-      prefills_in_runs, "rows of aligned eights of values, and a request that may have over 8 queries"},
+     {"sm90a_invariant_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_invariant_attention>), prefills,
+      "rows of aligned eights of values, and a request that may have over 8 queries"},
      {"cuda_invariant_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_invariant_attention), in_eights,
       "rows of aligned eights of values"},
      {"cuda_scalar_attention", feature::cuda, WOOTZ_IF_CUDA(then_quantize<cuda_scalar_attention>)},

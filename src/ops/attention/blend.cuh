@@ -22,13 +22,13 @@ class RunBlend {
     }
   };
 
-  /// Takes in a run, whose total is 1, or before any other, what another blend holds.
-  WOOTZ_DEVICE void admit(float log_sum, float own_total = 1) {
-    admit(Factors(largest, log_sum), own_total);
+  /// Takes in a run, whose total is 1.
+  WOOTZ_DEVICE void admit(float log_sum) {
+    admit(Factors(largest, log_sum), 1);
     largest = fmaxf(largest, log_sum);
   }
 
-  /// Likewise, but the caller sees to `largest`.
+  /// Likewise, or before any other, what another blend holds. The caller sees to `largest`.
   WOOTZ_DEVICE void admit(Factors factors, float own_total) { factors_ = factors, add(total, own_total); }
 
   /// One of that run's values.

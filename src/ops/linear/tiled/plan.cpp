@@ -159,7 +159,10 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
 
 /// What is best for decoding.
 Splits fixed_splits(const LinearArgs& args, DeviceInfo device) {
-  if (streams_when_invariant(args.spec)) return {fixed_parts(args.spec, device), fixed_parts(args.spec, device)};
+  if (streams_when_invariant(args.spec)) {
+    const int parts = fixed_parts(args.spec, device);
+    return {parts, parts};
+  }
   LinearArgs decoding{.spec = args.spec};
   decoding.x.shape[0] = kWidthStep, decoding.out.dtype = DType::float32;
   device.batch_invariant = 0;

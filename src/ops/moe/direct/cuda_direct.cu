@@ -53,9 +53,7 @@ WOOTZ_DEVICE void find_row_scales(const DirectParams& p, int rows, Expert expert
   __syncthreads();
 }
 
-WOOTZ_DEVICE uint16_t narrow(float value, DType dtype) {
-  return dtype == DType::float16 ? make_pair<Float16>(value, 0) : make_pair<BFloat16>(value, 0);
-}
+WOOTZ_DEVICE uint16_t narrow(float value, DType dtype) { return make_pair(dtype, value, 0); }
 
 WOOTZ_DEVICE float widen(uint16_t bits, DType dtype) {
   return dtype == DType::float16 ? float(bit_cast<Float16>(bits)) : float(bit_cast<BFloat16>(bits));
