@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 
-import oracles
 import wootz
-from support import int32, randn
 from wootz import _library
+from wootz.check import oracles
+from wootz.check.tensors import int32, randn
 
 native = torch.ops.wootz
 

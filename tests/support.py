@@ -1,62 +1,34 @@
-"""Inputs in awkward layouts, and comparisons whose tolerances follow from the number formats."""
+"""What the tests share, beyond the oracles and comparisons in `wootz.check`."""
 
 import torch
 from hypothesis import strategies as st
 
-HALVES = [torch.bfloat16, torch.float16]
-FLOATS = [*HALVES, torch.float32]
-FLOAT32_STEP = 2.0**-23
+import wootz
 
 layouts = st.sampled_from(["dense", "dense", "padded", "odd"])
 
 
-def matrix_dtypes(device):
-    return FLOATS if device.type == "cpu" else HALVES
-
-
-def laid_out(x, layout):
-    """A copy of `x`. Unless it is dense, its rows lie apart with NaN around them, and if odd they are unaligned."""
-    if layout == "dense":
-        return x.clone()
-    before, after = (16, 16 + -x.shape[-1] % 16) if layout == "padded" else (1, 2)
-    filler = float("nan") if x.is_floating_point() else 113
-    room = x.new_full((*x.shape[:-1], before + x.shape[-1] + after), filler)
-    return room[..., before : before + x.shape[-1]].copy_(x)
-
-
-def randn(*shape, dtype=torch.bfloat16, layout="dense", scale=1.0):
-    return laid_out((torch.randn(shape) * scale).to(dtype), layout)
-
-
-def nans(*shape, dtype=torch.bfloat16, layout="dense"):
-    return laid_out(torch.full(shape, float("nan")).to(dtype), layout)
-
-
-def int32(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def assert_rounded(got, exact, slack=0.0, roundings=1):
-    """Each value is `exact` but for `slack` (the arithmetic's own error) and so many roundings to its dtype."""
-    assert got.shape == exact.shape
-    format = torch.finfo(got.dtype)
-    allowed = slack + roundings * format.eps / 2 * (exact.abs() + slack + format.smallest_normal)
-    wrong = ~(((got.double() - exact).abs() <= allowed) | (got.double() == exact))
-    if wrong.any():
-        at = tuple(wrong.nonzero()[0].tolist())
-        raise AssertionError(f"{int(wrong.sum())} of {got.numel()} are wrong; at {at}: {got[at]}, expected {exact[at]}")
-
-
-def assert_same_bits(a, b):
-    assert (a.shape, a.dtype) == (b.shape, b.dtype)
-    assert (
-        torch.equal(*(x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8) for x in (a, b)))
-        if a.numel()
-        else True
-    )
+decodes = st.lists(st.tuples(st.just(1), st.integers(0, 700)), min_size=1, max_size=5)
+drafts = st.lists(st.tuples(st.integers(0, 8), st.integers(0, 500)), min_size=1, max_size=4)
+ragged = st.lists(st.tuples(st.integers(0, 3) | st.integers(4, 90), st.integers(0, 400)), min_size=1, max_size=4)
+crowds = st.lists(st.tuples(st.sampled_from([1, 1, 1, 2, 0, 11]), st.integers(0, 150)), min_size=31, max_size=45)
+BATCHES = {"decodes": decodes, "drafts": drafts, "ragged": ragged, "crowds": crowds}
 
 
 def assert_surroundings_untouched(x):
     """For a float tensor from `laid_out`."""
     if x._base is not None:
         assert int(x._base.isnan().sum() - x.isnan().sum()) == x._base.numel() - x.numel()
+
+
+def on_every_kernel(call):
+    """Its result from each kernel of `moe` that takes its arguments."""
+    results = {}
+    for kernel in wootz.info(torch.get_default_device())["ops"]["moe"]:
+        with wootz.settings(kernel=kernel):
+            try:
+                results[kernel] = call()
+            except RuntimeError as error:
+                assert "was forced, but it takes only" in str(error)
+    assert results
+    return results

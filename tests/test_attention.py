@@ -8,17 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wootz
-from paged import BATCHES, FP8, Latent, Paged
-from support import (
-    assert_same_bits,
-    assert_surroundings_untouched,
-    int32,
-    laid_out,
-    layouts,
-    matrix_dtypes,
-    nans,
-    randn,
-)
+from support import BATCHES, assert_surroundings_untouched, layouts
+from wootz.check.paged import FP8, Latent, Paged
+from wootz.check.tensors import assert_same_bits, int32, laid_out, matrix_dtypes, nans, randn
 
 
 def wide_latent(requests, **options):

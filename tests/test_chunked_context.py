@@ -8,27 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wootz
-from paged import Latent, Paged
-from support import (
-    FLOAT32_STEP,
-    FLOATS,
-    assert_rounded,
-    assert_same_bits,
-    assert_surroundings_untouched,
-    int32,
-    layouts,
-    nans,
-    randn,
-)
+from support import assert_surroundings_untouched, layouts
+from wootz.check.paged import Latent, Paged
+from wootz.check.rowwise import check_merge
+from wootz.check.tensors import FLOATS, assert_same_bits, int32, nans, randn
 
 
 @given(st.integers(0, 20), st.integers(1, 5), st.sampled_from([8, 37, 128, 512]), st.sampled_from(FLOATS), layouts)
 def test_merge_matches_float64(device, tokens, heads, dim, dtype, layout):
-    sides, lses = randn(2, tokens, heads, dim, dtype=dtype, layout=layout), torch.randn(2, heads, tokens) * 5
-    terms = lses.double().softmax(0).mT[..., None] * sides.double()
-    out, lse = wootz.merge_attn_states(sides[0], lses[0], sides[1], lses[1], return_lse=True, out=sides[0])
-    assert_rounded(out, terms.sum(0), 32 * FLOAT32_STEP * terms.abs().sum(0))
-    assert_rounded(lse, lses.double().logsumexp(0), 4 * FLOAT32_STEP)
+    check_merge(randn(2, tokens, heads, dim, dtype=dtype, layout=layout), torch.randn(2, heads, tokens) * 5)
 
 
 @pytest.mark.parametrize("empty", [torch.inf, -torch.inf])

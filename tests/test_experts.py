@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-import oracles
 import wootz
-from mixtures import on_every_kernel, random_layer, random_mixture, random_routing
-from support import assert_rounded, assert_same_bits, randn
+from support import on_every_kernel
+from wootz.check import oracles
+from wootz.check.mixtures import random_layer, random_mixture, random_routing
+from wootz.check.tensors import assert_rounded, assert_same_bits, randn
 
 FORMATS = [None, "fp8", "fp8-tensor", "fp8-block", "nvfp4"]
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-import oracles
 import wootz
 from checkpoints import edit_json, edit_tensors, reference, write_tiny
 from wootz import cli
+from wootz.check import oracles
 
 TOKENS = [(7 * i * i + 3) % 256 for i in range(90)]
 SCALES = {"k": 0.02, "v": 0.004}  # Values saturate under the second, so a wrong scale shows.

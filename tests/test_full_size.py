@@ -8,11 +8,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-import oracles
 import wootz
 from checkpoints import declare_nvfp4, write_tokenizer
-from support import randn
 from wootz import cli
+from wootz.check import oracles
+from wootz.check.tensors import randn
 
 pytestmark = pytest.mark.slow
 

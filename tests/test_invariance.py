@@ -8,12 +8,12 @@ import torch
 
 import wootz
 from checkpoints import DEEPSEEK, QWEN3_MOE, tiny_by_kind
-from mixtures import FORMATS as MIXTURE_FORMATS
-from mixtures import random_mixture, random_routing
-from paged import Latent, Paged
-from support import HALVES, assert_same_bits, int32, randn
-from test_linear import check, make_weight
 from wootz import generation
+from wootz.check.mixtures import FORMATS as MIXTURE_FORMATS
+from wootz.check.mixtures import random_mixture, random_routing
+from wootz.check.paged import Latent, Paged
+from wootz.check.products import check, make_weight
+from wootz.check.tensors import HALVES, assert_same_bits, int32, randn
 from wootz.generation import Generation, Sampling
 from wootz.speculation import Speculation
 

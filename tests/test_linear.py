@@ -2,75 +2,19 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from torch.nn import functional as F
 
-import oracles
 import wootz
-from support import (
-    FLOAT32_STEP,
+from support import assert_surroundings_untouched, layouts
+from wootz.check import oracles
+from wootz.check.products import FORMATS, GATES, check, expected, make_weight
+from wootz.check.tensors import (
     HALVES,
     assert_rounded,
     assert_same_bits,
-    assert_surroundings_untouched,
-    laid_out,
-    layouts,
     matrix_dtypes,
     nans,
     randn,
 )
-
-# Each is a format of weights, with the precision of its activations if they are quantised.
-FORMATS = ["plain", "dense", "nvfp4", "nvfp4 nvfp4", "rows", "rows fp8", "blocks", "blocks fp8"]
-GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
-
-
-def make_weight(format, n, k, dtype=torch.bfloat16, layout="dense", gated=False):
-    """The weight as `linear` takes it, and its values."""
-    format, _, activations = format.partition(" ")
-    if format in ("plain", "dense"):
-        weight = randn(n, k, dtype=dtype, layout=layout, scale=max(k, 1) ** -0.5)
-        return weight if format == "plain" else wootz.pack(weight, gated=gated), weight.double()
-    if format == "nvfp4":
-        layer = oracles.random_nvfp4(n, k)
-        values = oracles.nvfp4_values(layer)
-    else:
-        layer, values = oracles.random_fp8(n, k, format == "blocks")
-        layer["weight"] = laid_out(layer["weight"].view(torch.uint8), layout).view(torch.float8_e4m3fn)
-    return wootz.pack(layer, gated=gated, activations=activations or "16bit"), values
-
-
-def multiplied(x, w):
-    """The values of `x` in the weight's precision."""
-    quantizer = getattr(w, "quantizer", None)
-    if quantizer is None or x.numel() == 0:
-        return x.double()
-    if quantizer.format == "nvfp4":
-        padded = F.pad(x, (0, -x.shape[1] % 16))
-        return oracles.nvfp4_values(oracles.quantize_nvfp4(padded))[:, : x.shape[1]]
-    group = 128 if quantizer.format == "fp8-block" else None
-    return oracles.fp8_values(*oracles.quantize_fp8(x, group), columns=group)
-
-
-def expected(x, w, values, *, bias=None, residual=None, activation=None):
-    """The exact result, and the error that summing may add."""
-    inputs = multiplied(x, w)
-    exact = inputs @ values.T + (0 if bias is None else bias.double())
-    size = inputs.abs() @ values.abs().T + (0 if bias is None else bias.double().abs())
-    slack = (x.shape[-1] ** 0.5 + 4) * FLOAT32_STEP * size
-    if x.is_cuda and "fp8" in getattr(getattr(w, "quantizer", None), "format", ""):
-        slack += 2**-11 * size  # FP8 tensor cores cut each product at about 13 bits below the largest of its sum.
-    if activation:
-        (gate, up), (gate_slack, up_slack) = exact.tensor_split(2, -1), slack.tensor_split(2, -1)
-        exact, slack = GATES[activation](gate) * up, 1.2 * gate_slack * up.abs() + up_slack * gate.abs()
-    if residual is not None:
-        exact, slack = exact + residual.double(), slack + FLOAT32_STEP * residual.double().abs()
-    return exact, slack
-
-
-def check(x, w, values, *, out=None, **options):
-    exact, slack = expected(x, w, values, **options)
-    assert_rounded(wootz.linear(x, w, out=out, **options), exact, slack)
-
 
 token_counts = st.integers(0, 17) | st.integers(18, 150)
 depths = st.integers(1, 24).map(lambda chunks: 64 * chunks) | st.integers(0, 300)

@@ -17,8 +17,8 @@ from checkpoints import (
     write_block_fp8,
     write_nvfp4,
 )
-from mixtures import in_precision
 from wootz import generation
+from wootz.check.mixtures import in_precision
 from wootz.checkpoint.files import CheckpointError
 from wootz.models import latent_attention
 

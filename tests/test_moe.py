@@ -4,19 +4,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wootz
-from mixtures import FORMATS, GATES, check, expected, on_every_kernel, random_mixture, random_routing
-from support import (
-    HALVES,
-    assert_rounded,
-    assert_same_bits,
-    assert_surroundings_untouched,
-    int32,
-    laid_out,
-    layouts,
-    matrix_dtypes,
-    nans,
-    randn,
-)
+from support import assert_surroundings_untouched, layouts, on_every_kernel
+from wootz.check.mixtures import FORMATS, GATES, expected, random_mixture, random_routing
+from wootz.check.tensors import HALVES, assert_rounded, assert_same_bits, int32, laid_out, matrix_dtypes, nans, randn
+
+
+def check(x, mixture, weights, ids, **options):
+    exact, slack = expected(x, mixture, weights, ids, **options)
+    for kernel, got in on_every_kernel(lambda: wootz.moe(x, mixture.packed, weights, ids, **options)).items():
+        try:
+            assert_rounded(got, exact, slack)
+        except AssertionError as error:
+            raise AssertionError(f"{kernel}: {error}") from None
+
 
 MAIN_FORMATS = ["dense", "nvfp4", "rows fp8", "blocks fp8"]
 every_format = pytest.mark.parametrize("format", FORMATS)

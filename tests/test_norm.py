@@ -2,26 +2,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-import oracles
 import wootz
-from support import (
-    FLOAT32_STEP,
-    FLOATS,
-    assert_rounded,
-    assert_same_bits,
-    assert_surroundings_untouched,
-    layouts,
-    nans,
-    randn,
-)
-
-
-def check(x, weight, residual=None, out=None):
-    summed = x.clone() if residual is None else residual + x
-    exact = oracles.rms_norm(summed, weight, 1e-5)
-    assert_rounded(wootz.rms_norm(x, weight, 1e-5, residual=residual, out=out), exact, 8 * FLOAT32_STEP * exact.abs())
-    if residual is not None:
-        assert_same_bits(residual, summed)
+from support import assert_surroundings_untouched, layouts
+from wootz.check.rowwise import check_norm
+from wootz.check.tensors import FLOATS, assert_same_bits, nans, randn
 
 
 @given(st.integers(0, 9), st.integers(1, 2100), st.sampled_from(FLOATS), layouts, st.booleans(), st.booleans())
@@ -31,19 +15,19 @@ def check(x, weight, residual=None, out=None):
 def test_matches_float64(device, tokens, width, dtype, layout, weighted, add):
     x, residual = (randn(tokens, width, dtype=dtype, layout=layout) for _ in range(2))
     out = nans(tokens, width, dtype=dtype, layout=layout)
-    check(x, randn(width, dtype=dtype, layout=layout) if weighted else None, residual if add else None, out)
+    check_norm(x, randn(width, dtype=dtype, layout=layout) if weighted else None, residual if add else None, out)
     assert_surroundings_untouched(out)
 
 
 def test_works_in_place(device):
     for width in (64, 20_000):
         x = randn(3, width)
-        check(x, randn(width), out=x)
+        check_norm(x, randn(width), out=x)
 
 
 def test_takes_any_dimensions(device):
-    check(randn(2, 3, 16), randn(16), randn(2, 3, 16, layout="odd"))
-    check(randn(16, 5).T, randn(32)[::2], randn(16, 5).T)
+    check_norm(randn(2, 3, 16), randn(16), randn(2, 3, 16, layout="odd"))
+    check_norm(randn(16, 5).T, randn(32)[::2], randn(16, 5).T)
 
 
 def test_nan_stays_in_its_row(device):

@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import oracles
 import wootz
-from support import FLOATS, assert_rounded, assert_same_bits, laid_out, layouts, matrix_dtypes, randn
+from support import layouts
+from wootz.check import oracles
+from wootz.check.tensors import FLOATS, assert_rounded, assert_same_bits, laid_out, matrix_dtypes, randn
 
 
 def assert_holds(packed, *layers):

@@ -3,10 +3,11 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-import oracles
 import wootz
-from support import FLOATS, HALVES, assert_same_bits, laid_out, layouts, randn
+from support import layouts
 from wootz import Quantizer
+from wootz.check import oracles
+from wootz.check.tensors import FLOATS, HALVES, assert_same_bits, laid_out, randn
 
 widths = st.integers(1, 300) | st.sampled_from([128, 1024, 2064])
 

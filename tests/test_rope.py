@@ -3,9 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import oracles
 import wootz
-from support import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, int32, layouts, nans, randn
+from support import layouts
+from wootz.check import oracles
+from wootz.check.rowwise import check_rope
+from wootz.check.tensors import FLOAT32_STEP, FLOATS, assert_rounded, assert_same_bits, int32, nans, randn
 
 
 def table(positions, rotary_dim, dtype=torch.float32):
@@ -18,22 +20,7 @@ def test_matches_float64(device, data, tokens, dim, dtype, layout):
     interleaved, wide, normed = (data.draw(st.booleans()) for _ in range(3))
     cos_sin = table(50, data.draw(st.integers(1, dim // 2)) * 2, torch.float32 if wide else dtype)
     positions = torch.randint(0, 50, (tokens,), dtype=data.draw(st.sampled_from([torch.int32, torch.int64])))
-    q, k, v = randn(tokens, 7, dim, dtype=dtype, layout=layout).split([3, 2, 2], 1)
-    weights = [randn(dim, dtype=dtype) if normed else None for _ in range(2)]
-    k_cache, v_cache = (nans(4, 2, 3, dim, dtype=dtype, layout=layout).transpose(1, 2) for _ in range(2))
-    slots = torch.randperm(12)[:tokens]
-    inputs = [oracles.rms_norm(x, w, 1e-5) if normed else x for x, w in zip((q, k), weights, strict=True)]
-    expected = [oracles.rope(x, cos_sin[positions], interleaved) for x in inputs]
-
-    wootz.rope(
-        positions, q, k, cos_sin, interleaved=interleaved, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots,
-        q_weight=weights[0], k_weight=weights[1], eps=1e-5,
-    )  # fmt: skip
-    for got, (exact, size) in zip((q, k), expected, strict=True):
-        assert_rounded(got, exact, 8 * FLOAT32_STEP * size)
-    for cache, x in ((k_cache, k), (v_cache, v)):
-        assert_same_bits(cache[slots // 3, slots % 3], x)
-        assert int((~cache.isnan()).sum()) == x.numel()
+    check_rope(positions, cos_sin, dim, dtype, layout, interleaved, normed)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

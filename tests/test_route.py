@@ -4,21 +4,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import wootz
-from support import FLOAT32_STEP, FLOATS, assert_rounded, laid_out, layouts, randn
-
-
-def reference(logits, top_k, *, scoring, bias, groups, top_groups, renormalize, scale):
-    """Weights, ids, and for each token the least gap between two things that were compared and are not equal."""
-    scores = logits.double().softmax(-1) if scoring == "softmax" else logits.double().sigmoid()
-    keys = (logits.double() if bias is None else scores + bias.double()).unflatten(1, (groups, -1))
-    merits, order = (
-        keys.topk(min(1 + (bias is not None), keys.shape[2])).values.sum(-1).sort(descending=True, stable=True)
-    )
-    kept = torch.zeros_like(order, dtype=torch.bool).scatter_(1, order[:, :top_groups], True)
-    keys, ids = keys.masked_fill(~kept[..., None], -torch.inf).flatten(1).sort(descending=True, stable=True)
-    weights = scores.gather(1, ids[:, :top_k])
-    gaps = -torch.cat([merits[:, : top_groups + 1].diff(), keys[:, : top_k + 1].diff(), -torch.ones(len(keys), 1)], 1)
-    return weights * scale / (weights.sum(1, keepdim=True) if renormalize else 1), ids[:, :top_k], gaps.amin(1)
+from support import layouts
+from wootz.check.rowwise import check_route
+from wootz.check.tensors import FLOATS, laid_out, randn
 
 
 def test_any_routing(device):
@@ -39,11 +27,7 @@ def test_any_routing(device):
         )
         options = {"scoring": scoring, "bias": bias, "groups": groups, "top_groups": top_groups}
         options |= {"renormalize": renormalize, "scale": 2.5}
-        weights, ids = wootz.route(logits, top_k, **options)
-        exact, wanted, gaps = reference(logits, top_k, **options)
-        clear = gaps > (-1 if bias is None else 16 * FLOAT32_STEP)  # float32 cannot order closer scores.
-        assert torch.equal(ids[clear].long(), wanted[clear])
-        assert_rounded(weights[clear], exact[clear], (16 + top_k**0.5) * FLOAT32_STEP * exact[clear])
+        check_route(logits, top_k, **options)
 
     run()
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wootz
 from examples import EXAMPLES
-from support import assert_same_bits, int32, randn
+from wootz.check.tensors import assert_same_bits, int32, randn
 
 every_example = pytest.mark.parametrize("name", EXAMPLES)
 

@@ -4,16 +4,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import wootz
-from support import FLOATS, laid_out, layouts, randn
-
-
-def probabilities(logits, temperature, top_k=0, top_p=1.0):
-    logits = logits.double()
-    if top_k:
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
-    p = (logits / temperature).softmax(0)
-    p = p * ((p * (p > p[:, None])).sum(1) < top_p)
-    return p / p.sum()
+from support import layouts
+from wootz.check.rowwise import check_draws
+from wootz.check.tensors import FLOATS, laid_out, randn
 
 
 @given(st.integers(0, 5), st.integers(1, 5000), st.sampled_from(FLOATS), layouts)
@@ -37,15 +30,10 @@ def test_greedy_takes_the_first_of_the_largest(device, rows, vocabulary, dtype, 
 )
 @pytest.mark.slow
 def test_draws_follow_the_distribution(device, dtype, shift, settings):
-    draws, tokens = 2000, torch.randperm(2500)[:30].sort().values
+    tokens = torch.randperm(2500)[:30].sort().values
     logits = torch.full((2500,), -torch.inf, dtype=dtype)
     logits[tokens] = randn(30, dtype=dtype) + shift
-    counts = wootz.sample(logits.expand(draws, -1), seeds=11, **settings).bincount(minlength=2500)[tokens]
-    expected = draws * probabilities(logits[tokens], **settings)
-    assert counts.sum() == draws
-    assert counts[expected == 0].sum() == 0
-    # Chi-squared with at most 29 degrees of freedom passes 70 once in 30,000 tries.
-    assert ((counts - expected).square() / expected)[expected > 0].sum() < 70
+    check_draws(logits, tokens, **settings)
 
 
 def test_a_row_depends_on_its_own_settings_alone(device):

@@ -1,30 +1,27 @@
 """Batches for both attentions, and their comparison with float64."""
 
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from hypothesis import strategies as st
+from torch import Tensor
 
-import oracles
 import wootz
-from support import assert_rounded, int32, laid_out, nans, randn
+from wootz.check import oracles
+from wootz.check.tensors import assert_rounded, int32, laid_out, nans, randn
 
 FP8 = torch.float8_e4m3fn
-
-decodes = st.lists(st.tuples(st.just(1), st.integers(0, 700)), min_size=1, max_size=5)
-drafts = st.lists(st.tuples(st.integers(0, 8), st.integers(0, 500)), min_size=1, max_size=4)
-ragged = st.lists(st.tuples(st.integers(0, 3) | st.integers(4, 90), st.integers(0, 400)), min_size=1, max_size=4)
-crowds = st.lists(st.tuples(st.sampled_from([1, 1, 1, 2, 0, 11]), st.integers(0, 150)), min_size=31, max_size=45)
-BATCHES = {"decodes": decodes, "drafts": drafts, "ragged": ragged, "crowds": crowds}
 
 
 class Paged:
     """Requests of (queries, keys) in shuffled pages. Unused slots, and page 0, which pads the table, hold NaN."""
 
     def __init__(
-        self, requests, heads=4, kv_heads=2, dim=64, page=16, dtype=torch.bfloat16, layout="dense", by_head=False,
-        value_dim=None, fp8=False,
-    ):  # fmt: skip
+        self, requests: Sequence[tuple[int, int]], heads: int = 4, kv_heads: int = 2, dim: int = 64, page: int = 16,
+        dtype: torch.dtype = torch.bfloat16, layout: str = "dense", by_head: bool = False, value_dim: int | None = None,
+        fp8: bool = False,
+    ) -> None:  # fmt: skip
         self.q_lens, kv_lens = [q for q, _ in requests], [kv for _, kv in requests]
         self.q = randn(sum(self.q_lens), heads, dim, dtype=dtype, layout=layout)
         self.starts = None if set(self.q_lens) == {1} else int32([0, *itertools.accumulate(self.q_lens)])
@@ -35,7 +32,7 @@ class Paged:
             row[: len(own)] = own
             self.places.append((own[torch.arange(length) // page], torch.arange(length) % page))
 
-        def cache(width):
+        def cache(width: int) -> Tensor:
             values = nans(sum(pages) + 1, page, kv_heads, width, dtype=dtype)
             used = tuple(torch.cat(indices) for indices in zip(*self.places, strict=True))
             values[used] = randn(sum(kv_lens), kv_heads, width, dtype=dtype, scale=8 if fp8 else 1)
@@ -49,18 +46,20 @@ class Paged:
         self.k, self.v = cache(dim), cache(value_dim or dim)
         self.k_scale, self.v_scale = (torch.rand(count) / 8 + 0.05 if fp8 else None for count in (kv_heads, 1))
 
-    def run(self, **options):
+    def run(self, **options: Any) -> Any:
         return wootz.attention(
             self.q, self.k, self.v, self.table, self.kv_lens, q_starts=self.starts, k_scale=self.k_scale,
             v_scale=self.v_scale, **options,
         )  # fmt: skip
 
-    def check(self, split_len=None, max_q_len=None, plan=None, **options):
+    def check(
+        self, split_len: int | None = None, max_q_len: int | None = None, plan: Tensor | None = None, **options: Any
+    ) -> None:
         out = nans(*self.q.shape[:2], self.v.shape[3], dtype=self.q.dtype)
         _, lse = self.run(return_lse=True, out=out, split_len=split_len, max_q_len=max_q_len, plan=plan, **options)
         self.compare(out, lse, **options)
 
-    def compare(self, out, lse, **options):
+    def compare(self, out: Tensor, lse: Tensor, **options: Any) -> None:
         k, v = (
             cache.double() * (1 if scale is None else scale.double()[:, None])
             for cache, scale in ((self.k, self.k_scale), (self.v, self.v_scale))
@@ -78,13 +77,22 @@ class Paged:
 class Latent(Paged):
     """The same for MLA."""
 
-    def __init__(self, requests, heads=16, latent=512, rope=64, page=64, pair=False, **options):
+    def __init__(
+        self,
+        requests: Sequence[tuple[int, int]],
+        heads: int = 16,
+        latent: int = 512,
+        rope: int = 64,
+        page: int = 64,
+        pair: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(requests, heads, 1, latent + rope, page, value_dim=1, **options)
         self.v, self.v_scale, self.pair = self.k[..., :latent], self.k_scale, pair or (latent, rope) != (512, 64)
 
-    def run(self, scale=None, **options):
+    def run(self, scale: float | None = None, **options: Any) -> Any:
         latent, dim = self.v.shape[3], self.k.shape[3]
-        q = tuple(part.clone() for part in self.q.split([latent, dim - latent], 2)) if self.pair else self.q
+        q = (self.q[..., :latent].clone(), self.q[..., latent:].clone()) if self.pair else self.q
         return wootz.mla_attention(
             q, self.k[:, :, 0], self.table, self.kv_lens, q_starts=self.starts,
             scale=dim**-0.5 if scale is None else scale, cache_scale=self.k_scale, **options,

@@ -1,14 +1,16 @@
 """Random experts, and what a mixture of them should give."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
-import oracles
 import wootz
-from support import FLOAT32_STEP, assert_rounded, laid_out, randn
+from wootz.check import oracles
+from wootz.check.tensors import FLOAT32_STEP, laid_out, randn
 
 # A format of weights, then any precision of activations, then whether their scale is static.
 FORMATS = [
@@ -16,7 +18,7 @@ FORMATS = [
     "blocks fp8", "blocks fp8 static",
 ]  # fmt: skip
 
-GATES = {
+GATES: dict[str, Callable[[Tensor, Tensor, Any], Tensor]] = {
     "silu": lambda gate, up, limit: F.silu(gate) * up,
     "gelu": lambda gate, up, limit: F.gelu(gate) * up,
     "gelu_tanh": lambda gate, up, limit: F.gelu(gate, approximate="tanh") * up,
@@ -29,8 +31,8 @@ GATES = {
 
 
 class Projection(NamedTuple):
-    values: torch.Tensor
-    input_scale: torch.Tensor | None
+    values: Tensor
+    input_scale: Tensor | None
 
 
 class Mixture(NamedTuple):
@@ -40,7 +42,7 @@ class Mixture(NamedTuple):
     downs: list[Projection]
 
 
-def random_layer(format, n, k, dtype):
+def random_layer(format: str, n: int, k: int, dtype: torch.dtype) -> tuple[Tensor | oracles.Layer, Projection]:
     """A layer as a checkpoint has it, and its values."""
     if format.startswith("dense"):
         weight = randn(n, k, dtype=dtype, scale=max(k, 1) ** -0.5)
@@ -55,7 +57,15 @@ def random_layer(format, n, k, dtype):
     return layer, Projection(values, layer.get("input_scale"))
 
 
-def random_mixture(format, experts, hidden, width, dtype=torch.bfloat16, shared=False, layout="dense"):
+def random_mixture(
+    format: str,
+    experts: int,
+    hidden: int,
+    width: int,
+    dtype: torch.dtype = torch.bfloat16,
+    shared: bool = False,
+    layout: str = "dense",
+) -> Mixture:
     gates, ups, downs = (
         [random_layer(format, *shape, dtype) for _ in range(experts + shared)]
         for shape in ((width, hidden), (width, hidden), (hidden, width))
@@ -70,27 +80,28 @@ def random_mixture(format, experts, hidden, width, dtype=torch.bfloat16, shared=
     if not format.startswith("nvfp4"):
         tensors, half = list(packed.tensors), len(packed.tensors) // 2
         tensors[0], tensors[half] = laid_out(tensors[0], layout), laid_out(tensors[half], layout)
-        packed = wootz.PackedExperts(tensors, packed.spec)
-        torch.cuda.synchronize() if tensors[0].is_cuda else None
-    widest = max(part.input_scale for _, part in gates + ups) if "static" in format else None
+        packed = wootz.PackedExperts(tuple(tensors), packed.spec)
+        if tensors[0].is_cuda:
+            torch.cuda.synchronize()
+    widest = max((part.input_scale for _, part in gates + ups if part.input_scale is not None), key=float, default=None)
     gate_ups = [Projection(torch.cat([g[1].values, u[1].values]), widest) for g, u in zip(gates, ups, strict=True)]
     return Mixture(packed, format, gate_ups, [part for _, part in downs])
 
 
-def random_routing(tokens, experts, top_k):
+def random_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
     return torch.rand(tokens, top_k), torch.rand(tokens, experts).argsort(1)[:, :top_k].int()
 
 
-def in_precision(x, ruler, format, fixed):
+def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) -> Tensor:
     """The values that stand for `x`, with the scales that `ruler` would get."""
     x, ruler, width = x.float(), ruler.float().abs(), x.shape[1]
 
-    def largest(group):
+    def largest(group: int) -> Tensor:
         padded = F.pad(ruler, (0, -width % group)).unflatten(1, (-1, group))
         return padded.amax(-1).repeat_interleave(group, 1)[:, :width]
 
     if " fp8" in format and fixed is not None:
-        return oracles.to_fp8(x * (1 / fixed)).double() * fixed
+        return oracles.to_fp8(x * fixed.reciprocal()).double() * fixed
     if " fp8" in format:
         scales = largest(128).clamp(min=1e-10) if "blocks" in format else largest(width).clamp(min=2**-9)
         return oracles.to_fp8(x / (scales := (scales.double() / 448).float())).double() * scales
@@ -102,13 +113,15 @@ def in_precision(x, ruler, format, fixed):
     return x.double()
 
 
-def _product(inputs, weight, format):
+def _product(inputs: Tensor, weight: Tensor, format: str) -> tuple[Tensor, Tensor]:
     """The exact sums, and the error that adding may give them."""
     step = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP + (2**-11 if inputs.is_cuda and " fp8" in format else 0)
     return inputs @ weight.T, step * (inputs.abs() @ weight.abs().T)
 
 
-def _expert(x, gate_up, down, format, gate):
+def _expert(
+    x: Tensor, gate_up: Projection, down: Projection, format: str, gate: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
     sums, slack = _product(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
     (first, second), (first_slack, second_slack) = sums.chunk(2, 1), slack.chunk(2, 1)
     exact = gate(first, second)
@@ -121,11 +134,21 @@ def _expert(x, gate_up, down, format, gate):
     spread = (torch.stack(rounded) - rounded[0]).abs().amax(0)
     sums, slack = _product(rounded[0], down.values, format)
     slack += spread @ down.values.abs().T
-    format = torch.finfo(x.dtype)
-    return sums, slack + format.eps / 2 * (sums.abs() + slack + format.smallest_normal)
+    steps = torch.finfo(x.dtype)
+    return sums, slack + steps.eps / 2 * (sums.abs() + slack + steps.smallest_normal)
 
 
-def expected(x, mixture, weights, ids, *, activation="silu", limit=None, expert_map=None, residual=None):
+def expected(
+    x: Tensor,
+    mixture: Mixture,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    expert_map: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """The exact result, and the error that the number formats allow."""
     exact = torch.zeros_like(x, dtype=torch.float64) if residual is None else residual.double()
     slack, size = torch.zeros_like(exact), exact.abs()
@@ -141,25 +164,3 @@ def expected(x, mixture, weights, ids, *, activation="silu", limit=None, expert_
             slack[tokens] += shares[tokens].abs().sum(1, keepdim=True) * own
             size[tokens] += shares[tokens].abs().sum(1, keepdim=True) * sums.abs()
     return exact, slack + (ids.shape[1] + 2) * FLOAT32_STEP * size
-
-
-def on_every_kernel(call):
-    """Its result from each kernel that takes its arguments."""
-    results = {}
-    for kernel in wootz.info(torch.get_default_device())["ops"]["moe"]:
-        with wootz.settings(kernel=kernel):
-            try:
-                results[kernel] = call()
-            except RuntimeError as error:
-                assert "was forced, but it takes only" in str(error)
-    assert results
-    return results
-
-
-def check(x, mixture, weights, ids, **options):
-    exact, slack = expected(x, mixture, weights, ids, **options)
-    for kernel, got in on_every_kernel(lambda: wootz.moe(x, mixture.packed, weights, ids, **options)).items():
-        try:
-            assert_rounded(got, exact, slack)
-        except AssertionError as error:
-            raise AssertionError(f"{kernel}: {error}") from None

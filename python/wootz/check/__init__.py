@@ -1,0 +1,1 @@
+"""`wootz check`, and the float64 oracles that it shares with the tests."""
