@@ -21,7 +21,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${WOOTZ_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-unknown-pragmas>")
 
+include(cmake/build_id.cmake)
 include(cmake/cuda.cmake)
+include(cmake/cutlass.cmake)
+wootz_find_cutlass()
 find_package(Threads REQUIRED)
 
 # Objects rather than an archive, because kernel tables register themselves as they load.
@@ -36,10 +39,13 @@ target_link_libraries(wootz_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 wootz_add_kernels(wootz_objects cuda ".")
 wootz_add_kernels(wootz_objects sm90 "_(9|1[0-9])[0-9]")
 wootz_add_kernels(wootz_objects sm90a "sm_90a")
+wootz_add_kernels(wootz_objects sm100 "sm_(100|101|103|110)[af]" CUTLASS)
+wootz_add_kernels(wootz_objects sm120 "sm_(120|121)[af]" CUTLASS)
 
 list(JOIN WOOTZ_CUDA_TARGETS " " targets)
 set_property(SOURCE src/core/build.cpp PROPERTY COMPILE_DEFINITIONS
   WOOTZ_VERSION="${PROJECT_VERSION}" WOOTZ_CUDA_VERSION="${WOOTZ_CUDA_VERSION}" WOOTZ_CUDA_TARGETS="${targets}")
+wootz_add_build_id(wootz_objects "${PROJECT_VERSION} ${WOOTZ_CUDA_VERSION} ${WOOTZ_CUTLASS_VERSION} ${targets}")
 
 if(WOOTZ_TORCH)
   include(cmake/torch.cmake)

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 import torch
@@ -14,12 +16,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("brief", hypothesis.settings.get_profile("seeded"), max_examples=8)
 
+TENSOR_CORES = ["wgmma", "tcgen05", "block_scaled_mma"]
+
 # The card as it is, and as the poorest cards with and without the copy engine would be.
 TARGETS = {
     "cpu": {},
     "cuda": {},
-    "cuda_small": {"disable": ["wgmma", "clusters"], "max_shared_memory": 99 * 1024, "max_sms": 20},
-    "cuda_ampere": {"disable": ["wgmma", "clusters", "bulk_copy", "pdl"], "max_shared_memory": 99 * 1024},
+    "cuda_small": {"disable": [*TENSOR_CORES, "clusters"], "max_shared_memory": 99 * 1024, "max_sms": 20},
+    "cuda_ampere": {"disable": [*TENSOR_CORES, "clusters", "bulk_copy", "pdl"], "max_shared_memory": 99 * 1024},
 }
 
 
@@ -31,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["WOOTZ_CACHE"] = os.devnull  # Whatever the user has checked or tuned stays out of the tests.
     hypothesis.settings.load_profile("brief" if config.getoption("--brief") else "seeded")
 
 
@@ -61,6 +66,14 @@ def device(request):
     device = torch.device(request.param.partition("_")[0])
     with wootz.settings(**TARGETS[request.param]), device:
         yield device
+
+
+@pytest.fixture
+def records(tmp_path):
+    """A folder for this test's records."""
+    with pytest.MonkeyPatch.context() as patch, wootz.settings():  # Entering and leaving renews the contexts.
+        patch.setenv("WOOTZ_CACHE", str(tmp_path / "records"))
+        yield tmp_path / "records"
 
 
 @pytest.fixture

@@ -20,9 +20,11 @@ inline constexpr Features pdl = 1 << 2;        ///< Programmatic dependent launc
 inline constexpr Features clusters = 1 << 3;   ///< Thread block clusters and their shared memory.
 inline constexpr Features bulk_copy = 1 << 4;  ///< The copy engine (TMA).
 inline constexpr Features wgmma = 1 << 5;
-inline constexpr Features fp8_mma = 1 << 6;      ///< FP8 tensor cores.
-inline constexpr Features wide_access = 1 << 7;  ///< Loads and stores of 256 bits.
-inline constexpr Features cublas = 1 << 8;       ///< cuBLASLt was found on the machine.
+inline constexpr Features fp8_mma = 1 << 6;            ///< FP8 tensor cores.
+inline constexpr Features wide_access = 1 << 7;        ///< Loads and stores of 256 bits.
+inline constexpr Features cublas = 1 << 8;             ///< cuBLASLt was found on the machine.
+inline constexpr Features tcgen05 = 1 << 9;            ///< The tensor cores of the sm_100 family and of Thor.
+inline constexpr Features block_scaled_mma = 1 << 10;  ///< Those of the sm_120 family.
 }  // namespace feature
 
 WOOTZ_API std::vector<std::string> feature_names(Features features);
@@ -30,14 +32,18 @@ WOOTZ_API std::vector<std::string> feature_names(Features features);
 /// The feature with this name in `wootz::feature`.
 WOOTZ_API Features feature_named(std::string_view name);
 
+struct Call;
+struct Record;
+
 /// All that the choice of a kernel and of its tiles depends on, besides the arguments.
 struct DeviceInfo {
   size_t size = sizeof(DeviceInfo);
   Features features = feature::cpu;  ///< Those that both the card and this build's code for it have.
   int64_t arch = 0;                  ///< 90 for sm_90; 0 for the CPU.
   int64_t sms = 0;
-  int64_t shared_memory = 0;    ///< The most bytes that one block may have.
-  int64_t batch_invariant = 0;  ///< As in `Settings`.
+  int64_t shared_memory = 0;       ///< The most bytes that one block may have.
+  int64_t batch_invariant = 0;     ///< As in `Settings`.
+  const Record* record = nullptr;  ///< Likewise. A context's own lasts as long as it does.
 };
 
 /// Runs `task(closure, begin, end)` on disjoint ranges that cover [0, count), and returns when all have ended.
@@ -54,6 +60,8 @@ struct Settings {
   int64_t variant = 0;  ///< If set, a kernel that has several tile shapes takes this one, from 1, or throws.
   /// A token's results have the same bits whatever else is in the batch, and however many of its request's tokens are.
   int64_t batch_invariant = 0;
+  const Record* record = nullptr;  ///< What `wootz check` and `wootz tune` found, from `read_record`. It is copied.
+  void (*observe)(const Call&) = nullptr;  ///< Told of each kernel that is about to run. It slows the host.
 };
 
 /// Where and how ops run: one device, one stream, and the settings. Use it from one thread at a time.

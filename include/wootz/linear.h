@@ -79,7 +79,12 @@ struct LinearArgs {
   Tensor normalized;
   Tensor norm_weight;  ///< Optional [k].
   double eps = 1e-6;
+
+  Tensor workspace;  ///< Optional [workspace_size] uint8, aligned to 16 bytes. With less, a slower kernel runs.
 };
+
+/// The bytes that `linear` can use for these arguments, and for the same with fewer tokens. It is 0 before Blackwell.
+WOOTZ_API int64_t workspace_size(const Context& context, const LinearArgs& args);
 
 /// out = activation(x weight^T + bias) + residual, computed in float32 and rounded once.
 ///

@@ -15,6 +15,7 @@
 #include "wootz/norm.h"
 #include "wootz/permute.h"
 #include "wootz/quantize.h"
+#include "wootz/record.h"
 #include "wootz/rope.h"
 #include "wootz/route.h"
 #include "wootz/sample.h"

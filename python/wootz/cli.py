@@ -7,21 +7,28 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import wootz
+from wootz.runtime import resolve_device, summary
 
 
-def _generate(args: argparse.Namespace) -> None:
-    model = wootz.load(
+def _load(args: argparse.Namespace, **options: Any) -> "wootz.Model":
+    return wootz.load(
         args.model,
         device=args.device,
         dtype=args.dtype,
         quantize=args.quantize,
         activations=args.activations,
-        kv_cache=args.kv_cache,
-        batch_invariant=args.batch_invariant,
         progress=sys.stderr.isatty(),
+        **options,
     )
+
+
+def _generate(args: argparse.Namespace) -> None:
+    model = _load(args, kv_cache=args.kv_cache, batch_invariant=args.batch_invariant)
     from wootz.text import TextStream
 
     prompt = model.tokenizer.encode(args.prompt, chat=model.tokenizer.has_chat_template and not args.raw)
@@ -53,24 +60,57 @@ def _generate(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    info = wootz.info(args.device)
+    info = wootz.info(args.device, arch=args.arch)
     if args.json:
         return print(json.dumps(info, indent=2))
-    build = f"CUDA {info['cuda']} for {' '.join(info['targets'])}" if info["cuda"] else "built for the CPU alone"
-    print(f"Wootz {info['version']}, {build}, on torch {info['torch']}")
-    card = f": {info['name']}, {info['arch']}, {info['sms']} SMs" if info["arch"] else ""
-    print(f"{info['device']}{card}; features: {' '.join(info['features']) or 'none in this build'}\n")
+    print(f"{summary(info)}\n")
     width = max(map(len, info["ops"]), default=0)
     for op, kernels in info["ops"].items():
         for rank, kernel in enumerate(kernels):
             takes = "" if info["takes"][kernel] == "any" else f" ({info['takes'][kernel]})"
-            print(f"{'' if rank else op:{width}}  {'else ' if rank else ''}{kernel}{takes}")
+            notes = ["unproven"] * (kernel in info["unproven"])
+            notes += ["off until it passes `wootz check`"] * (kernel in info["off"])
+            note = f" [{', '.join(notes)}]" if notes else ""
+            print(f"{'' if rank else op:{width}}  {'else ' if rank else ''}{kernel}{takes}{note}")
+    if info["tuned"]:
+        print(f"\n`wootz tune` has made another choice for {info['tuned']} problems")
+
+
+def _check(args: argparse.Namespace) -> int:
+    from wootz.check.driver import run
+
+    return 0 if run(args.patterns, args.device, args.timeout) else 1
+
+
+def _tune(args: argparse.Namespace) -> None:
+    from wootz.tune import driver, work
+
+    if min(tokens := args.tokens or driver.TOKENS) < 1:
+        raise ValueError(f"--tokens has {min(tokens)}, expected 1 or more")
+    if (device := resolve_device(args.device)).type != "cuda":
+        raise ValueError("tuning needs a GPU: on the CPU, each op has one kernel")
+    with torch.cuda.device(device):
+        if args.model:
+            return driver.run(work.of_model(_load(args)), tokens, device)
+        for format in [args.quantize] if args.quantize else [None, "nvfp4", "fp8", "fp8-block"]:
+            print(f"Llama 3.1 8B's layers in {format or 'bfloat16'}", flush=True)
+            driver.run(work.of_stock_layers(format, device), tokens, device)
 
 
 def _bench(args: argparse.Namespace) -> None:
     from wootz.bench.driver import run
 
     run(args.patterns, args.out, args.device)
+
+
+def _add_weight_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--dtype", help="bfloat16, float16 or, on the CPU, float32 (default: the checkpoint's)")
+    command.add_argument(
+        "--quantize",
+        metavar="FORMAT",
+        help="quantise 16-bit weights while loading: fp8, fp8-tensor, fp8-block or nvfp4",
+    )
+    command.add_argument("--activations", default="auto", help="of quantised layers: auto, 16bit or quantized")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,13 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("model", help="a folder, or a name on the Hugging Face hub")
     generate.add_argument("prompt")
     generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    generate.add_argument("--dtype", help="bfloat16, float16 or, on the CPU, float32 (default: the checkpoint's)")
-    generate.add_argument(
-        "--quantize",
-        metavar="FORMAT",
-        help="quantise 16-bit weights while loading: fp8, fp8-tensor, fp8-block or nvfp4",
-    )
-    generate.add_argument("--activations", default="auto", help="of quantised layers: auto, 16bit or quantized")
+    _add_weight_options(generate)
     generate.add_argument("--kv-cache", default="auto", help="fp8, or auto for the dtype of activations")
     generate.add_argument(
         "--batch-invariant", action="store_true", help="give the same logits in any batch, and with drafts"
@@ -106,6 +140,20 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="show the build, the device and each op's kernels")
     info.set_defaults(run=_info)
     info.add_argument("--json", action="store_true")
+    info.add_argument("--arch", help="describe a card that need not be present, as in sm_121")
+
+    check = commands.add_parser("check", help="test each kernel on this device, and enable the unproven ones that pass")
+    check.set_defaults(run=_check)
+    check.add_argument("patterns", nargs="*", metavar="REGEX", help="the kernels to test (default: all)")
+    check.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for each kernel (default: 300)")
+
+    tune = commands.add_parser("tune", help="time the kernels and tiles for a model's shapes, and record the fastest")
+    tune.set_defaults(run=_tune)
+    tune.add_argument("model", nargs="?", help="as for generate (default: the shapes of Llama 3.1 8B, in each format)")
+    _add_weight_options(tune)
+    tune.add_argument(
+        "--tokens", type=int, nargs="+", metavar="N", help="the batch sizes (default: 11 from 1 to 2,048)"
+    )
 
     bench = commands.add_parser("bench", help="time the ops and whole decode steps on the GPU")
     bench.set_defaults(run=_bench)
@@ -114,7 +162,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--out", type=Path, help="the file whose rows are rewritten (default: bench/results/CARD.jsonl)")
 
-    for command in (generate, info, bench):
+    for command in (generate, info, check, tune, bench):
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     return parser
 
@@ -122,7 +170,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        return args.run(args) or 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -131,4 +179,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError, RuntimeError, ModuleNotFoundError) as error:
         print("wootz:", *str(error).split(), file=sys.stderr)
         return 1
-    return 0

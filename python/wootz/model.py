@@ -20,6 +20,7 @@ from wootz.generation import Generation, Sampling
 from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
 from wootz.ops.parts import FORMATS
+from wootz.record import suggest_check
 from wootz.runtime import DeviceLike, resolve_device
 from wootz.speculation import Speculation
 from wootz.text import TextStream, Tokenizer
@@ -220,6 +221,7 @@ def load(
     if kv_cache == "fp8":
         check_cache_scheme(folder)
     chosen = _choose_dtype(dtype, config, device)
+    suggest_check(device)
 
     def reader() -> WeightReader:
         return WeightReader(

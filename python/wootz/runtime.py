@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -38,7 +39,7 @@ def resolve_device(device: DeviceLike = None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def _index(device: torch.device) -> int:
+def device_index(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
 
 
@@ -46,35 +47,65 @@ def _describe(index: int) -> dict[str, Any]:
     return dict(json.loads(call(native._describe, index)))
 
 
-def info(device: DeviceLike = None) -> dict[str, Any]:
-    """Describes the build and a device.
+def _describe_arch(arch: str) -> dict[str, Any]:
+    if not (match := re.fullmatch(r"sm_([0-9]{2,3})[af]?|([0-9]{1,2})\.([0-9])[af]?", arch)):
+        raise ValueError(f"arch is {arch!r}, expected a form like sm_121 or 12.1")
+    return dict(json.loads(call(native._describe_arch, int(match[1] or match[2] + match[3]))))
+
+
+def info(device: DeviceLike = None, *, arch: str | None = None) -> dict[str, Any]:
+    """Describes the build and a device, or with `arch` (as "sm_121") a card that need not be present.
 
     `ops` lists each op's usable kernels in the order they are tried, and `takes` says which arguments each accepts.
+    `checked` has the verdicts of `wootz check`. `off` lists the kernels that are not chosen: those that failed it, and
+    the `unproven` that have not passed it.
     """
-    device = resolve_device(device)
-    found = _describe(_index(device))
-    ops: dict[str, list[str]] = {}
-    for kernel in found["kernels"]:
+    if arch is None:
+        device = resolve_device(device)
+        found = _describe(device_index(device))
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    elif device is None:
+        found, name = _describe_arch(arch), None
+    else:
+        raise ValueError("both a device and an arch are given, expected one")
+    kernels, ops = found["kernels"], dict[str, list[str]]()
+    for kernel in kernels:
         ops.setdefault(kernel["op"], []).append(kernel["name"])
-    gpu = device.type == "cuda"
     return {
         "version": found["version"],
+        "build": found["build"],
         "torch": str(torch.__version__),
         "cuda": found["cuda"] or None,
         "targets": found["targets"].split(),
-        "device": str(device),
-        "name": torch.cuda.get_device_name(device) if gpu else "CPU",
-        "arch": f"sm_{found['arch']}" if gpu else None,
+        "device": device and str(device),
+        "name": name,
+        "arch": f"sm_{found['arch']}" if found["arch"] else None,
         "sms": found["sms"],
         "shared_memory": found["shared_memory"],
         "features": found["features"],
         "ops": ops,
-        "takes": {kernel["name"]: kernel["takes"] for kernel in found["kernels"]},
+        "takes": {kernel["name"]: kernel["takes"] for kernel in kernels},
+        "unproven": [kernel["name"] for kernel in kernels if kernel["unproven"]],
+        "checked": {kernel["name"]: kernel["check"] for kernel in kernels if kernel["check"]},
+        "off": [k["name"] for k in kernels if k["check"] == "failed" or (k["unproven"] and not k["check"])],
+        "tuned": found["tuned"],
     }
 
 
+def summary(about: dict[str, Any]) -> str:
+    """Two lines on the build and the device, from `info`."""
+    build = f"CUDA {about['cuda']} for {' '.join(about['targets'])}" if about["cuda"] else "built for the CPU alone"
+    device = about["device"] or about["arch"]
+    if about["device"] and about["arch"]:
+        device += f": {about['name']}, {about['arch']}, {about['sms']} SMs"
+    return (
+        f"Wootz {about['version']} ({about['build']}), {build}, on torch {about['torch']}\n"
+        f"{device}; features: {' '.join(about['features']) or 'none in this build'}"
+    )
+
+
 def has_feature(device: torch.device, name: str) -> bool:
-    return name in _describe(_index(device))["features"]
+    return name in _describe(device_index(device))["features"]
 
 
 def _apply(values: dict[str, Any]) -> None:
@@ -143,4 +174,4 @@ def fence(device: DeviceLike = None) -> None:
     Kernels read packed weights while their predecessor still runs. Call this after writing to a packed weight's tensors
     by any means other than `pack`.
     """
-    call(native._fence, _index(resolve_device(device)))
+    call(native._fence, device_index(resolve_device(device)))

@@ -21,7 +21,10 @@ DeviceInfo limited(DeviceInfo info, const Settings& settings) {
   info.features &= ~settings.disabled;
   info.batch_invariant = settings.batch_invariant != 0;
   if (settings.max_sms) info.sms = std::min(info.sms, settings.max_sms);
-  if (settings.max_shared_memory) info.shared_memory = std::min(info.shared_memory, settings.max_shared_memory);
+  if (settings.max_shared_memory && settings.max_shared_memory < info.shared_memory) {
+    info.shared_memory = settings.max_shared_memory;
+    info.features &= ~feature::tcgen05;  // Its kernels are compiled to take all.
+  }
   return info;
 }
 
@@ -32,13 +35,16 @@ struct Context::State {
   void* stream;
   Settings settings;
   DeviceInfo info;
+  Record record;
 };
 
 Context::Context(Device device, void* stream, const Settings& settings) {
   State state{device, stream, upgrade(settings), device.is_cuda() ? query_gpu(device.index) : DeviceInfo{}};
   state.info = limited(state.info, state.settings);
   if (state.settings.kernel) state.settings.kernel = kernel_named(state.settings.kernel).name;
-  state_ = new State(state);
+  if (state.settings.record) state.record = *state.settings.record;
+  state_ = new State(std::move(state));
+  state_->info.record = state_->settings.record = &state_->record;
 }
 
 Context::~Context() { delete state_; }

@@ -37,6 +37,13 @@ void check_cuda(cudaError_t status, const char* action) {
   fail(Error::Kind::cuda, "CUDA failed to ", action, ": ", cudaGetErrorString(status));
 }
 
+Features usable_features(int64_t arch) {
+  Features features = features_of(arch, cuda_targets());
+  if (!WOOTZ_WIDE_ACCESS_COMPILES) features &= ~feature::wide_access;
+  if (features && cublas::available()) features |= feature::cublas;
+  return features;
+}
+
 DeviceInfo query_gpu(int index) {
   auto attribute = [index](cudaDeviceAttr name) {
     int value = 0;
@@ -44,10 +51,7 @@ DeviceInfo query_gpu(int index) {
     return value;
   };
   const int arch = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
-  Features features = features_of(arch, cuda_targets());
-  if (!WOOTZ_WIDE_ACCESS_COMPILES) features &= ~feature::wide_access;
-  if (features && cublas::available()) features |= feature::cublas;
-  return {.features = features,
+  return {.features = usable_features(arch),
           .arch = arch,
           .sms = attribute(cudaDevAttrMultiProcessorCount),
           .shared_memory = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};

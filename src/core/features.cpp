@@ -6,6 +6,8 @@
 #include <tuple>
 
 #include "core/common.h"
+#include "core/runtime.h"
+#include "wootz/build.h"
 
 namespace wootz {
 namespace {
@@ -18,7 +20,11 @@ constexpr std::pair<std::string_view, Features> kNames[] = {{"cpu", feature::cpu
                                                             {"wgmma", feature::wgmma},
                                                             {"fp8_mma", feature::fp8_mma},
                                                             {"wide_access", feature::wide_access},
-                                                            {"cublas", feature::cublas}};
+                                                            {"cublas", feature::cublas},
+                                                            {"tcgen05", feature::tcgen05},
+                                                            {"block_scaled_mma", feature::block_scaled_mma}};
+
+bool is_jetson(int64_t arch) { return arch == 87 || arch == 101; }
 
 /// One of nvcc's code names, such as sm_90a or compute_80.
 struct Target {
@@ -35,8 +41,8 @@ struct Target {
   bool runs_on(int64_t card) const {
     if (suffix == 'a') return card == arch;
     if (ptx && !suffix) return card >= arch;
-    // Machine code serves the later cards of its generation, but the Jetson boards take only their own.
-    if (card == 87 || card == 101) return card == arch;
+    // Machine code serves the later cards of its generation, but the Jetson boards stand apart.
+    if (is_jetson(card) || is_jetson(arch)) return card == arch;
     return card / 10 == arch / 10 && card >= arch;
   }
 
@@ -50,6 +56,8 @@ struct Target {
     if (arch >= 100) features |= feature::wide_access;
     if (arch >= 90) features |= feature::pdl | feature::clusters | feature::bulk_copy;
     if (arch == 90 && suffix == 'a') features |= feature::wgmma;
+    if (suffix && (arch == 100 || arch == 101 || arch == 103 || arch == 110)) features |= feature::tcgen05;
+    if (suffix && (arch == 120 || arch == 121)) features |= feature::block_scaled_mma;
     return features;
   }
 };
@@ -64,6 +72,16 @@ Features features_of(int64_t arch, std::string_view targets) {
     if (target.runs_on(arch) && (!best || target.rank() > best->rank())) best = target;
   }
   return best ? best->features() : 0;
+}
+
+DeviceInfo describe_card(int64_t arch) {
+  constexpr int64_t kFirstArch = 30;
+  if (arch < kFirstArch) fail(Error::Kind::argument, "arch is ", arch, ", expected a number like 90 for sm_90");
+  // A later card is taken to have the least.
+  int64_t kib = arch < 80 ? 48 : 99;
+  if (arch == 80 || arch == 87) kib = 163;
+  if (arch == 90 || arch == 100 || arch == 101 || arch == 103 || arch == 110) kib = 227;
+  return {.features = usable_features(arch), .arch = arch, .shared_memory = kib * 1024};
 }
 
 std::vector<std::string> feature_names(Features features) {

@@ -10,6 +10,8 @@ namespace {
 
 }  // namespace
 
+Features usable_features(int64_t) { return 0; }
+
 DeviceInfo query_gpu(int) { no_cuda(); }
 
 void late_copy(Context&, const std::vector<Tensor>&, const std::vector<Tensor>&) { no_cuda(); }

@@ -5,6 +5,9 @@
 
 namespace wootz {
 
+/// Those of `features_of` for this build, as its compiler and this machine's libraries amend them.
+Features usable_features(int64_t arch);
+
 DeviceInfo query_gpu(int index);
 
 /// For tests of kernels' launch order. Lets the next kernel start, sleeps, and only then copies each of `from` to its

@@ -19,6 +19,17 @@ Registry& registry() {
 
 void detail::enlist(const KernelInfo& kernel, Features needs) { registry().emplace_back(kernel, needs); }
 
+bool detail::is_trusted(const KernelInfo& kernel, const DeviceInfo& device) {
+  if (!device.record) return !kernel.unproven;
+  const auto found = device.record->passed.find(std::string_view(kernel.name));
+  return found == device.record->passed.end() ? !kernel.unproven : found->second;
+}
+
+void detail::refuse_failed(const KernelInfo& kernel) {
+  fail(Error::Kind::unsupported, kernel.op, ": the call needs the kernel ", kernel.name,
+       ", which is off until it passes `wootz check` on this device");
+}
+
 void detail::refuse_forced(const KernelInfo& kernel, Features missing, bool varies) {
   std::string reason = varies ? "it is not batch-invariant" : concat("it takes only ", kernel.takes);
   if (missing) reason = "this device lacks";
@@ -34,6 +45,12 @@ void detail::refuse_device(const char* op, const DeviceInfo& device) {
   }
   fail(Error::Kind::unsupported, op, ": no kernel for sm_", device.arch, " in this build (", cuda_targets(),
        "): reinstall with TORCH_CUDA_ARCH_LIST=", device.arch / 10, '.', device.arch % 10);
+}
+
+std::string name_problem(std::string_view op, std::initializer_list<int64_t> traits) {
+  std::string name(op);
+  for (const int64_t trait : traits) (name += '/') += std::to_string(trait);
+  return name;
 }
 
 KernelInfo kernel_named(std::string_view name) {

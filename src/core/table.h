@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "wootz/build.h"
+#include "wootz/record.h"
 
 // A launcher from a file with this prefix, or null if the build left such files out.
 #if WOOTZ_WITH_CUDA
@@ -25,8 +26,11 @@
 
 namespace wootz {
 
-/// For a row whose order of summation depends on the batch.
-inline constexpr bool kVaries = true;
+/// What keeps a row that fits from being chosen, as a set of bits.
+enum Caveat : unsigned {
+  kVaries = 1,    ///< Its order of summation depends on the batch.
+  kUnproven = 2,  ///< As in `KernelInfo`.
+};
 
 template <class Args>
 struct Kernel {
@@ -35,15 +39,33 @@ struct Kernel {
   void (*launch)(Context&, const Args&);
   bool (*accepts)(const Args&) = nullptr;  ///< By default, all valid arguments.
   const char* takes = "any";               ///< `accepts`, in words.
-  bool varies = false;
+  unsigned caveats = 0;
+  /// The values of `Settings::variant` that are worth timing, starting with the kernel's own choice.
+  std::vector<int64_t> (*variants)(const Args&, const DeviceInfo&) = nullptr;
 };
 
 /// The kernel of any op with this name. Throws if the build has none.
 KernelInfo kernel_named(std::string_view name);
 
+/// A `Call::problem`.
+std::string name_problem(std::string_view op, std::initializer_list<int64_t> traits);
+
+/// Token counts that share a problem. All up to 16 do, so that tuning leaves them one order of summation.
+inline int64_t tokens_of_problem(int64_t tokens) { return (tokens + 15) / 16 * 16; }
+
+/// What the record says is fastest, or null.
+template <class Args>
+const Choice* tuned_choice(std::string (*problem)(const Args&), const Args& args, const DeviceInfo& device) {
+  if (!problem || !device.record || device.record->choices.empty() || device.batch_invariant) return nullptr;
+  const auto found = device.record->choices.find(problem(args));
+  return found == device.record->choices.end() ? nullptr : &found->second;
+}
+
 namespace detail {
 void enlist(const KernelInfo& kernel, Features needs);
+bool is_trusted(const KernelInfo& kernel, const DeviceInfo& device);
 [[noreturn]] void refuse_forced(const KernelInfo& kernel, Features missing, bool varies);
+[[noreturn]] void refuse_failed(const KernelInfo& kernel);
 [[noreturn]] void refuse_device(const char* op, const DeviceInfo& device);
 }  // namespace detail
 
@@ -51,38 +73,80 @@ void enlist(const KernelInfo& kernel, Features needs);
 template <class Args>
 class Table {
  public:
-  Table(const char* op, std::initializer_list<Kernel<Args>> rows) : op_(op) {
-    for (const auto& row : rows) {
+  using Row = Kernel<Args>;
+
+  /// An op that has a `problem` can be tuned.
+  Table(const char* op, std::initializer_list<Row> rows, std::string (*problem)(const Args&) = nullptr)
+      : op_(op), problem_(problem) {
+    for (const Row& row : rows) {
       if (!row.launch) continue;
       rows_.push_back(row);
-      detail::enlist(KernelInfo{op, row.name, row.takes}, row.needs);
+      detail::enlist(describe(row), row.needs);
     }
   }
 
   /// A pure function, so that tests can check it for cards that are absent.
-  const Kernel<Args>& choose(const Args& args, const DeviceInfo& device, const char* forced = nullptr) const {
-    const Kernel<Args>* best = nullptr;
-    for (const auto& row : rows_) {
-      const Features missing = row.needs & ~device.features;
-      const bool varies = row.varies && device.batch_invariant;
-      const bool fits = !missing && !varies && (!row.accepts || row.accepts(args));
-      if (forced && std::string_view(forced) == row.name) {
-        if (!fits) detail::refuse_forced(KernelInfo{op_, row.name, row.takes}, missing, varies);
-        return row;
-      }
-      if (fits && !best) best = &row;
+  const Row& choose(const Args& args, const DeviceInfo& device, const char* forced = nullptr) const {
+    if (const Row* row = forced ? find(forced) : nullptr) {
+      if (fits(*row, args, device)) return *row;
+      detail::refuse_forced(describe(*row), row->needs & ~device.features, varies(*row, device));
     }
-    if (!best) detail::refuse_device(op_, device);
-    return *best;
+    const Choice* tuned = tuned_choice(problem_, args, device);
+    if (const Row* row = tuned ? find(tuned->kernel) : nullptr) {
+      if (fits(*row, args, device) && detail::is_trusted(describe(*row), device)) return *row;
+    }
+    const Row* failed = nullptr;
+    for (const Row& row : rows_) {
+      if (!fits(row, args, device)) continue;
+      if (detail::is_trusted(describe(row), device)) return row;
+      failed = &row;
+      if (device.batch_invariant) break;  // The next row need not have the bits of those that take other batches.
+    }
+    if (failed) detail::refuse_failed(describe(*failed));
+    detail::refuse_device(op_, device);
+  }
+
+  std::vector<Choice> candidates(const Args& args, const DeviceInfo& device) const {
+    std::vector<Choice> choices;
+    for (const Row& row : rows_) {
+      if (!fits(row, args, device) || !detail::is_trusted(describe(row), device)) continue;
+      for (const int64_t variant : row.variants ? row.variants(args, device) : std::vector<int64_t>{0})
+        choices.push_back({row.name, variant});
+    }
+    return choices;
   }
 
   void run(Context& context, const Args& args) const {
-    choose(args, context.info(), context.settings().kernel).launch(context, args);
+    const Settings& settings = context.settings();
+    const Row& row = choose(args, context.info(), settings.kernel);
+    if (settings.observe) {
+      const std::string problem = problem_ ? problem_(args) : "";
+      settings.observe(Call{op_, row.name, problem, candidates(args, context.info())});
+    }
+    row.launch(context, args);
   }
 
  private:
+  static bool varies(const Row& row, const DeviceInfo& device) {
+    return (row.caveats & kVaries) && device.batch_invariant;
+  }
+
+  static bool fits(const Row& row, const Args& args, const DeviceInfo& device) {
+    return !(row.needs & ~device.features) && !varies(row, device) && (!row.accepts || row.accepts(args));
+  }
+
+  const Row* find(std::string_view name) const {
+    for (const Row& row : rows_) {
+      if (row.name == name) return &row;
+    }
+    return nullptr;
+  }
+
+  KernelInfo describe(const Row& row) const { return {op_, row.name, row.takes, (row.caveats & kUnproven) != 0}; }
+
   const char* op_;
-  std::vector<Kernel<Args>> rows_;
+  std::string (*problem_)(const Args&);
+  std::vector<Row> rows_;
 };
 
 }  // namespace wootz

@@ -30,6 +30,14 @@ Context& context_on(Device device);
 
 Context& context_of(const TorchTensor& tensor);
 
+/// Makes every thread's contexts anew when they are next used.
+void renew_contexts();
+
+Record record_of(Device device);
+
+/// For `Settings`, while Python watches the calls.
+decltype(Settings::observe) observer();
+
 /// Memory from torch's allocator, which is safe to free as soon as the op has been launched. Absent if `bytes` is 0.
 MaybeTensor workspace(const TorchTensor& beside, int64_t bytes);
 

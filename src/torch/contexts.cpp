@@ -54,7 +54,7 @@ void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_
   const Context checked(Device::cpu(), nullptr, wanted);
   const std::scoped_lock lock(settings_mutex);
   settings = checked.settings();
-  ++settings_version;
+  renew_contexts();
 }
 
 bool exchange_invariant_here(bool wanted) { return std::exchange(invariant_here, wanted); }
@@ -82,6 +82,8 @@ const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory
 
 }  // namespace
 
+void renew_contexts() { ++settings_version; }
+
 Context& context_on(Device device) {
   thread_local std::map<std::tuple<int32_t, void*, bool>, Context> contexts;
   thread_local uint64_t version = 0;
@@ -92,8 +94,10 @@ Context& context_on(Device device) {
   void* const stream = device.is_cuda() ? current_stream(device.index) : nullptr;
   const std::tuple key(device.index, stream, invariant_here);
   if (const auto found = contexts.find(key); found != contexts.end()) return found->second;
+  const Record record = record_of(device);
   const std::scoped_lock lock(settings_mutex);
   Settings own = settings;
+  own.record = &record, own.observe = observer();
   own.batch_invariant |= invariant_here;
   return contexts.try_emplace(key, device, stream, own).first->second;
 }

@@ -25,19 +25,23 @@ void linear(const TorchTensor& out, const TorchTensor& x, const TorchTensor& wei
             const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation, const MaybeTensor& weight_scales,
             const MaybeTensor& x_scales, const MaybeTensor& out_scale, const MaybeTensor& normalized,
             const MaybeTensor& norm_weight, double eps) {
-  wootz::linear(context_of(x), {.out = view(out),
-                                .x = view(x),
-                                .weight = view(weight),
-                                .spec = spec_of(spec),
-                                .bias = view(bias),
-                                .residual = view(residual),
-                                .activation = static_cast<Activation>(activation),
-                                .weight_scales = view(weight_scales),
-                                .x_scales = view(x_scales),
-                                .out_scale = view(out_scale),
-                                .normalized = view(normalized),
-                                .norm_weight = view(norm_weight),
-                                .eps = eps});
+  LinearArgs args{.out = view(out),
+                  .x = view(x),
+                  .weight = view(weight),
+                  .spec = spec_of(spec),
+                  .bias = view(bias),
+                  .residual = view(residual),
+                  .activation = static_cast<Activation>(activation),
+                  .weight_scales = view(weight_scales),
+                  .x_scales = view(x_scales),
+                  .out_scale = view(out_scale),
+                  .normalized = view(normalized),
+                  .norm_weight = view(norm_weight),
+                  .eps = eps};
+  Context& context = context_of(x);
+  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
+  args.workspace = view(scratch);
+  wootz::linear(context, args);
 }
 
 const Op kOps[] = {

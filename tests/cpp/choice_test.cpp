@@ -2,6 +2,7 @@
 
 #include "core/table.h"
 #include "ops/linear/fixed_order.h"
+#include "ops/linear/kernels.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/plan.h"
 #include "support.h"
@@ -18,13 +19,20 @@ TEST(Features, AreThoseOfTheCodeThatTheDriverLoads) {
   EXPECT_EQ(features_of(90, kDefault), kLater | feature::wgmma);
   EXPECT_EQ(features_of(120, kDefault), kAmpere) << "sm_80's PTX has no dependency wait";
   EXPECT_EQ(features_of(120, "compute_80 compute_90 sm_90a"), kLater);
-  EXPECT_EQ(features_of(121, "sm_120f"), kLater | feature::wide_access);
+  EXPECT_EQ(features_of(121, "sm_120f"), kLater | feature::wide_access | feature::block_scaled_mma);
+  for (const auto& [arch, targets] :
+       {std::pair(103, "sm_100f sm_101f"), {101, "sm_101a"}, {110, "compute_100 sm_110f"}})
+    EXPECT_EQ(features_of(arch, targets), kLater | feature::wide_access | feature::tcgen05);
+  for (const int arch : {103, 110, 120, 130})
+    EXPECT_EQ(features_of(arch, "compute_100 sm_100a"), kLater | feature::wide_access) << "PTX has neither family's";
   EXPECT_EQ(features_of(89, "sm_80 sm_89"), kAmpere | feature::fp8_mma);
 }
 
 TEST(Features, AreNoneWithoutCode) {
   EXPECT_EQ(features_of(75, "compute_80 sm_80"), 0);
   EXPECT_EQ(features_of(87, "sm_80"), 0);
+  EXPECT_EQ(features_of(89, "sm_87"), 0);
+  EXPECT_EQ(features_of(103, "sm_101f"), 0);
   EXPECT_EQ(features_of(110, "sm_100f sm_120f"), 0);
   EXPECT_EQ(features_of(121, "sm_120a"), 0);
   EXPECT_TRUE(usable_kernels(card(121, 48, 99, "sm_120a")).empty());
@@ -157,6 +165,31 @@ TEST(FixedOrder, BothKernelsCutKAlike) {
         }
       }
     }
+  }
+}
+
+TEST(TilePlan, TakesARecordedVariantWhereItSuits) {
+  DeviceInfo device = card(90, 132, 227, "sm_90a");
+  const LinearArgs args = product({WeightFormat::dense, 4096, 4096}, 100);
+  auto tile = [&](int64_t variant = 0) {
+    const TilePlan plan = plan_tiles(args, device, variant);
+    return std::tuple(plan.shape, plan.tokens, plan.splits, plan.sharing);
+  };
+  const auto variants = promising_variants(args, device);
+  const auto own = tile(), other = tile(variants.at(5));
+  EXPECT_EQ(tile(variants[0]), own);
+  EXPECT_NE(other, own);
+
+  Record record;
+  device.record = &record;
+  Choice& choice = record.choices[linear_problem(args)];
+  choice = {"sm90a_linear", variants[5]};
+  EXPECT_EQ(tile(), other);
+  EXPECT_EQ(tile(variants[0]), own) << "a forced variant comes first";
+  for (const Choice& useless :
+       {Choice{"sm90a_linear", 100'000}, {"sm90a_linear", -1}, {"cublas_linear", variants[5]}}) {
+    choice = useless;
+    EXPECT_EQ(tile(), own);
   }
 }
 

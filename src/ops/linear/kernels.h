@@ -5,6 +5,11 @@
 
 namespace wootz {
 
+/// For tests of the choice among them.
+const Table<LinearArgs>& linear_kernels();
+
+std::string linear_problem(const LinearArgs& args);
+
 void sm90a_linear(Context& context, const LinearArgs& args);
 void sm90a_invariant_linear(Context& context, const LinearArgs& args);
 void cublas_linear(Context& context, const LinearArgs& args);

@@ -2,15 +2,18 @@
 
 #include "core/view.h"
 #include "ops/activation/functions.h"
+#include "ops/linear/blackwell/products.h"
 #include "ops/linear/checks.h"
 #include "ops/linear/fixed_order.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/streaming/tiling.h"
-#include "ops/linear/tiled/shapes.h"
+#include "ops/linear/tiled/plan.h"
 #include "wootz/norm.h"
 
 namespace wootz {
 namespace {
+
+using blackwell::Family, blackwell::Form;
 
 /// Whether a tensor map can describe the rows of `tensor`, with pairs of rows up to `span` apart.
 bool mappable(const Tensor& tensor, int64_t span) {
@@ -76,7 +79,17 @@ const Table<LinearArgs> kLinearKernels(
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
       "aligned rows, and FP8 by FP8 (behind a norm, over 2 tokens), over 16 tokens of 16-bit weights, or over 32 to 48 "
       "of NVFP4",
-      kVaries},
+      kVaries, promising_variants},
+     blackwell::row<Family::sm100, WeightFormat::fp8, Form::swapped>("sm100_fp8_swapped_linear"),
+     blackwell::row<Family::sm100, WeightFormat::fp8, Form::wide>("sm100_fp8_wide_linear"),
+     blackwell::row<Family::sm100, WeightFormat::fp8, Form::sums>("sm100_fp8_sums_linear"),
+     blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::swapped>("sm100_fp8_block_swapped_linear"),
+     blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::wide>("sm100_fp8_block_wide_linear"),
+     blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::sums>("sm100_fp8_block_sums_linear"),
+     blackwell::row<Family::sm120, WeightFormat::fp8, Form::wide>("sm120_fp8_wide_linear"),
+     blackwell::row<Family::sm120, WeightFormat::fp8, Form::sums>("sm120_fp8_sums_linear"),
+     blackwell::row<Family::sm120, WeightFormat::fp8_block, Form::wide>("sm120_fp8_block_wide_linear"),
+     blackwell::row<Family::sm120, WeightFormat::fp8_block, Form::sums>("sm120_fp8_block_sums_linear"),
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
       "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
@@ -87,7 +100,8 @@ const Table<LinearArgs> kLinearKernels(
      {"sm90a_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(sm90a_invariant_linear), always_allows_wgmma, "aligned rows, and FP8 only by FP8"},
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
-     {"cpu_linear", feature::cpu, cpu_linear}});
+     {"cpu_linear", feature::cpu, cpu_linear}},
+    linear_problem);
 
 const Table<LinearArgs> kPerHeadKernels("linear_per_head",
                                         {{"cuda_linear_per_head", feature::cuda, WOOTZ_IF_CUDA(cuda_linear_per_head)},
@@ -109,7 +123,9 @@ DType dtype_of_layer(const Check& check, const LinearArgs& args) {
 }
 
 /// Gives the width of the result.
-int64_t check_activation(const Check& check, const LinearArgs& args) {
+int64_t check_layer(const Check& check, const LinearArgs& args) {
+  check_spec(check, args.spec);
+  check.apart("out", args.out, "x", args.x);
   if (args.activation == Activation::none) return args.spec.n;
   check.that(is_fusable(args.activation), "activation is ", static_cast<int64_t>(args.activation),
              ", expected none, silu, gelu or gelu_tanh");
@@ -138,6 +154,19 @@ const Tensor& check_norm(const Check& check, const LinearArgs& args) {
   return args.normalized;
 }
 
+void check_product(const Check& check, const LinearArgs& args) {
+  const WeightSpec& spec = args.spec;
+  const int64_t tokens = args.x.shape[0], width = check_layer(check, args);
+  check_x(check, check_norm(check, args), args.x_scales, spec);
+  const DType dtype = dtype_of_layer(check, args);
+  check_weight(check, args.weight, args.weight_scales, spec, dtype);
+  check.tensor("out", args.out, args.out_scale ? DType::float8_e4m3 : DTypes(dtype) | DType::float32, {tokens, width});
+  check.optional("out_scale", args.out_scale, DType::float32, {1, 1});
+  check.optional("bias", args.bias, dtype, {spec.n});
+  check.optional("residual", args.residual, dtype, {tokens, width});
+  if (args.workspace) check.workspace(args.workspace, 1);
+}
+
 /// Whether the kernel that will run is to normalise x itself. Long unpacked products hide a launch behind their loads.
 bool fuses_norm(const Context& context, const LinearArgs& args) {
   const DeviceInfo& device = context.info();
@@ -148,8 +177,9 @@ bool fuses_norm(const Context& context, const LinearArgs& args) {
   return launch == WOOTZ_IF_SM90(sm90_linear) || launch == WOOTZ_IF_SM90(sm90_invariant_linear);
 }
 
-void linear_per_head(Context& context, const Check& check, const LinearArgs& args, int64_t width) {
+void linear_per_head(Context& context, const Check& check, const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
+  const int64_t width = check_layer(check, args);
   check.that(spec.activations == Precision::unquantized && !args.x_scales,
              "the activations are quantised, expected 16 bits for a weight per head");
   check.that(!args.out_scale && !args.normalized,
@@ -166,6 +196,16 @@ void linear_per_head(Context& context, const Check& check, const LinearArgs& arg
 }
 
 }  // namespace
+
+const Table<LinearArgs>& linear_kernels() { return kLinearKernels; }
+
+std::string linear_problem(const LinearArgs& args) {
+  const WeightSpec& spec = args.spec;
+  return name_problem("linear",
+                      {tokens_of_problem(args.x.shape[0]), spec.n, spec.k, static_cast<int64_t>(spec.format),
+                       static_cast<int64_t>(spec.activations), spec.gated, args.activation != Activation::none,
+                       bool(args.residual), bool(args.normalized), size_of(args.out.dtype)});
+}
 
 int64_t packed_size(const WeightSpec& spec) {
   const Check check("packed_size", Device::cpu());
@@ -197,21 +237,21 @@ void dequantize(Context& context, const DequantizeArgs& given) {
   kDequantizeKernels.run(context, args);
 }
 
+int64_t workspace_size(const Context& context, const LinearArgs& given) {
+  // Most calls end here, and cost the host nothing.
+  if (!(WOOTZ_WITH_SM100 || WOOTZ_WITH_SM120) || !blackwell::has_products(context.info())) return 0;
+  auto args = upgrade(given);
+  if (args.x.dims == 3) return 0;
+  check_product(Check("linear", context.device()), args);
+  if (args.normalized) args.x = args.normalized;
+  return blackwell::sums_size(args, context.info());
+}
+
 void linear(Context& context, const LinearArgs& given) {
   auto args = upgrade(given);
   const Check check("linear", context.device());
-  const WeightSpec& spec = args.spec;
-  check_spec(check, spec);
-  const int64_t tokens = args.x.shape[0], width = check_activation(check, args);
-  check.apart("out", args.out, "x", args.x);
-  if (args.x.dims == 3) return linear_per_head(context, check, args, width);
-  check_x(check, check_norm(check, args), args.x_scales, spec);
-  const DType dtype = dtype_of_layer(check, args);
-  check_weight(check, args.weight, args.weight_scales, spec, dtype);
-  check.tensor("out", args.out, args.out_scale ? DType::float8_e4m3 : DTypes(dtype) | DType::float32, {tokens, width});
-  check.optional("out_scale", args.out_scale, DType::float32, {1, 1});
-  check.optional("bias", args.bias, dtype, {spec.n});
-  check.optional("residual", args.residual, dtype, {tokens, width});
+  if (args.x.dims == 3) return linear_per_head(context, check, args);
+  check_product(check, args);
   if (args.normalized && !fuses_norm(context, args)) {
     const Quantizer quantizer{.format = args.x_scales ? Quantization::fp8_static : Quantization::none,
                               .scale = args.x_scales};
@@ -220,7 +260,7 @@ void linear(Context& context, const LinearArgs& given) {
         {.out = args.normalized, .x = args.x, .weight = args.norm_weight, .eps = args.eps, .quantizer = quantizer});
     args.x = args.normalized;
   }
-  if (tokens && width) kLinearKernels.run(context, args);
+  if (args.out.elements()) kLinearKernels.run(context, args);
 }
 
 }  // namespace wootz

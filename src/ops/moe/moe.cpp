@@ -24,6 +24,13 @@ bool suits_wgmma(const MoeArgs& args) {
 /// Where the direct kernels can give the bits of those on `wgmma`.
 bool matches_wgmma(const MoeArgs& args) { return !is_fp8(args.down.spec) && suits_direct(args) && suits_wgmma(args); }
 
+std::string problem_of(const MoeArgs& args) {
+  const WeightSpec& spec = args.down.spec;
+  return name_problem(
+      "moe", {tokens_of_problem(args.x.shape[0]), experts_of(args), args.ids.shape[1], args.shared, spec.n, spec.k,
+              static_cast<int64_t>(spec.format), static_cast<int64_t>(spec.activations)});
+}
+
 const Table<MoeArgs> kKernels(
     "moe",
     {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_direct,
@@ -33,7 +40,8 @@ const Table<MoeArgs> kKernels(
      {"sm90a_grouped_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
       suits_wgmma, "aligned weights, FP8 only by FP8, and with block scales a width that is a multiple of 64"},
      {"cuda_grouped_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_grouped_moe)},
-     {"cpu_moe", feature::cpu, cpu_moe}});
+     {"cpu_moe", feature::cpu, cpu_moe}},
+    problem_of);
 
 void check_experts(const Check& check, const MoeArgs& args) {
   const WeightSpec &first = args.gate_up.spec, &second = args.down.spec;

@@ -10,6 +10,7 @@
 #include "core/view.h"
 #include "ops/linear/fixed_order.h"
 #include "ops/linear/forms.h"
+#include "ops/linear/kernels.h"
 #include "ops/linear/neighbours.h"
 #include "ops/linear/tiled/cost.h"
 
@@ -130,9 +131,10 @@ struct Splits {
   int least = 1, most = kMaxSplits;
 };
 
-TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits) {
-  std::optional<TilePlan> best;
-  double fewest = 0;
+/// Calls `visit(variant, plan, cycles)` for the variant if it suits the arguments, or with none, for each that is
+/// plausible.
+template <class Visit>
+void each_plan(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits, Visit visit) {
   int number = 0;
   const auto shapes = shapes_for(args.spec);
   for (int index = 0; index < std::ssize(shapes); ++index) {
@@ -145,16 +147,25 @@ TilePlan search(const LinearArgs& args, const DeviceInfo& device, int64_t varian
         plan.sharing = static_cast<Sharing>(std::max(mode + 1 - kMaxSplits, 0));
         if (plan.splits < splits.least || plan.splits > splits.most) continue;
         if (!complete(plan, shape, args, device)) continue;
-        if (!variant && !plausible(plan, shape, args, device)) continue;
-        if (const double cycles = estimate(plan, shape, args, device); !best || cycles < fewest)
-          best = plan, fewest = cycles;
+        if (variant || plausible(plan, shape, args, device)) visit(number, plan, estimate(plan, shape, args, device));
       }
     }
   }
-  if (!best)
-    fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");
-  settle_overlap(*best, shapes[best->shape], args, device);
-  return *best;
+}
+
+std::optional<TilePlan> search(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits) {
+  std::optional<TilePlan> best;
+  double fewest = 0;
+  each_plan(args, device, variant, splits, [&](int64_t, const TilePlan& plan, double cycles) {
+    if (!best || cycles < fewest) best = plan, fewest = cycles;
+  });
+  if (best) settle_overlap(*best, shapes_for(args.spec)[best->shape], args, device);
+  return best;
+}
+
+TilePlan required(const std::optional<TilePlan>& plan, int64_t variant) {
+  if (plan) return *plan;
+  fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");
 }
 
 /// What is best for decoding.
@@ -166,26 +177,42 @@ Splits fixed_splits(const LinearArgs& args, DeviceInfo device) {
   LinearArgs decoding{.spec = args.spec};
   decoding.x.shape[0] = kWidthStep, decoding.out.dtype = DType::float32;
   device.batch_invariant = 0;
-  const int splits = search(decoding, device, 0, {.most = most_fixed_parts(args.spec)}).splits;
+  const int splits = required(search(decoding, device, 0, {.most = most_fixed_parts(args.spec)}), 0).splits;
   return {splits, splits};
 }
 
 }  // namespace
 
 TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
+  const Choice* choice = variant ? nullptr : tuned_choice(linear_problem, args, device);
+  const int64_t tuned = choice && choice->kernel == "sm90a_linear" ? choice->variant : 0;
   // A search takes longer than a launch, and a model's layers repeat a few products.
   const WeightSpec& spec = args.spec;
-  const auto key = std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0],
-                              args.activation, can_stage(args), form_of_results(args), Neighbours::of(args),
-                              device.features, device.sms, device.shared_memory, device.batch_invariant, variant);
+  const auto key =
+      std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0], args.activation,
+                 can_stage(args), form_of_results(args), Neighbours::of(args), device.features, device.sms,
+                 device.shared_memory, device.batch_invariant, variant, tuned);
   thread_local std::array<std::pair<std::decay_t<decltype(key)>, TilePlan>, 16> recent{};
   thread_local size_t searches = 0;
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;
   }
-  const TilePlan plan = search(args, device, variant, device.batch_invariant ? fixed_splits(args, device) : Splits{});
+  std::optional<TilePlan> found = tuned ? search(args, device, tuned, {}) : std::nullopt;
+  if (!found) found = search(args, device, variant, device.batch_invariant ? fixed_splits(args, device) : Splits{});
+  const TilePlan plan = required(found, variant);
   recent[searches++ % recent.size()] = {key, plan};
   return plan;
+}
+
+std::vector<int64_t> promising_variants(const LinearArgs& args, const DeviceInfo& device) {
+  constexpr size_t kMost = 12;
+  std::vector<std::pair<double, int64_t>> ranked;
+  each_plan(args, device, 0, {},
+            [&](int64_t variant, const TilePlan&, double cycles) { ranked.emplace_back(cycles, variant); });
+  std::ranges::sort(ranked);
+  std::vector<int64_t> variants(std::min(ranked.size(), kMost));
+  for (size_t i = 0; i < variants.size(); ++i) variants[i] = ranked[i].second;
+  return variants;
 }
 
 }  // namespace wootz

@@ -36,10 +36,14 @@ struct TilePlan : StageForm {
 /// The ways to divide the work: K in 1 to 8 parts, or else with an operand shared.
 inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;
 
-/// `variant` is that of `Settings`: 1 + kModes * tile + mode, counting tiles through each width of each shape.
+/// `variant` is that of `Settings`: 1 + kModes * tile + mode, counting tiles through each width of each shape. Without
+/// one, any that the device's record has is tried first.
 ///
 /// No tile changes the order of summation, but the parts of K do. For `batch_invariant` they follow from the weight
 /// alone.
 TilePlan plan_tiles(const LinearArgs& args, const DeviceInfo& device, int64_t variant = 0);
+
+/// The best by the cost model, in its order.
+std::vector<int64_t> promising_variants(const LinearArgs& args, const DeviceInfo& device);
 
 }  // namespace wootz

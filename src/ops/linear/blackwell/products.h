@@ -1,0 +1,72 @@
+// FP8 by FP8 on Blackwell's tensor cores, with CUTLASS. None of these kernels has run on hardware.
+#pragma once
+
+#include "core/table.h"
+#include "wootz/linear.h"
+
+namespace wootz::blackwell {
+
+enum class Family { sm100, sm120 };
+
+enum class Form {
+  wide,     ///< To bfloat16, with scales, bias and residual.
+  swapped,  ///< The same, with the weight as the operand whose tiles are high, so that few tokens fill theirs.
+  sums,     ///< The bare sums in float32. A second kernel makes any other kind of result from those.
+};
+
+/// What CUTLASS makes of some arguments. It needs no GPU, and is for tests.
+struct Inspection {
+  bool implementable;
+  int64_t shared_memory, workspace;
+  /// With block scales, those that it would take for the product asked about.
+  const float *x_scale = nullptr, *weight_scale = nullptr;
+};
+
+/// Each is compiled in a file of its own.
+template <Family kFamily, WeightFormat kFormat, Form kForm>
+struct Product {
+  static void launch(Context& context, const LinearArgs& args);
+  static Inspection inspect(const LinearArgs& args, int token, int row, int column);
+};
+
+bool suits(Family family, WeightFormat format, Form form, const LinearArgs& args);
+
+inline bool has_products(const DeviceInfo& device) {
+  return (device.features & (feature::tcgen05 | feature::block_scaled_mma)) && !device.batch_invariant;
+}
+
+/// The bytes of float32 sums that the arguments need on this device, or 0.
+int64_t sums_size(const LinearArgs& args, const DeviceInfo& device);
+
+using Launcher = void (*)(Context&, const LinearArgs&);
+using Finisher = void (*)(Context&, const LinearArgs&, const Tensor& sums);
+
+/// A slab of tokens at a time, `multiply` writes sums to the workspace and `finish` takes them through the epilogue.
+void through_sums(Context& context, const LinearArgs& args, Launcher multiply, Finisher finish);
+
+void cuda_finish(Context& context, const LinearArgs& args, const Tensor& sums);
+
+/// `suits`, in words.
+const char* takes(Family family, WeightFormat format, Form form);
+
+template <Family kFamily, WeightFormat kFormat, Form kForm>
+Kernel<LinearArgs> row(const char* name) {
+  constexpr bool kSm100 = kFamily == Family::sm100;
+  Launcher launch = nullptr;
+  if constexpr (kSm100 ? WOOTZ_WITH_SM100 : WOOTZ_WITH_SM120) {
+    using Own = Product<kFamily, kFormat, kForm>;
+    if constexpr (kForm == Form::sums) {
+      launch = [](Context& context, const LinearArgs& args) { through_sums(context, args, Own::launch, cuda_finish); };
+    } else {
+      launch = Own::launch;
+    }
+  }
+  return {name,
+          feature::bulk_copy | (kSm100 ? feature::tcgen05 | feature::clusters : feature::block_scaled_mma),
+          launch,
+          [](const LinearArgs& args) { return suits(kFamily, kFormat, kForm, args); },
+          takes(kFamily, kFormat, kForm),
+          kVaries | kUnproven};
+}
+
+}  // namespace wootz::blackwell
