@@ -10,30 +10,57 @@ from pathlib import Path
 import pytest
 
 import wootz
+from wootz import _library
 
 pytestmark = pytest.mark.slow
 
+ABOUT = wootz.info("cpu")
+TARGETS = [target for target in ABOUT["targets"] if target.startswith("sm_")]
+
 WAIT = "ACQBULK"
 ACCESS = re.compile(r"(LDG|LDGSTS|STG|ATOMG|REDG|LD|ST|ATOM|RED|CCTL\.E|UBLK\w+|UTMA(LDG|STG|REDG|PF))\b")
+PRODUCT = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 # They load weights early, or are the exception in `moe`. Names follow their length when mangled.
 EARLY = re.compile(r"\d(streaming|stacked|tiled|down|round)_kernel")
+# They are launched without overlap.
+APART = re.compile(r"empty_kernel|cutlass")
+# Those that docs/cards.md owns up to: FP8 weights on `mma.sync`, a fused norm, heads of 256 and batch-invariant MLA.
+SPILLING = re.compile(r"Fp8Format|WidenedFormat|streaming_kernel.*Lb1EEEv|MmaBlock.*(Li256ELi256E|Li576E.*OrderE1)")
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def kernels():
-    """Hopper's instructions, by the kernel's mangled name and their address."""
+def arch(target):
+    return int(re.search(r"\d+", target)[0])
+
+
+@pytest.fixture(scope="module")
+def kernels(target):
+    """The target's instructions, by the kernel's mangled name and their address."""
     triton = importlib.util.find_spec("triton")
     tools = Path(triton.origin).parent / "backends/nvidia/bin" if triton else ""
     path = f"{os.environ['PATH']}{os.pathsep}{tools}"
-    if "sm_90a" not in wootz.info()["targets"] or not (cuobjdump := shutil.which("cuobjdump", path=path)):
-        pytest.skip("needs cuobjdump and a build for Hopper")
-    [library] = [file for folder in wootz.__path__ for file in Path(folder).glob("libwootz_torch.so")][:1]
-    command = [cuobjdump, "-sass", "-arch", "sm_90a", library]
+    if not (cuobjdump := shutil.which("cuobjdump", path=path)):
+        pytest.skip("needs cuobjdump")
+    command = [cuobjdump, "-sass", "-arch", target.removesuffix("f"), _library.PATH]
     code = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True).stdout
-    return {
+    found = {
         text.split()[0]: {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", text)}
         for text in code.split("Function : ")[1:]
     }
+    assert found
+    return found
+
+
+@pytest.fixture(scope="module")
+def having(kernels):
+    """The kernels with an instruction that matches."""
+    texts = {name: "\n".join(code.values()) for name, code in kernels.items()}
+    return lambda pattern: {name for name, text in texts.items() if re.search(pattern, text)}
 
 
 def before_wait(code):
@@ -50,21 +77,71 @@ def before_wait(code):
     return found.values()
 
 
-def test_every_kernel_but_the_fence_has_a_wait(kernels):
-    [fence] = [name for name, code in kernels.items() if not any(WAIT in line for line in code.values())]
-    assert "empty_kernel" in fence
+def product_loops(code):
+    """The instructions of each innermost loop around a tensor core's."""
+    jumps = ((at, re.search(r"BRA.* (0x\w+)$", line)) for at, line in code.items())
+    loops = [range(int(jump[1], 16), at + 16, 16) for at, jump in jumps if jump and int(jump[1], 16) <= at]
+    products = [at for at, line in code.items() if PRODUCT.search(line)]
+    innermost = {min((loop for loop in loops if at in loop), key=len, default=range(0)) for at in products}
+    return [[code[at] for at in loop] for loop in innermost]
 
 
-def test_other_kernels_leave_memory_alone_before_the_wait(kernels):
+def test_features_are_claimed_just_where_their_instructions_are(target, having):
+    about = wootz.info(arch=target)
+    for feature, instruction in {"pdl": WAIT, "bulk_copy": "UTMALDG", "clusters": "UCGABAR", "wgmma": "HGMMA"}.items():
+        assert bool(having(instruction)) == (feature in about["features"]), feature
+    assert len(having(r"UTCQMMA")) == sum(kernel.startswith("sm100_") for kernel in about["takes"])
+
+
+def test_wide_accesses_are_there_just_where_target_and_compiler_have_them(target, arch, having):
+    wanted = arch >= 100 and tuple(map(int, ABOUT["cuda"].split(".")[:2])) >= (12, 9)
+    assert ("wide_access" in wootz.info(arch=target)["features"]) == wanted
+    for access in ("LDG", "STG"):
+        wide = having(rf"\b{access}\.E\S*\.256")
+        assert any("activation_kernel" in name for name in wide) if wanted else not wide
+
+
+def test_products_use_the_cards_tensor_cores(target, arch, kernels, having):
+    def named(pattern):
+        found = {name for name in kernels if re.search(pattern, name)}
+        assert found, pattern
+        return found
+
+    fp8 = named("Fp8Format")
+    assert named("(Dense|Nvfp4|Widened)Format|mma_attention_kernel") <= having(r"\bHMMA\.16816\.F32")
+    # Elsewhere, FP8 `mma.sync` goes through float16.
+    assert fp8 <= having(r"\bQMMA\.16832\.F32\.E4M3" if arch in (89, 120, 121) else r"\bHMMA")
+    if arch == 90:
+        assert named("tiled_kernel") <= having(r"\b[HQ]GMMA")
+    # For a target that CUTLASS does not know, its kernels would compile to nothing.
+    cutlass = {name for name in kernels if "cutlass" in name}
+    assert len(cutlass) == len(wootz.info(arch=target)["unproven"])
+    assert cutlass <= having(r"\bUTCQMMA" if arch < 120 else r"\bQMMA")
+
+
+def test_no_other_main_loop_spills(kernels, having):
+    spilling = {
+        name
+        for name in having(r"\b(LDL|STL)")
+        if any(re.search(r"\b(LDL|STL)", line) for loop in product_loops(kernels[name]) for line in loop)
+    }
+    assert not [name for name in spilling if not SPILLING.search(name)]
+
+
+def test_every_kernel_that_may_overlap_has_a_wait(arch, kernels, having):
+    overlapping = {name for name in kernels if not APART.search(name)}
+    assert overlapping & having(WAIT) == (overlapping if arch >= 90 else set())
+
+
+def test_other_kernels_leave_memory_alone_before_the_wait(kernels, having):
     """Even a read that is checked afterwards, which no test of results can see."""
-    early = {name for name, code in kernels.items() if any(map(ACCESS.match, before_wait(code)))}
-    assert any("streaming_kernel" in name for name in early)
+    waiting = {name for name in having(WAIT) if not APART.search(name)}
+    early = {name for name in waiting if any(map(ACCESS.match, before_wait(kernels[name])))}
+    assert any("streaming_kernel" in name for name in early) == bool(waiting)
     assert not [name for name in early if not EARLY.search(name)]
 
 
-def test_no_copy_with_an_eviction_has_a_uniform_term(kernels):
+def test_no_copy_with_an_eviction_has_a_uniform_term(arch, having):
     """See `copy_or_zero`. Such a copy names its descriptor by an odd register, and is an illegal instruction."""
-    lines = "\n".join(line for code in kernels.values() for line in code.values())
-    copies = re.findall(r"LDGSTS.*desc\[UR\d+\]", lines)
-    assert copies
-    assert not [copy for copy in copies if re.search(r"[13579]\]$", copy)]
+    assert having(r"LDGSTS.*desc\[UR\d+\]" if arch >= 90 else "LDGSTS")
+    assert not having(r"LDGSTS.*desc\[UR\d*[13579]\]")

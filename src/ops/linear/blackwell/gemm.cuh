@@ -154,7 +154,8 @@ void Product<kFamily, kFormat, kForm>::launch(Context& context, const LinearArgs
   const DeviceGuard guard(context.device().index);
   check_cuda(cudaSetDevice(context.device().index), "select the device");  // A new thread's tensor maps need that.
   const auto stream = static_cast<cudaStream_t>(context.stream());
-  const auto arguments = G::arguments(args);
+  auto arguments = G::arguments(args);
+  arguments.hw_info.device_id = context.device().index, arguments.hw_info.sm_count = context.info().sms;
   typename G::Adapter adapter;
   check_cutlass(adapter.can_implement(arguments), "accept a product");
   check_cutlass(adapter.initialize(arguments, nullptr, stream), "prepare a product");
