@@ -42,7 +42,7 @@ TEST(Blackwell, KernelsAreChosenOnceTheyHavePassed) {
   if (!WOOTZ_WITH_SM90) GTEST_SKIP() << "this build has no code for Blackwell";
   for (DeviceInfo device : all_cards()) {
     if (device.arch < 100) continue;
-    const bool sm100 = device.features & feature::tcgen05, built = sm100 ? WOOTZ_WITH_SM100 : WOOTZ_WITH_SM120;
+    const bool sm100 = device.features & feature::tcgen05, built = is_built(sm100 ? Family::sm100 : Family::sm120);
     Record record;
     device.record = &record;
     auto chosen = [&](const LinearArgs& args, int64_t missing = 0) -> std::string {
@@ -153,14 +153,14 @@ void inspect_product(const DeviceInfo& device) {
 
 template <Family kFamily, Form... kForms>
 void inspect_products(const DeviceInfo& device) {
-  if constexpr (kFamily == Family::sm100 ? WOOTZ_WITH_SM100 : WOOTZ_WITH_SM120) {
+  if constexpr (is_built(kFamily)) {
     (inspect_product<kFamily, WeightFormat::fp8, kForms>(device), ...);
     (inspect_product<kFamily, WeightFormat::fp8_block, kForms>(device), ...);
   }
 }
 
 TEST(Blackwell, CutlassTakesWhatTheRowsAcceptAndFindsTheScales) {
-  if (!WOOTZ_WITH_SM100 && !WOOTZ_WITH_SM120) GTEST_SKIP() << "this build has no CUTLASS";
+  if (!blackwell::kAnyIsBuilt) GTEST_SKIP() << "this build has no CUTLASS";
   inspect_products<Family::sm100, Form::wide, Form::swapped, Form::sums>(card(100, 148, 227, "sm_100f"));
   inspect_products<Family::sm120, Form::wide, Form::sums>(card(120, 170, 99, "sm_120f"));
 }

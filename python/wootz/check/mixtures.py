@@ -109,7 +109,8 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
         overall = (largest(width).clamp(min=1e-10).double() / 2688).float() if fixed is None else fixed
         scales = oracles.to_fp8(largest(16) / (6 * overall)).float()
         codes = oracles.e2m1_codes(torch.where(scales > 0, x / (scales * overall), 0)).long()
-        return torch.tensor(oracles.E2M1).double()[codes & 7] * (1 - codes // 8 * 2) * scales * overall
+        sizes = torch.tensor(oracles.E2M1).double()[codes & 7]
+        return torch.where(codes < 8, sizes, -sizes) * scales * overall
     return x.double()
 
 

@@ -239,7 +239,7 @@ void dequantize(Context& context, const DequantizeArgs& given) {
 
 int64_t workspace_size(const Context& context, const LinearArgs& given) {
   // Most calls end here, and cost the host nothing.
-  if (!(WOOTZ_WITH_SM100 || WOOTZ_WITH_SM120) || !blackwell::has_products(context.info())) return 0;
+  if (!blackwell::kAnyIsBuilt || !blackwell::has_products(context.info())) return 0;
   auto args = upgrade(given);
   if (args.x.dims == 3) return 0;
   check_product(Check("linear", context.device()), args);

@@ -8,6 +8,13 @@ namespace wootz::blackwell {
 
 enum class Family { sm100, sm120 };
 
+constexpr bool is_built(Family family) {
+  constexpr bool kBuilt[] = {WOOTZ_WITH_SM100, WOOTZ_WITH_SM120};
+  return kBuilt[static_cast<int>(family)];
+}
+
+constexpr bool kAnyIsBuilt = is_built(Family::sm100) || is_built(Family::sm120);
+
 enum class Form {
   wide,     ///< To bfloat16, with scales, bias and residual.
   swapped,  ///< The same, with the weight as the operand whose tiles are high, so that few tokens fill theirs.
@@ -53,7 +60,7 @@ template <Family kFamily, WeightFormat kFormat, Form kForm>
 Kernel<LinearArgs> row(const char* name) {
   constexpr bool kSm100 = kFamily == Family::sm100;
   Launcher launch = nullptr;
-  if constexpr (kSm100 ? WOOTZ_WITH_SM100 : WOOTZ_WITH_SM120) {
+  if constexpr (is_built(kFamily)) {
     using Own = Product<kFamily, kFormat, kForm>;
     if constexpr (kForm == Form::sums) {
       launch = [](Context& context, const LinearArgs& args) { through_sums(context, args, Own::launch, cuda_finish); };
