@@ -97,7 +97,7 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
     x, ruler, width = x.float(), ruler.float().abs(), x.shape[1]
 
     def largest(group: int) -> Tensor:
-        padded = F.pad(ruler, (0, -width % group)).unflatten(1, (-1, group))
+        padded: Tensor = F.pad(ruler, (0, -width % group)).unflatten(1, (-1, group))
         return padded.amax(-1).repeat_interleave(group, 1)[:, :width]
 
     if " fp8" in format and fixed is not None:
@@ -109,8 +109,7 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
         overall = (largest(width).clamp(min=1e-10).double() / 2688).float() if fixed is None else fixed
         scales = oracles.to_fp8(largest(16) / (6 * overall)).float()
         codes = oracles.e2m1_codes(torch.where(scales > 0, x / (scales * overall), 0)).long()
-        sizes = torch.tensor(oracles.E2M1).double()[codes & 7]
-        return torch.where(codes < 8, sizes, -sizes) * scales * overall
+        return torch.tensor(oracles.E2M1).double()[codes & 7] * (1 - codes // 8 * 2) * scales * overall
     return x.double()
 
 
