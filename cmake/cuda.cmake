@@ -1,6 +1,7 @@
 # Decides whether to build for GPUs and for which, as WOOTZ_CUDA_TARGETS: a list of nvcc's code names.
 
 include(CheckLanguage)
+include(CheckSourceCompiles)
 include(${CMAKE_CURRENT_LIST_DIR}/targets.cmake)
 
 set(WOOTZ_CUDA_TARGETS "")
@@ -32,6 +33,14 @@ else()
     string(REGEX MATCHALL "sm_[0-9]+" WOOTZ_NVCC_CODES "${codes}")
     wootz_parse_arch_list(WOOTZ_CUDA_TARGETS "${TORCH_CUDA_ARCH_LIST}" ${WOOTZ_CUDA_VERSION})
     message(STATUS "Wootz: building for ${WOOTZ_CUDA_TARGETS} with CUDA ${WOOTZ_CUDA_VERSION}")
+    # Finding the header is not enough, because it may belong to another version of CUDA.
+    check_source_compiles(CUDA "#include <cublasLt.h>\nint main() {}" WOOTZ_WITH_CUBLAS)
+    set_property(SOURCE src/core/cuda_cublas.cu PROPERTY
+      COMPILE_DEFINITIONS WOOTZ_WITH_CUBLAS=$<BOOL:${WOOTZ_WITH_CUBLAS}>)
+    if(NOT WOOTZ_WITH_CUBLAS)
+      message(WARNING "Wootz: building without cuBLASLt, because there is no cublasLt.h for CUDA ${WOOTZ_CUDA_VERSION}")
+      unset(WOOTZ_WITH_CUBLAS CACHE)  # So that the next run looks again.
+    endif()
   elseif(WOOTZ_CUDA)
     message(FATAL_ERROR "WOOTZ_CUDA is ${WOOTZ_CUDA}, but nvcc was not found")
   else()

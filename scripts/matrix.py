@@ -24,7 +24,8 @@ BUILDS = {
     "cuda12.9": ("12.9", "8.7 8.9 9.0 10.0+PTX"),
     "every": ("13.0", "8.0 8.6 8.7 8.9 9.0 10.0 10.3 11.0 12.0+PTX 12.1"),
 }
-TOOLKIT = ("cuda-nvcc-impl", "cuda-cudart-static", "cuda-cudart-dev", "cuda-cuobjdump", "cuda-nvdisasm")
+TOOLKIT = ["cuda-nvcc-impl", "cuda-cudart-static", "cuda-cudart-dev", "libcublas-dev"]
+TOOLKIT += ["cuda-cuobjdump", "cuda-nvdisasm"]
 CUTLASS = "4.3.5"
 GIB_A_JOB = 6  # What a CUTLASS kernel takes to compile.
 

@@ -24,8 +24,13 @@ PRODUCT = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 EARLY = re.compile(r"\d(streaming|stacked|tiled|down|round)_kernel")
 # They are launched without overlap.
 APART = re.compile(r"empty_kernel|cutlass")
-# Those that docs/cards.md owns up to: FP8 weights on `mma.sync`, a fused norm, heads of 256 and batch-invariant MLA.
-SPILLING = re.compile(r"Fp8Format|WidenedFormat|streaming_kernel.*Lb1EEEv|MmaBlock.*(Li256ELi256E|Li576E.*OrderE1)")
+# Those that docs/cards.md owns up to.
+SPILLING = re.compile(
+    r"Fp8Format|WidenedFormat"  # FP8 weights on `mma.sync`
+    r"|DenseFormat.*AsyncFeedILb0EEELi8E"  # 16-bit weights in `cuda_linear`, over 32 tokens
+    r"|streaming_kernel.*Lb1EEEv"  # A fused norm
+    r"|MmaBlock.*(Li256ELi256E|Li576E.*OrderE1)"  # Heads of 256, and batch-invariant MLA
+)
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -63,25 +68,31 @@ def having(kernels):
     return lambda pattern: {name for name, text in texts.items() if re.search(pattern, text)}
 
 
-def before_wait(code):
-    """The instructions, without their predicates, that some path reaches before the dependency wait."""
-    found, pending = {}, [0]
+def reached(code, start, within, ends="EXIT"):
+    """The instructions, by address and without their predicates, on paths from `start` that stay `within`."""
+    found, pending = {}, [start]
     while pending:
-        if (at := pending.pop()) in found or at not in code:
+        if (at := pending.pop()) in found or at not in within:
             continue
         guard, line = re.fullmatch(r"(@\S+ +)?(.*)", code[at]).groups()
         found[at] = line
         pending += [int(target, 16) for target in re.findall(r"^(?:BRA|CALL).* (0x\w+)$", line)]
-        if guard or not re.fullmatch(rf"{WAIT}|EXIT|RET.*|BRA 0x\w+", line):
+        if guard or not re.fullmatch(rf"{ends}|RET.*|BRA 0x\w+", line):
             pending.append(at + 16)
-    return found.values()
+    return found
+
+
+def before_wait(code):
+    return reached(code, 0, code, ends=f"{WAIT}|EXIT").values()
 
 
 def product_loops(code):
     """The instructions of each innermost loop around a tensor core's."""
     jumps = ((at, re.search(r"BRA.* (0x\w+)$", line)) for at, line in code.items())
-    loops = [range(int(jump[1], 16), at + 16, 16) for at, jump in jumps if jump and int(jump[1], 16) <= at]
+    spans = [range(int(jump[1], 16), at + 16, 16) for at, jump in jumps if jump and int(jump[1], 16) <= at]
     products = [at for at, line in code.items() if PRODUCT.search(line)]
+    # A rare path that was moved to the kernel's end jumps back too, but closes no loop.
+    loops = [span for span in spans if any(at in span for at in products) and span[-1] in reached(code, span[0], span)]
     innermost = {min((loop for loop in loops if at in loop), key=len, default=range(0)) for at in products}
     return [[code[at] for at in loop] for loop in innermost]
 
@@ -117,6 +128,14 @@ def test_products_use_the_cards_tensor_cores(target, arch, kernels, having):
     cutlass = {name for name in kernels if "cutlass" in name}
     assert len(cutlass) == len(wootz.info(arch=target)["unproven"])
     assert cutlass <= having(r"\bUTCQMMA" if arch < 120 else r"\bQMMA")
+
+
+def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
+    def loops(*lines):
+        return [loop for loop in product_loops({16 * i: line for i, line in enumerate(lines)}) if loop]
+
+    assert loops("NOP", "HMMA", "@P0 BRA 0x10", "EXIT") == [["HMMA", "@P0 BRA 0x10"]]
+    assert loops("@P0 BRA 0x30", "HMMA", "EXIT", "BRA 0x10") == []
 
 
 def test_no_other_main_loop_spills(kernels, having):

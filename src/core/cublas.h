@@ -5,7 +5,7 @@
 
 namespace wootz::cublas {
 
-/// False too in a build that lacked its header.
+/// False too in a build that had no usable header for it.
 bool available();
 
 /// out = x weight^T + bias, for 16-bit matrices whose rows are aligned to 16 bytes. The bias is

@@ -1,6 +1,6 @@
 #include "core/cublas.h"
 
-#if __has_include(<cublasLt.h>)
+#if WOOTZ_WITH_CUBLAS
 
 #include <cublasLt.h>
 #include <dlfcn.h>
