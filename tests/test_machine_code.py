@@ -27,10 +27,11 @@ APART = re.compile(r"empty_kernel|cutlass")
 # Those that docs/cards.md owns up to.
 SPILLING = re.compile(
     r"Fp8Format|WidenedFormat"  # FP8 weights on `mma.sync`
-    r"|DenseFormat.*AsyncFeedILb0EEELi8E"  # 16-bit weights in `cuda_linear`, over 32 tokens
     r"|streaming_kernel.*Lb1EEEv"  # A fused norm
     r"|MmaBlock.*(Li256ELi256E|Li576E.*OrderE1)"  # Heads of 256, and batch-invariant MLA
 )
+# In `cuda_linear`: NVFP4 at 17 to 32 tokens, and 16-bit weights at more.
+SPILLING_FROM_SM120 = re.compile(r"streaming_kernel.*(Nvfp4Format.*AsyncFeedILb1EEELi4E|Dense.*AsyncFeedILb0EEELi8E)")
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -138,13 +139,14 @@ def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
     assert loops("@P0 BRA 0x30", "HMMA", "EXIT", "BRA 0x10") == []
 
 
-def test_no_other_main_loop_spills(kernels, having):
+def test_no_other_main_loop_spills(arch, kernels, having):
     spilling = {
         name
         for name in having(r"\b(LDL|STL)")
         if any(re.search(r"\b(LDL|STL)", line) for loop in product_loops(kernels[name]) for line in loop)
     }
-    assert not [name for name in spilling if not SPILLING.search(name)]
+    known = [SPILLING, SPILLING_FROM_SM120] if arch >= 120 else [SPILLING]
+    assert not [name for name in spilling if not any(pattern.search(name) for pattern in known)]
 
 
 def test_every_kernel_that_may_overlap_has_a_wait(arch, kernels, having):
