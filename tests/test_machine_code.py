@@ -151,7 +151,8 @@ def test_no_other_main_loop_spills(arch, kernels, having):
 
 def test_every_kernel_that_may_overlap_has_a_wait(arch, kernels, having):
     overlapping = {name for name in kernels if not APART.search(name)}
-    assert overlapping & having(WAIT) == (overlapping if arch >= 90 else set())
+    [fence] = [name for name in kernels if "empty_kernel" in name]
+    assert (overlapping | {fence}) & having(WAIT) == (overlapping if arch >= 90 else set())
 
 
 def test_other_kernels_leave_memory_alone_before_the_wait(kernels, having):
