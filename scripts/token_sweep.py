@@ -10,10 +10,12 @@ from wootz.bench.case import replay_us
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", action="store_true", help="time every count, not only those around a multiple of 16")
-    every = parser.parse_args().every
-    counts = [count for count in range(1, 513) if every or count % (8 if count < 128 else 16) < 2 or count == 2]
+    parser.add_argument("--deepseek", action="store_true", help="take DeepSeek's shapes in block FP8, not Llama's")
+    args = parser.parse_args()
+    counts = [count for count in range(1, 513) if args.every or count % (8 if count < 128 else 16) < 2 or count == 2]
 
-    for format, (n, k) in itertools.product(("nvfp4", None, "fp8-tensor", "fp8-block"), linear.LLAMA_8B):
+    formats = ("fp8-block",) if args.deepseek else ("nvfp4", None, "fp8-tensor", "fp8-block")
+    for format, (n, k) in itertools.product(formats, linear.DEEPSEEK if args.deepseek else linear.LLAMA_8B):
         us = {}
         for count in counts:
             (case := linear.product(format, count, n, k)).call(0)
