@@ -152,8 +152,9 @@ void merge_parts(const Context& context, const Attention& a, const Schedule& s) 
   // Enough for one round with the likely number of parts, but no more than start at once.
   const int parts = std::max(s.pass.balanced ? s.request_gangs.value() : s.most_splits, kLoads);
   const int64_t wanted = ceil_div(int64_t{fours} << ways_shift_for(parts), kWarp * parts);
-  const int64_t owner_warps =
-      clamp<int64_t>(context.info().sms * kSmMerges * kWarps / owners, 1, std::max<int64_t>(wanted, kWarps));
+  // Spare ones serve ragged batches, but an FP8 product could not start beside them for lack of registers.
+  const int64_t owner_warps = clamp<int64_t>(context.info().sms * kSmMerges * kWarps / owners, 1,
+                                             std::max<int64_t>(wanted, a.out_scale ? 1 : kWarps));
   with_slot_output(a, [&]<class T, bool kCodes>() {
     using Out = SlotOutput<T, kCodes>;
     const MergeParams<Out> params{.parts = s.parts,

@@ -43,10 +43,10 @@ class Feed {
     const Slot slot = p.pages.slot(entry);
     const Eviction eviction = p.schedule.reads_once ? Eviction::first : Eviction::normal;
     const Tile tile{claim(pipe)};
-    if (!kFp8 && p.box_keys && __all_sync(~0U, slot.page >= 0)) {
+    if (!kFp8 && p.maps.box_keys && __all_sync(~0U, slot.page >= 0)) {
       if (elect()) pipe.filled().expect(kWarpKeys * kDim * sizeof(T));
 #pragma unroll 1
-      for (int key = 0; key < kWarpKeys; key += p.box_keys) {
+      for (int key = 0; key < kWarpKeys; key += p.maps.box_keys) {
         const int page = __shfl_sync(~0U, slot.page, key), offset = __shfl_sync(~0U, slot.offset, key);
         if (!elect()) continue;
 #pragma unroll

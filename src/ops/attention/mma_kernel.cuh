@@ -2,7 +2,8 @@
 //
 // A block has a warp for each 16 rows of its tile, so a decoding block is a lone warp, and an SM holds several that
 // hide one another's waits. Queries stay in registers. Where a warp could not hold a row's sums, several take a slice
-// of the columns each, and add up their scores through shared memory.
+// of the columns each, and add up their scores through shared memory. In a long prefill a warp has two bands of 16
+// rows, which share its reads of keys and values.
 #pragma once
 
 #include <array>
@@ -10,26 +11,28 @@
 #include "core/ring_layout.h"
 #include "device/pdl.cuh"
 #include "ops/attention/fold.cuh"
-#include "ops/attention/tile.cuh"
+#include "ops/attention/stages.cuh"
 #include "ops/attention/walk.cuh"
 
 namespace wootz {
 
 /// Rows are padded with zeros to kDim and kValueDim.
-template <class T, class Cached, int kDim, int kValueDim, int kSlices, Order kSummed>
+template <class T, class Cached, int kDim, int kValueDim, int kSlices, Order kSummed, int kBands = 1>
 class MmaBlock {
  public:
   static constexpr Order kOrder = kSummed;
   /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
   static constexpr bool kLatent = kSlices > 1, kFp8 = sizeof(Cached) == 1;
-  static constexpr int kKeys = kWarp, kMostWarps = kLatent ? 2 * kSlices : 4;
-  static_assert(kKeys == kRunStepKeys);
+  static constexpr int kMostWarps = kLatent ? 2 * kSlices : 4, kFewestWarps = kBands > 1 ? kMostWarps : kSlices;
+  static constexpr bool kDecodes = kBands == 1;
+  static constexpr int kMostStages = kLatent || kBands > 1 ? 3 : 2;
+  using Ring = Stages<kDim * sizeof(Cached), kLatent ? 0 : kValueDim * sizeof(Cached), kFp8, kFewestWarps, kMostWarps,
+                      kMostStages>;
+  static constexpr int kKeys = Ring::kKeys;
+  static_assert(kKeys == kRunStepKeys && (kBands == 1 || (!kLatent && !kFp8 && kOrder == Order::free)));
 
  private:
-  using Tile = RowTile<kKeys>;
-  static constexpr int kKeyBytes = kDim * sizeof(Cached), kValueBytes = kValueDim * sizeof(Cached);
-  static constexpr int kValuesAt = kLatent ? 0 : Tile::bytes(kKeyBytes);
-  static constexpr int kStages = 2, kStageBytes = Tile::bytes(kKeyBytes) + (kLatent ? 0 : Tile::bytes(kValueBytes));
+  using Tile = typename Ring::Tile;
 
   /// The queries of each 8 rows come before the stages. The slices' scores replace them.
   using QueryTile = RowTile<8>;
@@ -39,7 +42,8 @@ class MmaBlock {
   static constexpr int kDepth = kDim / kSlices / 16, kWidth = kValueDim / kSlices / 16;
 
   /// Unless registers would spill.
-  static constexpr bool kHoldsQueries = kLatent || kDepth + kWidth < (kOrder == Order::free ? 32 : 16);
+  static constexpr bool kHoldsQueries = kLatent || kBands * (kDepth + kWidth) < (kOrder == Order::free ? 32 : 16);
+  static constexpr int kHeld = kHoldsQueries ? kBands * kDepth : 1;
 
   /// The merge, and behind it the next weights, may start when so many are left.
   static constexpr int kLastSteps = 4;
@@ -48,58 +52,58 @@ class MmaBlock {
   using Sums = float[kWidth * 8];
 
  public:
-  static constexpr int warps(int rows) { return ceil_div(rows, kWarpRows) * kSlices; }
-  static constexpr int shared_memory(int rows) { return rows / 8 * kQueryBytes + kStages * kStageBytes; }
+  static constexpr int warps(int rows) { return ceil_div(rows, kBands * kWarpRows) * kSlices; }
+  static constexpr int stages_at(int rows) { return rows / 8 * kQueryBytes; }
+  static constexpr int shared_memory(int rows, int stages = 2) { return stages_at(rows) + Ring::bytes(stages); }
 
   WOOTZ_DEVICE MmaBlock(const AttentionParams<T>& params, const Piece& piece)
       : p(params),
         piece(piece),
         warp(warp_index()),
         slice(warp % kSlices),
-        warp_row(warp / kSlices * kWarpRows),
-        own_queries{uniform(dynamic_shared_memory()) + warp_row / 8 * kQueryBytes},
-        memory(own_queries.address + (p.schedule.team.rows - warp_row) / 8 * kQueryBytes) {}
+        warp_row(warp / kSlices * kBands * kWarpRows),
+        own_queries{uniform(dynamic_shared_memory()) + warp_row / 8 * kQueryBytes} {}
 
   /// `describe()` completes the piece, which may be the block's last. In runs it may fill several `slots`.
   template <class Describe>
-  WOOTZ_DEVICE void run(Describe describe, bool is_last, int slots) {
-    // A lap of the ring is requested before the first step, and a stage again as soon as it has been read.
-    ahead = uniform(piece.first_key<kKeys>());
-    entry = piece.look_up(p.pages, ahead + lane_index());
+  WOOTZ_DEVICE void run(Ring& ring, Describe describe, bool is_last, int slots) {
     int steps = uniform(piece.steps<kKeys>());
-    if (steps > 0) fetch_queries();
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage < steps);
+    ring.begin(piece, steps, [&] {
+      if (steps > 0) fetch_queries();
+    });
     describe();
     const float out_scale = kLatent ? 1 : p.out.load_scale();
-    Softmax<T> softmax(p, piece, warp_row);
+    Softmax<T, kBands == 1> softmax[2] = {{p, piece, warp_row}, {p, piece, warp_row + kWarpRows}};
     [[maybe_unused]] Fold<T, kWidth * 8> fold(p, piece);
-    Sums sums = {};
+    Sums sums[kBands] = {};
     const bool works = kLatent || warp_row < uniform(piece.rows);  // Slices meet at a barrier of all warps.
+    if (steps > 0) ring.await_threads();
     if (kHoldsQueries && steps > 0) {
-      await_stage();
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) queries[kHoldsQueries ? i : 0] = load_query(i);
+      for (int i = 0; i < kHeld; ++i) queries[i] = load_query(i / kBands, i % kBands);
+      if (kLatent) __syncthreads();
     }
 
-    int stage = 0;
     auto step_until = [&](int left) {
 #pragma unroll 1
       for (; steps > left; --steps) {
         if (is_last && steps <= kLastSteps) pdl::release();
-        await_stage();
+        ring.await();
         if (works) {
-          Scores scores = {};
-          multiply_keys(scores, keys_of(stage));
-          if constexpr (kLatent) add_slices(scores);
-          softmax.admit(scores, ahead - kStages * kKeys, [&](RowFactors shrink) { shrink.apply(sums); });
-          softmax.weigh(scores);
-          multiply_values(sums, scores, values_of(stage));
+          Scores scores[kBands] = {};
+          multiply_keys(scores, ring.keys());
+          if constexpr (kLatent) add_slices(scores[0]);
+#pragma unroll
+          for (int band = 0; band < kBands; ++band)
+            softmax[band].admit(scores[band], ring.first_key(), [&](RowFactors shrink) { shrink.apply(sums[band]); });
+#pragma unroll
+          for (int band = 0; band < kBands; ++band) softmax[band].weigh(scores[band]);
+          multiply_values(sums, scores, ring.values());
         }
-        __syncthreads();
-        fetch(stage, steps > kStages);
-        stage = (stage + 1) % kStages;
-        if (kOrder == Order::in_runs && works && fold.closes(softmax, ahead - kStages * kKeys)) fold.take(sums);
+        ring.advance(piece, steps);
+        if constexpr (kOrder == Order::in_runs) {
+          if (works && fold.closes(softmax[0], ring.first_key())) fold.take(sums[0]);
+        }
       }
     };
 
@@ -112,56 +116,26 @@ class MmaBlock {
       }
     } else {
       step_until(0);
-      store_rows<kFp8>(p, piece, warp_row, slice * kWidth * 16, sums, softmax.finish(slice == 0), scale);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        store_rows<kFp8>(p, piece, warp_row + band * kWarpRows, slice * kWidth * 16, sums[band],
+                         softmax[band].finish(slice == 0), scale);
+      }
     }
   }
 
  private:
-  WOOTZ_DEVICE Tile keys_of(int stage) const { return {memory + stage * kStageBytes}; }
-  WOOTZ_DEVICE Tile values_of(int stage) const { return {memory + stage * kStageBytes + kValuesAt}; }
-
-  WOOTZ_DEVICE void await_stage() const {
-    await_copies<kStages - 1>();
-    __syncthreads();
-  }
-
-  WOOTZ_DEVICE void fetch(int stage, bool needed) {
-    if (needed) {
-      const Slot slot = p.pages.slot(entry);
-      const uint32_t key = p.index_of(p.k, slot, piece.kv_head), value = p.index_of(p.v, slot, piece.kv_head);
-      entry = piece.look_up(p.pages, ahead + kKeys + lane_index());
-      copy_shares<kSlices>(stage, key, value);
-    }
-    commit_copies();
-    ahead += kKeys;
-  }
-
-  /// For blocks of kWarps or more.
-  template <int kWarps>
-  WOOTZ_DEVICE void copy_shares(int stage, uint32_t key, uint32_t value) const {
-    if constexpr (kWarps < kMostWarps) {
-      if (blockDim.x > kWarps * kWarp) return copy_shares<2 * kWarps>(stage, key, value);
-    }
-    constexpr int kCount = kKeys / kWarps;
-    const Eviction eviction = p.schedule.reads_once ? Eviction::first : Eviction::normal;
-    const int first = kWarps > 1 ? warp * kCount : 0;
-    const SharedAddress to = keys_of(stage).copy_target(first);
-    copy_rows<kCount, kKeyBytes, Tile::kPanelBytes, kFp8>(p.k, key, first, to, eviction);
-    if constexpr (!kLatent)
-      copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt, eviction);
-  }
-
   /// Which sixteen of a key's columns is the slice's i-th. It has those of its values, and a share of the rest.
   WOOTZ_DEVICE int sixteen(int i) const {
     return i < kWidth ? slice * kWidth + i : kSlices * kWidth + slice * (kDepth - kWidth) + i - kWidth;
   }
 
   /// From a warp's first 8 queries to its others. A tile of 8 rows has the same twice.
-  WOOTZ_DEVICE int to_lower_queries() const { return p.schedule.team.rows > 8 ? kQueryBytes : 0; }
+  WOOTZ_DEVICE int to_lower_queries() const { return kBands > 1 || p.schedule.team.rows > 8 ? kQueryBytes : 0; }
 
   WOOTZ_DEVICE void fetch_queries() const {
     constexpr int kCount = kLatent ? kWarpRows / kSlices : 8, kFirst = kLatent ? kValueDim : kDim;
-    const int end = min((slice + 1) * kWarpRows / kSlices, p.schedule.team.rows);
+    const int end = min((slice + 1) * kBands * kWarpRows / kSlices, p.schedule.team.rows);
 #pragma unroll 1
     for (int first = slice * kCount; first < end; first += kCount) {
       const int row = warp_row + first + lane_index() % kCount;
@@ -175,30 +149,39 @@ class MmaBlock {
   }
 
   /// A lane gets four neighbouring values of an FP8 key, so it takes the same of the query.
-  WOOTZ_DEVICE uint4 load_query(int i) const {
+  WOOTZ_DEVICE uint4 load_query(int i, int band) const {
     const int lane = lane_index();
-    if constexpr (!kFp8)
-      return load_matrices(own_queries.at(lane % 8, 2 * sixteen(i) + lane / 16) + lane / 8 % 2 * to_lower_queries());
+    if constexpr (!kFp8) {
+      const SharedAddress own = own_queries.at(lane % 8, lane / 16) + lane / 8 % 2 * to_lower_queries();
+      return load_matrices(QueryTile::beside(own, 2 * sixteen(i)) + 2 * band * kQueryBytes);
+    }
     const SharedAddress at = own_queries.at(lane / 4, 2 * sixteen(i) + lane / 2 % 2) + lane % 2 * 8;
     const uint2 upper = shared<uint2>(at), lower = shared<uint2>(at + to_lower_queries());
     return {upper.x, lower.x, upper.y, lower.y};
   }
 
-  WOOTZ_DEVICE void multiply_keys(Scores& scores, Tile keys) const {
+  WOOTZ_DEVICE void multiply_keys(Scores (&scores)[kBands], Tile keys) const {
     const int lane = lane_index();
+    const SharedAddress own = kFp8 ? keys.at(lane, 0) : keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const uint4 query = kHoldsQueries ? queries[kHoldsQueries ? i : 0] : load_query(i);
-      if constexpr (kFp8) {
-        const auto k = bit_cast<std::array<uint32_t, 4>>(load_matrices(keys.at(lane, sixteen(i))));
+      uint4 query[kBands];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) mma<T>(scores + 4 * j, query, widen<T, 0, 1>(k[j]), widen<T, 2, 3>(k[j]));
+      for (int band = 0; band < kBands; ++band)
+        query[band] = kHoldsQueries ? queries[(i * kBands + band) % kHeld] : load_query(i, band);
+      if constexpr (kFp8) {
+        const auto k = bit_cast<std::array<uint32_t, 4>>(load_matrices(Tile::beside(own, sixteen(i))));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) mma<T>(scores[0] + 4 * j, query[0], widen<T, 0, 1>(k[j]), widen<T, 2, 3>(k[j]));
       } else {
 #pragma unroll
         for (int key = 0; key < kKeys; key += 16) {
-          const uint4 k = load_matrices(keys.at(key + lane / 16 * 8 + lane % 8, 2 * sixteen(i) + lane / 8 % 2));
-          mma<T>(scores + key / 2, query, k.x, k.y);
-          mma<T>(scores + key / 2 + 4, query, k.z, k.w);
+          const uint4 k = load_matrices(Tile::beside(own, 2 * sixteen(i)) + key * kLineBytes);
+#pragma unroll
+          for (int band = 0; band < kBands; ++band) {
+            mma<T>(scores[band] + key / 2, query[band], k.x, k.y);
+            mma<T>(scores[band] + key / 2 + 4, query[band], k.z, k.w);
+          }
         }
       }
     }
@@ -224,25 +207,30 @@ class MmaBlock {
     }
   }
 
-  WOOTZ_DEVICE void multiply_values(Sums& sums, const Scores& scores, Tile values) const {
+  WOOTZ_DEVICE void multiply_values(Sums (&sums)[kBands], const Scores (&scores)[kBands], Tile values) const {
     const int lane = lane_index();
-    const uint4 weights[2] = {weights_operand<T>(scores), weights_operand<T>(scores + 8)};
+    const SharedAddress own = kFp8 ? values.at(lane, 0) : values.at(lane % 16, lane / 16);
+    uint4 weights[kBands][2];
+    for (int i = 0; i < 2 * kBands; ++i) weights[i / 2][i % 2] = weights_operand<T>(scores[i / 2] + i % 2 * 8);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       if constexpr (kFp8) {
         // A register has two columns of two keys.
-        const auto v = bit_cast<std::array<uint32_t, 4>>(load_matrices_transposed(values.at(lane, sixteen(i))));
+        const auto v = bit_cast<std::array<uint32_t, 4>>(load_matrices_transposed(Tile::beside(own, sixteen(i))));
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          mma<T>(sums + 8 * i, weights[j], widen<T, 0, 2>(v[2 * j]), widen<T, 0, 2>(v[2 * j + 1]));
-          mma<T>(sums + 8 * i + 4, weights[j], widen<T, 1, 3>(v[2 * j]), widen<T, 1, 3>(v[2 * j + 1]));
+          mma<T>(sums[0] + 8 * i, weights[0][j], widen<T, 0, 2>(v[2 * j]), widen<T, 0, 2>(v[2 * j + 1]));
+          mma<T>(sums[0] + 8 * i + 4, weights[0][j], widen<T, 1, 3>(v[2 * j]), widen<T, 1, 3>(v[2 * j + 1]));
         }
       } else {
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const uint4 v = load_matrices_transposed(values.at(16 * j + lane % 16, 2 * sixteen(i) + lane / 16));
-          mma<T>(sums + 8 * i, weights[j], v.x, v.y);
-          mma<T>(sums + 8 * i + 4, weights[j], v.z, v.w);
+          const uint4 v = load_matrices_transposed(Tile::beside(own, 2 * sixteen(i)) + 16 * j * kLineBytes);
+#pragma unroll
+          for (int band = 0; band < kBands; ++band) {
+            mma<T>(sums[band] + 8 * i, weights[band][j], v.x, v.y);
+            mma<T>(sums[band] + 8 * i + 4, weights[band][j], v.z, v.w);
+          }
         }
       }
     }
@@ -252,38 +240,46 @@ class MmaBlock {
   const Piece& piece;
   const int warp, slice, warp_row;
   const QueryTile own_queries;
-  const SharedAddress memory;  ///< Of the stages.
-  uint4 queries[kHoldsQueries ? kDepth : 1];
-  int ahead;               ///< The first key that has not been requested.
-  PageTable::Entry entry;  ///< Of this lane's key in that step.
+  uint4 queries[kHeld];
 };
 
 template <class T, class Block>
 __global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
-    mma_attention_kernel(const __grid_constant__ AttentionParams<T> p) {
-  Walk</*kClaims=*/false, std::conditional_t<Block::kOrder == Order::free, Share, Deal>> walk(p);
-  warm_parameters(p);
+    mma_attention_kernel(const __grid_constant__ StagedParams<T> p) {
+  std::conditional_t<Block::kDecodes,
+                     Walk</*kClaims=*/false, std::conditional_t<Block::kOrder == Order::free, Share, Deal>>,
+                     Queue</*kClaims=*/false>>
+      walk(p);
+  typename Block::Ring ring(p, uniform(dynamic_shared_memory()) + Block::stages_at(p.schedule.team.rows));
+  warm_parameters<AttentionParams<T>>(p);
   pdl::wait();
   Piece piece;
 #pragma unroll 1
   for (bool found = walk.begin(piece); found || walk.next(piece); found = false) {
-    Block(p, piece).run([&] { walk.describe(piece); }, walk.is_ending(), walk.slots());
+    Block(p, piece).run(
+        ring, [&] { walk.describe(piece); }, walk.is_ending(), walk.slots());
   }
+}
+
+/// How many an SM holds. CUDA keeps 1 KiB for each, and for those of the merge.
+template <class Block>
+int64_t mma_blocks_of_sm(const DeviceInfo& device, int rows, int stages = 2) {
+  constexpr int kSchedulers = 4;
+  const int64_t fitting = (device.shared_memory - 7 * kKiB) / (Block::shared_memory(rows, stages) + kKiB);
+  const int64_t blocks = std::min<int64_t>(fitting, kSmBlocks / Block::warps(rows));
+  return blocks > kSchedulers ? blocks - blocks % kSchedulers : blocks;  // Lone warps that share one are slower.
 }
 
 template <class T, class Block>
 void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
-  constexpr int kSchedulers = 4;  // Of an SM.
   const DeviceInfo& device = context.info();
   int rows = pass.balanced ? 8 : kLeastRows;
   while (rows < pass.rows && Block::warps(2 * rows) <= Block::kMostWarps &&
          Block::shared_memory(2 * rows) <= device.shared_memory) {
     rows *= 2;
   }
-  // CUDA keeps 1 KiB for each block, those of the merge too.
-  const int64_t fitting = (device.shared_memory - 7 * kKiB) / (Block::shared_memory(rows) + kKiB);
-  int64_t sm_blocks = clamp<int64_t>(fitting, 1, kSmBlocks / Block::warps(rows));
-  if (sm_blocks > kSchedulers) sm_blocks -= sm_blocks % kSchedulers;  // Lone warps that share one are slower.
+  const int64_t sm_blocks = std::max<int64_t>(mma_blocks_of_sm<Block>(device, rows), 1);
+  const int stages = mma_blocks_of_sm<Block>(device, rows, Block::kMostStages) == sm_blocks ? Block::kMostStages : 2;
   const int least_memory = pass.balanced ? shared_memory_to_admit(sm_blocks, device) : 0;
   const Team team{.rows = rows,
                   .keys = Block::kKeys,
@@ -293,10 +289,12 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
                   .least = pass.balanced ? 1 + Block::kLatent : 8,
                   .interleaves = Block::kFp8,
                   .order = Block::kOrder};
-  const AttentionParams<T> params(a, schedule_of(a, pass, team));
+  const bool boxes = Block::Ring::kSuitsBoxes && (device.features & feature::bulk_copy);
+  const StagedParams<T> params{
+      {a, schedule_of(a, pass, team)}, stages, boxes ? CacheMaps(a, Block::kKeys) : CacheMaps()};
   const Grid grid{.blocks = params.schedule.blocks,
                   .threads = Block::warps(rows) * kWarp,
-                  .shared_memory = std::max(Block::shared_memory(rows), least_memory)};
+                  .shared_memory = std::max(Block::shared_memory(rows, stages), least_memory)};
   launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
 }
 
@@ -304,6 +302,13 @@ template <Order kOrder, int kDim, int kValueDim, int kSlices = 1>
 void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
   with_16bit_type(a.q.dtype, [&]<class T>() {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
+      if constexpr (kOrder == Order::free && std::is_same_v<T, Cached> && kValueDim <= 128) {
+        // Cards that hold only one such block have slow tensor cores, which one band keeps busy.
+        using Tall = MmaBlock<T, Cached, kDim, kValueDim, kSlices, kOrder, /*kBands=*/2>;
+        constexpr int kRows = 2 * kWarpRows * Tall::kMostWarps;
+        if (!pass.balanced && pass.rows >= kRows && a.softcap == 0 && mma_blocks_of_sm<Tall>(context.info(), kRows) > 1)
+          return launch_mma_blocks<T, Tall>(context, a, pass);
+      }
       launch_mma_blocks<T, MmaBlock<T, Cached, kDim, kValueDim, kSlices, kOrder>>(context, a, pass);
     });
   });

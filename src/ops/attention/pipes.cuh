@@ -1,11 +1,9 @@
 // How the kernels on `wgmma` lay out shared memory: as pipes from a warpgroup that feeds to those that multiply.
 #pragma once
 
-#include <numeric>
-
-#include "device/bulk_copy.cuh"
 #include "device/ring.cuh"
 #include "device/wgmma.cuh"
+#include "ops/attention/maps.cuh"
 #include "ops/attention/tile.cuh"
 #include "ops/attention/walk.cuh"
 
@@ -74,30 +72,12 @@ inline constexpr int kFeedWarps = wgmma::kWarps;
 
 template <class T>
 struct FedParams : AttentionParams<T> {
-  TensorMap k_map, v_map;
-  int box_keys;  ///< Of one copy by the engine, or 0 if that cannot serve this cache.
+  CacheMaps maps;
   int all_lanes = under_sanitizer();
 
-  FedParams(const Attention& a, const Schedule& schedule) : AttentionParams<T>(a, schedule) {
-    const int64_t warp_keys = schedule.team.keys / kFeedWarps;
-    box_keys = static_cast<int>(a.page_table ? std::gcd(a.k_cache.shape[1], warp_keys) : warp_keys);
-    if (a.fp8() || box_keys < 8 || !mappable(a.k_cache) || !mappable(a.v_cache)) box_keys = 0;
-    if (box_keys) k_map = map_of(a.k_cache), v_map = map_of(a.v_cache);
-  }
-
- private:
-  static bool mappable(const Tensor& cache) {
-    auto fits = [&](int d) { return cache.shape[d] == 1 || (cache.strides[d] > 0 && cache.strides[d] >> 38 == 0); };
-    return cache.elements() && cache.shape[0] <= INT32_MAX && cache.shape[1] <= INT32_MAX && fits(0) && fits(1) &&
-           fits(2);
-  }
-
-  TensorMap map_of(const Tensor& cache) const {
-    const Tensor t = bytes_of(cache);
-    return {t.data,
-            t.shape[3] * int64_t{sizeof(T)},
-            {{t.shape[1], t.strides[1], box_keys}, {t.shape[2], t.strides[2]}, {t.shape[0], t.strides[0]}}};
-  }
+  /// Threads must widen FP8.
+  FedParams(const Attention& a, const Schedule& schedule)
+      : AttentionParams<T>(a, schedule), maps(a.fp8() ? CacheMaps() : CacheMaps(a, schedule.team.keys / kFeedWarps)) {}
 };
 
 /// How a kernel begins. One thread calls `init(memory)`, for the other pipes.
@@ -105,7 +85,7 @@ template <class T, class Init>
 WOOTZ_DEVICE PipeMemory begin_piped(const FedParams<T>& p, Init init) {
   const PipeMemory memory{uniform(dynamic_shared_memory()), p.all_lanes};
   if (warp_index() == 1 && elect()) Pieces(memory).init(1, blockDim.x / kWarp), init(memory), publish_barriers();
-  if (warp_index() == 2 && p.box_keys && elect()) p.k_map.prefetch(), p.v_map.prefetch();
+  if (warp_index() == 2 && p.maps.box_keys && elect()) p.maps.prefetch();
   warm_parameters<AttentionParams<T>>(p);
   __syncthreads();
   pdl::release_and_wait();

@@ -47,8 +47,8 @@ class Prefill {
 #pragma unroll 1
       for (int step = 0; step <= steps; ++step) {
         const PageTable::Entry after = feed.look_up(piece, step + 1);
-        if (step < steps) feed.template put_cached<kDim>(keys, p.k, p.k_map, kv_head, entry);
-        step > 0 ? feed.template put_cached<kValueDim>(values, p.v, p.v_map, kv_head, before) : feed.flush();
+        if (step < steps) feed.template put_cached<kDim>(keys, p.k, p.maps.k, kv_head, entry);
+        step > 0 ? feed.template put_cached<kValueDim>(values, p.v, p.maps.v, kv_head, before) : feed.flush();
         // While the stages are full, and before the next piece is due.
         if (warp == 0 && step == max(steps - 2, 0)) announce(queue, announced);
         before = entry, entry = after;

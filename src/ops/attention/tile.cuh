@@ -29,6 +29,11 @@ struct RowTile {
     return address + piece / kLinePieces * kPanelBytes + swizzled(row, piece % kLinePieces);
   }
 
+  /// The same as `at(row, piece + pieces)`, if those have no bits in common. A tile begins at a multiple of a line.
+  WOOTZ_DEVICE static SharedAddress beside(SharedAddress piece, unsigned pieces) {
+    return (piece ^ pieces % kLinePieces * kPieceBytes) + pieces / kLinePieces * kPanelBytes;
+  }
+
   /// Where a lane copies its first piece of the rows from `first` on. It is no sum, for `copy_or_zero`'s sake.
   WOOTZ_DEVICE SharedAddress copy_target(int first, unsigned piece = copied_piece()) const {
     const int row = first + copied_row();

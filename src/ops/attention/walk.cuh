@@ -12,6 +12,11 @@ class Queue {
  public:
   WOOTZ_DEVICE explicit Queue(const PassParams& params) : p(params), s(params.schedule) {}
 
+  // As for `Walk`.
+  WOOTZ_DEVICE static bool begin(Piece&) { return false; }
+  WOOTZ_DEVICE static bool is_ending() { return !kClaims; }
+  WOOTZ_DEVICE static int slots() { return 1; }
+
   /// False if there are no more.
   WOOTZ_DEVICE bool next(Piece& piece) {
 #pragma unroll 1
@@ -114,7 +119,7 @@ class Walk {
 
   WOOTZ_DEVICE bool next(Piece& piece) { return balanced_ ? share_.next(piece) : queue_.next(piece); }
 
-  WOOTZ_DEVICE bool is_ending() const { return balanced_ ? share_.is_ending() : !kClaims; }
+  WOOTZ_DEVICE bool is_ending() const { return balanced_ ? share_.is_ending() : queue_.is_ending(); }
 
   WOOTZ_DEVICE int slots() const {
     if constexpr (std::is_same_v<Portion, Deal>) return uniform(share_.slots());

@@ -158,7 +158,7 @@ class Refiller {
     while (held < Tiles::kStages) {
       const Piece& piece = shared<Piece>(pieces.stage());
       if (next > 0) {
-        feed.template put_cached<kDim>(tiles, p.k, p.k_map, 0, entry);
+        feed.template put_cached<kDim>(tiles, p.k, p.maps.k, 0, entry);
         entry = feed.look_up(piece, next);
       } else {
         if (!pieces.has_stage() || uniform(piece.rows) == 0) break;
