@@ -28,6 +28,7 @@ expect("8.0+PTX 9.0" 13.0 compute_80 sm_80 sm_90a)
 expect("8.7 8.9;9.0a 9.0 10.0+PTX" 13.0 sm_87 sm_89 sm_90a compute_100 sm_100f)
 expect("10.0+PTX 10.1 12.0" 12.8.93 compute_100 sm_100a sm_101a sm_120a)
 expect("10.1 10.3 12.1a" 12.9.86 sm_101f sm_103f sm_121a)
+expect("10.0 10.3 12.0+PTX 12.1" 13.0 sm_100f compute_120 sm_120f)
 expect("11.0" 13.0 sm_110f)
 expect("7.5 8.6" 12.8 sm_86)
 
