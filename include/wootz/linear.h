@@ -17,7 +17,7 @@ enum class WeightFormat : int64_t {
 enum class Precision : int64_t {
   unquantized,
   fp8,    ///< For FP8 weights. `x` comes from `quantize`.
-  nvfp4,  ///< For NVFP4 weights. `x` comes from `quantize` and then `widen_nvfp4`.
+  nvfp4,  ///< For NVFP4 weights. `x` comes from `quantize`, and may have been through `widen_nvfp4`.
 };
 
 /// Describes an [n, k] weight. It does not depend on the values.
@@ -31,7 +31,7 @@ struct WeightSpec {
   int64_t power_of_two = 0;  ///< Whether callers should quantise activations with such scales.
 };
 
-/// The bytes of a packed quantised weight. Its layout is private to a build: never store it.
+/// The bytes of a packed quantised weight. Its layout is private to a build and a precision: never store it.
 WOOTZ_API int64_t packed_size(const WeightSpec& spec);
 
 struct PackArgs {
@@ -80,10 +80,18 @@ struct LinearArgs {
   Tensor norm_weight;  ///< Optional [k].
   double eps = 1e-6;
 
-  Tensor workspace;  ///< Optional [workspace_size] uint8, aligned to 16 bytes. With less, a slower kernel runs.
+  /// [workspace_size] uint8, aligned to 16 bytes. Unless `x` is NVFP4 codes it is optional: with less, a slower kernel
+  /// runs.
+  Tensor workspace;
+
+  /// Optional, for `Precision::nvfp4`. `x` is then the codes that `quantize` wrote, and these are their groups' scales.
+  /// Blackwell's tensor cores need that form, `x_swizzled`.
+  Tensor x_group_scales;
+  int64_t x_swizzled = 0;
 };
 
-/// The bytes that `linear` can use for these arguments, and for the same with fewer tokens. It is 0 before Blackwell.
+/// The bytes that `linear` can use for these arguments, and for the same with fewer tokens. Before Blackwell it is 0,
+/// unless `x` is NVFP4 codes.
 WOOTZ_API int64_t workspace_size(const Context& context, const LinearArgs& args);
 
 /// out = activation(x weight^T + bias) + residual, computed in float32 and rounded once.

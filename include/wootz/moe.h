@@ -34,6 +34,9 @@ struct MoeArgs {
   double alpha = 1.702;
   double limit = 0;
   Tensor workspace;  ///< [workspace_size] uint8, aligned to 16 bytes.
+
+  Tensor x_group_scales;  ///< Optional, as for `linear`.
+  int64_t x_swizzled = 0;
 };
 
 /// The bytes that `moe` needs for these arguments, and for the same with fewer tokens.

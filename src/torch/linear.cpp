@@ -24,7 +24,7 @@ void dequantize(const TorchTensor& out, const TorchTensor& weight, const Integer
 void linear(const TorchTensor& out, const TorchTensor& x, const TorchTensor& weight, const Integers& spec,
             const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation, const MaybeTensor& weight_scales,
             const MaybeTensor& x_scales, const MaybeTensor& out_scale, const MaybeTensor& normalized,
-            const MaybeTensor& norm_weight, double eps) {
+            const MaybeTensor& norm_weight, double eps, const MaybeTensor& x_group_scales, bool x_swizzled) {
   LinearArgs args{.out = view(out),
                   .x = view(x),
                   .weight = view(weight),
@@ -37,7 +37,9 @@ void linear(const TorchTensor& out, const TorchTensor& x, const TorchTensor& wei
                   .out_scale = view(out_scale),
                   .normalized = view(normalized),
                   .norm_weight = view(norm_weight),
-                  .eps = eps};
+                  .eps = eps,
+                  .x_group_scales = view(x_group_scales),
+                  .x_swizzled = x_swizzled};
   Context& context = context_of(x);
   const MaybeTensor scratch = workspace(x, workspace_size(context, args));
   args.workspace = view(scratch);
@@ -50,7 +52,7 @@ const Op kOps[] = {
     {"dequantize(Tensor(a!) out, Tensor weight, int[] spec, Tensor? weight_scales) -> ()", WOOTZ_BOX(dequantize)},
     {"linear(Tensor(a!) out, Tensor x, Tensor weight, int[] spec, Tensor? bias, Tensor? residual, int activation, "
      "Tensor? weight_scales, Tensor? x_scales, Tensor? out_scale, Tensor(b!)? normalized, Tensor? norm_weight, float "
-     "eps) -> ()",
+     "eps, Tensor? x_group_scales, bool x_swizzled) -> ()",
      WOOTZ_BOX(linear)}};
 
 }  // namespace

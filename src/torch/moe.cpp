@@ -8,7 +8,7 @@ void moe(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scal
          const MaybeTensor& gate_up_scales, const MaybeTensor& gate_up_input_scales, const TorchTensor& down,
          const Integers& down_spec, const MaybeTensor& down_scales, const MaybeTensor& down_input_scales,
          int64_t shared, const MaybeTensor& expert_map, const MaybeTensor& residual, int64_t activation, double alpha,
-         double limit) {
+         double limit, const MaybeTensor& x_group_scales, bool x_swizzled) {
   Context& context = context_of(x);
   MoeArgs args{.out = view(out),
                .x = view(x),
@@ -22,7 +22,9 @@ void moe(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scal
                .residual = view(residual),
                .activation = static_cast<Activation>(activation),
                .alpha = alpha,
-               .limit = limit};
+               .limit = limit,
+               .x_group_scales = view(x_group_scales),
+               .x_swizzled = x_swizzled};
   const MaybeTensor scratch = workspace(x, workspace_size(context, args));
   args.workspace = view(scratch);
   wootz::moe(context, args);
@@ -32,7 +34,7 @@ const Op kOp(
     "moe(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weights, Tensor ids, Tensor gate_up, int[] gate_up_spec, "
     "Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor down, int[] down_spec, Tensor? down_scales, "
     "Tensor? down_input_scales, int shared, Tensor? expert_map, Tensor? residual, int activation, float alpha, "
-    "float limit) -> ()",
+    "float limit, Tensor? x_group_scales=None, bool x_swizzled=False) -> ()",
     WOOTZ_BOX(moe));
 
 }  // namespace

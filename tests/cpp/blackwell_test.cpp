@@ -6,6 +6,8 @@
 #include "ops/linear/blackwell/finish.h"
 #include "ops/linear/blackwell/products.h"
 #include "ops/linear/kernels.h"
+#include "ops/linear/nvfp4_rows.h"
+#include "ops/quantize/recipe.h"
 #include "support.h"
 
 namespace wootz::test {
@@ -13,22 +15,26 @@ namespace {
 
 using blackwell::Family, blackwell::Form;
 
-/// A layer as the Python ops lay it out. Its tensors have an address, but no memory.
+/// A layer as the Python ops lay it out and kernels see it, without memory.
 LinearArgs layer(WeightFormat format, int64_t tokens, int64_t n, int64_t k, bool gated = false) {
-  alignas(16) static char somewhere[64];
-  auto tensor = [](DType dtype, std::initializer_list<int64_t> shape, int place = 0) {
-    return Tensor::dense(somewhere + 16 * place, dtype, Device::cpu(), shape);
-  };
+  Addresses tensor;
   const bool blocks = format == WeightFormat::fp8_block;
-  LinearArgs args{.out = tensor(DType::bfloat16, {tokens, gated ? n / 2 : n}, 1),
+  LinearArgs args{.out = tensor(DType::bfloat16, {tokens, gated ? n / 2 : n}),
                   .x = tensor(DType::float8_e4m3, {tokens, k}),
                   .weight = tensor(DType::uint8, {n, k}),
                   .spec = {format, n, k, gated, Precision::fp8},
                   .activation = gated ? Activation::silu : Activation::none,
                   .weight_scales = blocks ? tensor(DType::float32, {ceil_div(n, 128), ceil_div(k, 128)})
                                           : tensor(DType::float32, {n}),
-                  .x_scales = tensor(DType::float32, {tokens, blocks ? ceil_div(k, 128) : 1}, 2)};
+                  .x_scales = tensor(DType::float32, {tokens, blocks ? ceil_div(k, 128) : 1})};
   args.x_scales.strides[0] = 1, args.x_scales.strides[1] = round_up(tokens, 4);
+  if (format != kNvfp4Rows) return args;
+  const int64_t groups = ceil_div(k, kNvfp4Group);
+  args.spec.format = WeightFormat::nvfp4, args.spec.activations = Precision::nvfp4;
+  args.weight = tensor(DType::uint8, {packed_size(args.spec)});
+  args.x = tensor(DType::uint8, {tokens, groups * kNvfp4Group / 2});
+  args.x_group_scales = tensor(DType::float8_e4m3, {round_up(tokens, 128), round_up(groups, 4)}), args.x_swizzled = 1;
+  nvfp4::open(args.weight, args.weight_scales, args.spec);
   return args;
 }
 
@@ -48,11 +54,11 @@ TEST(Blackwell, KernelsAreChosenOnceTheyHavePassed) {
     auto chosen = [&](const LinearArgs& args, int64_t missing = 0) -> std::string {
       return linear_kernels().choose(with_workspace(args, device, missing), device).name;
     };
-    for (const auto format : {WeightFormat::fp8, WeightFormat::fp8_block}) {
+    for (const auto format : {WeightFormat::fp8, WeightFormat::fp8_block, kNvfp4Rows}) {
       auto own = [&](const char* form) {
         if (!built) return concat("sm90_linear");
-        return concat(sm100 ? "sm100" : "sm120", format == WeightFormat::fp8 ? "_fp8_" : "_fp8_block_", form,
-                      "_linear");
+        return concat(sm100 ? "sm100" : "sm120", format == kNvfp4Rows ? "_nvfp4_" : "_fp8_",
+                      format == WeightFormat::fp8_block ? "block_" : "", form, "_linear");
       };
       record.passed.clear();
       EXPECT_EQ(chosen(layer(format, 4096, 4096, 4096)), "sm90_linear");
@@ -60,6 +66,9 @@ TEST(Blackwell, KernelsAreChosenOnceTheyHavePassed) {
       EXPECT_EQ(chosen(layer(format, 16, 4096, 4096)), "sm90_linear");
       EXPECT_EQ(chosen(layer(format, 17, 4096, 4096)), sm100 ? own("swapped") : "sm90_linear");
       EXPECT_EQ(chosen(layer(format, 129, 4096, 4096)), own("wide"));
+      LinearArgs unswizzled = layer(format, 129, 4096, 4096);
+      unswizzled.x_swizzled = 0;
+      EXPECT_EQ(chosen(unswizzled), format == kNvfp4Rows ? "sm90_linear" : own("wide"));
       EXPECT_EQ(chosen(layer(format, 65, 4096, 4096, true)), own("sums"));
       EXPECT_EQ(chosen(layer(format, 65, 4096, 4096, true), 1), "sm90_linear");
       EXPECT_EQ(chosen(layer(format, 129, 4096, 4100)), "cuda_linear");
@@ -129,21 +138,31 @@ void inspect_product(const DeviceInfo& device) {
   int taken = 0;
   for (const int64_t tokens : {17, 66, 127, 128, 4099, 1 << 22}) {
     for (const int64_t n : {8, 100, 128, 2112, 7168}) {
-      for (const int64_t k : {16, 100, 128, 576, 7168}) {
+      for (const int64_t k : {16, 96, 100, 128, 576, 7168}) {
         LinearArgs args = with_workspace(layer(kFormat, tokens, n, k, kForm == Form::sums), device);
         if (!blackwell::suits(kFamily, kFormat, kForm, args)) continue;
         SCOPED_TRACE(concat(tokens, " x ", n, " x ", k, " in form ", static_cast<int>(kForm)));
         ++taken;
         if (kForm == Form::sums) args.out = Tensor::dense(args.out.data, DType::float32, Device::cpu(), {tokens, n});
         for (const int64_t part : {1, 2, 7}) {
-          const int64_t token = (tokens - 1) / part, row = (n - 1) / part, column = (k - 1) / part;
-          const auto found = blackwell::Product<kFamily, kFormat, kForm>::inspect(args, token, row, column);
+          const int token = (tokens - 1) / part, row = (n - 1) / part, column = (k - 1) / part;
+          const auto found = blackwell::Product<kFamily, kFormat, kForm>::inspect(args, {token, row, column});
           EXPECT_TRUE(found.implementable);
           EXPECT_LE(found.shared_memory, device.shared_memory);
           EXPECT_EQ(found.workspace, 0);
-          if (kFormat != WeightFormat::fp8_block) continue;
-          EXPECT_EQ(found.x_scale, BlockScales(args).x.at(token, column / 128));
-          EXPECT_EQ(found.weight_scale, BlockScales(args).of_row(row) + column / 128);
+          EXPECT_EQ(found.tokens, tokens);
+          const int byte = kFormat == kNvfp4Rows ? column / 2 : column, group = column / kNvfp4Group;
+          EXPECT_EQ(found.x.code, View<uint8_t>(args.x).row(token) + byte);
+          EXPECT_EQ(found.weight.code, View<uint8_t>(args.weight).row(row) + byte);
+          EXPECT_EQ(found.out, data_of<uint8_t>(args.out) + (token * n + row) * size_of(args.out.dtype));
+          if (kFormat == WeightFormat::fp8_block) {
+            EXPECT_EQ(found.x.scale, BlockScales(args).x.at(token, column / 128));
+            EXPECT_EQ(found.weight.scale, BlockScales(args).of_row(row) + column / 128);
+          } else if (kFormat == kNvfp4Rows) {
+            EXPECT_EQ(found.x.scale, &ScaleMatrix<E4M3>(args.x_group_scales, true)(token, group));
+            EXPECT_EQ(found.weight.scale,
+                      &nvfp4::Rows<uint8_t>(args.weight, args.weight_scales, args.spec).scale(row, group));
+          }
         }
       }
     }
@@ -156,10 +175,11 @@ void inspect_products(const DeviceInfo& device) {
   if constexpr (is_built(kFamily)) {
     (inspect_product<kFamily, WeightFormat::fp8, kForms>(device), ...);
     (inspect_product<kFamily, WeightFormat::fp8_block, kForms>(device), ...);
+    (inspect_product<kFamily, kNvfp4Rows, kForms>(device), ...);
   }
 }
 
-TEST(Blackwell, CutlassTakesWhatTheRowsAcceptAndFindsTheScales) {
+TEST(Blackwell, CutlassTakesWhatTheRowsAcceptAndFindsEachTerm) {
   if (!blackwell::kAnyIsBuilt) GTEST_SKIP() << "this build has no CUTLASS";
   inspect_products<Family::sm100, Form::wide, Form::swapped, Form::sums>(card(100, 148, 227, "sm_100f"));
   inspect_products<Family::sm120, Form::wide, Form::sums>(card(120, 170, 99, "sm_120f"));

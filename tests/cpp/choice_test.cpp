@@ -113,6 +113,7 @@ TEST(Tiling, FitsEveryCard) {
         for (const int64_t k : {0, 80, 576, 4096, 8192, 28672}) {
           check_tiling({format, n, k}, device);
           if (format >= WeightFormat::fp8) check_tiling({format, n, k, 0, Precision::fp8}, device);
+          if (format == WeightFormat::nvfp4) check_tiling({kNvfp4Rows, n, k, 0, Precision::nvfp4}, device);
         }
       }
     }

@@ -18,6 +18,18 @@ inline Tensor floats(std::vector<float>& values, std::initializer_list<int64_t> 
   return on_cpu(values, DType::float32, shape);
 }
 
+/// Makes tensors that have an address of their own, but no memory.
+class Addresses {
+ public:
+  Tensor operator()(DType dtype, std::initializer_list<int64_t> shape) {
+    alignas(128) static char somewhere[128 * 16];
+    return Tensor::dense(somewhere + 128 * made_++, dtype, Device::cpu(), shape);
+  }
+
+ private:
+  int64_t made_ = 0;
+};
+
 /// The message of the `Error` that `call` throws.
 template <class Call>
 std::string error_of(Call call) {

@@ -108,7 +108,7 @@ def linear() -> Cases:
         assert_rounded(normalized, exact, 8 * FLOAT32_STEP * exact.abs())
         assert_rounded(got, *products.expected(normalized, w, values))
 
-    n, k = 1280, 1152
+    n, k = 1280, 1792
     for format in products.FORMATS:
         plain, gated = products.make_weight(format, n, k), products.make_weight(format, n, k, gated=True)
         for tokens in (1, 16, 37, 150, 530):
@@ -159,7 +159,7 @@ def moe() -> Cases:
 
     for format in mixtures.FORMATS:
         mixture = mixtures.random_mixture(format, 6, 384, 128, shared=True)
-        yield from (partial(run, mixture, tokens) for tokens in (1, 13, 200))
+        yield from (partial(run, mixture, tokens) for tokens in (1, 13, 40, 200))
 
 
 @cases_of_op

@@ -48,7 +48,7 @@ class Predictor:
         """
         c = self.model.config
         both = torch.empty((len(tokens), 2, c.hidden), dtype=states.dtype, device=states.device)
-        rms_norm(self.model.embedding.index_select(0, tokens), self.token_norm, c.eps, out=both[:, 0])
+        rms_norm(self.model.embedding[tokens], self.token_norm, c.eps, out=both[:, 0])
         rms_norm(states, self.state_norm, c.eps, out=both[:, 1])
         self.layer.add_to(hidden := self.join(both.flatten(1)), caches, step)
         normalised: Tensor = rms_norm(hidden, self.norm, c.eps)

@@ -77,7 +77,7 @@ class Transformer:
 
     def hidden_states(self, tokens: Tensor, batch: Batch, cache: PagedCache, cos_sin: Tensor) -> Tensor:
         """Runs the layers, and writes the tokens' keys and values to the cache."""
-        hidden, step = self.embedding.index_select(0, tokens), Pass(batch, cos_sin)
+        hidden, step = self.embedding[tokens], Pass(batch, cos_sin)
         with invariant_here(self.batch_invariant):
             for index, layer in enumerate(self.layers):
                 layer.add_to(hidden, cache.layers[index], step)

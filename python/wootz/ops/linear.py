@@ -1,5 +1,5 @@
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch import Tensor
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 from wootz.ops.norm import Norm, rms_norm
-from wootz.ops.quantize import FP8, Quantized, Quantizer, fused_scale, new_fp8_scales, widen_nvfp4
+from wootz.ops.quantize import FP8, Quantized, Quantizer, fused_scale, new_fp8_scales
 from wootz.ops.quantize import quantize as quantize_op
 from wootz.ops.weights import PLAIN, PackedWeight, WeightSpec
 
@@ -26,21 +26,29 @@ def _laid_out(scales: Tensor) -> Tensor:
     return new_fp8_scales(scales, *scales.shape).copy_(scales)
 
 
-def quantized_operand(op: str, x: Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of `x` as kernels take them, and their scales."""
+class Operand(NamedTuple):
+    """`x` as kernels take it."""
+
+    rows: Tensor
+    scales: Tensor | None = None
+    group_scales: Tensor | None = None
+    swizzled: bool = False
+
+
+def quantized_operand(op: str, x: Quantized, w: PackedWeight | Tensor) -> Operand:
     if isinstance(w, Tensor) or w.quantizer is None:
         raise ValueError(f"{op}: x is quantised, expected floats for a weight that was packed for 16-bit activations")
     if w.quantizer.format != "nvfp4":
-        return rows(x.data), _laid_out(x.scales)
+        return Operand(rows(x.data), _laid_out(x.scales))
     if x.data.dtype == FP8 or (scale := w.quantizer.scale if x.global_scale is None else x.global_scale) is None:
         raise ValueError(f"{op}: x has no global scale, expected NVFP4 activations")
-    return widen_nvfp4(x, w.spec.k, x.dtype), scale.reshape(-1, 1)
+    return Operand(rows(x.data), scale.reshape(-1, 1), dense(x.scales), x.swizzled)
 
 
-def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> tuple[Tensor, Tensor | None]:
+def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> Operand:
     if isinstance(x, Tensor):
         if isinstance(w, Tensor) or w.quantizer is None:
-            return rows(x), None
+            return Operand(rows(x))
         x = quantize_op(expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k)), w.quantizer)
     return quantized_operand("linear", x, w)
 
@@ -120,19 +128,19 @@ def linear(
     x, normed = _plan_norm(x, w, norm, normalized)
     norm_weight, eps = norm if norm and normed is not None else (None, 0.0)
 
-    def run(written: Tensor, operand: Tensor, x_scales: Tensor | None, addend: Tensor | None) -> Tensor:
+    def run(written: Tensor, operand: Operand, addend: Tensor | None) -> Tensor:
         call(
-            native.linear, written, operand, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation], scales,
-            x_scales, out_scale, normed, dense(norm_weight), eps,
+            native.linear, written, operand.rows, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation],
+            scales, operand.scales, out_scale, normed, dense(norm_weight), eps, operand.group_scales, operand.swizzled,
         )  # fmt: skip
         return written
 
     if len(w.shape) == 2:
         if normed is not None and isinstance(w, PackedWeight):
-            operand = rows(data), fused_scale("linear", w.quantizer, None)
+            operand = Operand(rows(data), fused_scale("linear", w.quantizer, None))
         else:
             operand = _operand(x, w)
-        write_back(out, run(writable_rows(out), *operand, None if residual is None else rows(residual)))
+        write_back(out, run(writable_rows(out), operand, None if residual is None else rows(residual)))
         if normalized is not None and normed is not None:
             write_back(normalized, normed)
         if out_scale is not None:
@@ -142,5 +150,5 @@ def linear(
         raise ValueError(f"linear: x has shape {list(data.shape)}, expected floats [..., {w.shape[0]}, {spec.k}]")
     in_place = out.stride(-1) == 1 if out.dim() == 3 else out.is_contiguous()
     written = _by_head(out if in_place else out.contiguous())
-    run(written, _by_head(x), None, None if residual is None else _by_head(residual))
+    run(written, Operand(_by_head(x)), None if residual is None else _by_head(residual))
     return out if in_place else out.copy_(written.view(shape))

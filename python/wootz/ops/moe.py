@@ -7,7 +7,7 @@ from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 from wootz.ops.activation import FUNCTIONS
 from wootz.ops.experts import PackedExperts
-from wootz.ops.linear import quantized_operand
+from wootz.ops.linear import Operand, quantized_operand
 from wootz.ops.quantize import Quantized
 
 _SCORINGS = {"softmax": 0, "sigmoid": 1}  # wootz::Scoring
@@ -102,11 +102,12 @@ def moe(
     if residual is not None:
         residual = rows(expect_shape("moe", "residual", residual, shape))
     out = result("moe", out, data, shape, x.dtype if out is None else None)
-    operand, x_scales = (rows(x), None) if isinstance(x, Tensor) else quantized_operand("moe", x, first)
+    operand = Operand(rows(x)) if isinstance(x, Tensor) else quantized_operand("moe", x, first)
     call(
-        native.moe, written := writable_rows(out), operand, x_scales, rows(weights), rows(ids),
+        native.moe, written := writable_rows(out), operand.rows, operand.scales, rows(weights), rows(ids),
         first.tensors[0], list(first.spec), first.scales, first.input_scales,
         second.tensors[0], list(second.spec), second.scales, second.input_scales,
         experts.spec.shared, dense(expert_map), residual, _GATES[activation], alpha, limit,
+        operand.group_scales, operand.swizzled,
     )  # fmt: skip
     return write_back(out, written)

@@ -16,12 +16,15 @@ from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4, PRECISIONS, Pa
 from wootz.runtime import DeviceLike, fence, has_feature, resolve_device
 
 _NATIVE_PRECISION = {DENSE: "16bit", NVFP4: "nvfp4", FP8_ROWS: "fp8", FP8_BLOCKS: "fp8"}
+_TENSOR_CORES = {"16bit": (), "fp8": ("fp8_mma",), "nvfp4": ("tcgen05", "block_scaled_mma")}
 
 
-def _precision(activations: str, format: int, device: torch.device) -> int:
-    own = _NATIVE_PRECISION[format]
+def _precision(activations: str, part: Part, device: torch.device) -> int:
+    own = _NATIVE_PRECISION[part.format]
     if activations == "auto":
-        activations = own if own == "fp8" and has_feature(device, "fp8_mma") else "16bit"
+        # Four bits cost accuracy, so they are only for a layer that was calibrated for them.
+        wanted = own != "nvfp4" or part.input_scale is not None
+        activations = own if wanted and any(has_feature(device, name) for name in _TENSOR_CORES[own]) else "16bit"
     if activations not in ("16bit", own):
         expected = " or ".join(map(repr, dict.fromkeys(("auto", "16bit", own))))
         raise ValueError(f"pack: activations is {activations!r}, expected {expected} for this weight")
@@ -39,7 +42,7 @@ def _spec_of(
     if gated and n % 2:
         raise ValueError(f"pack: the gated weight has {n} rows, expected an even number")
     format = parts[0].format
-    precision = _precision(activations, format, device)
+    precision = _precision(activations, parts[0], device)
     block_rows = math.gcd(FP8_BLOCK, *starts) if format == FP8_BLOCKS else FP8_BLOCK
     rounds = power_of_two and PRECISIONS[precision] == "fp8" and parts[0].input_scale is None
     return WeightSpec(format, n, parts[0].k, int(gated), precision, block_rows, int(rounds))
@@ -212,8 +215,8 @@ def pack(
         format: Quantises floats: "fp8" with a scale for each row, "fp8-tensor" with one for each part, "fp8-block"
             with one for each 128 by 128, or "nvfp4".
         activations: The precision that `x` is multiplied in: "16bit", or the weight's own, "fp8" or "nvfp4". "auto"
-            takes the weight's own if the device has tensor cores for it. FP8 activations use the layer's `input_scale`,
-            or else get a scale for each token, or with block scales for each 128 of its values.
+            takes the weight's own if the device has tensor cores for it, but NVFP4 only with an `input_scale`. FP8
+            activations use that, or else get a scale for each token, or with block scales for each 128 of its values.
         gated: Whether the first N / 2 rows are a gate for the others, as `linear(activation=)` needs.
         power_of_two: Round the scales that are measured for FP8 activations up to powers of two.
         device: Where the result goes; by default, where `weight` is.

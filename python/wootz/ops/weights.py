@@ -52,7 +52,7 @@ class PackedWeight:
         if spec.activations:
             dynamic = "fp8-block" if spec.format == FP8_BLOCKS else "fp8"
             format = "nvfp4" if spec.format == NVFP4 else dynamic if static is None else "fp8-tensor"
-            quantizer = Quantizer(format, static, power_of_two=bool(spec.power_of_two))
+            quantizer = Quantizer(format, static, power_of_two=bool(spec.power_of_two), swizzled=format == "nvfp4")
         for name, value in {
             "tensors": tuple(self.tensors),
             "spec": spec,

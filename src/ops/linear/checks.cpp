@@ -2,6 +2,7 @@
 
 #include "core/view.h"
 #include "ops/linear/geometry.h"
+#include "ops/quantize/recipe.h"
 
 namespace wootz {
 
@@ -46,8 +47,16 @@ void check_stack(const Check& check, const Tensor& weights, const Tensor& scales
              ", expected a multiple of 16");
 }
 
-void check_x(const Check& check, const Tensor& x, const Tensor& scales, const WeightSpec& spec) {
-  check.tensor("x", x, spec.activations == Precision::fp8 ? DType::float8_e4m3 : check.matrix_dtypes(), {kAny, spec.k});
+void check_x(const Check& check, const Tensor& x, const Tensor& scales, const WeightSpec& spec,
+             const Tensor& group_scales, bool swizzled) {
+  if (group_scales) {
+    check.that(spec.activations == Precision::nvfp4,
+               "x_group_scales is given, expected it only with NVFP4 activations");
+    check_nvfp4(check, "x", x, group_scales, swizzled, x.shape[0], spec.k);
+  } else {
+    const DTypes dtypes = spec.activations == Precision::fp8 ? DType::float8_e4m3 : check.matrix_dtypes();
+    check.tensor("x", x, dtypes, {kAny, spec.k});
+  }
   const int64_t tokens = x.shape[0];
   check.that(tokens <= kMaxExtent, "x has ", tokens, " rows, expected at most 2^30");
   if (spec.activations == Precision::unquantized) {

@@ -21,6 +21,7 @@ void check_stack(const Check& check, const Tensor& weights, const Tensor& scales
                  int64_t count);
 
 /// Activations in the weight's precision.
-void check_x(const Check& check, const Tensor& x, const Tensor& scales, const WeightSpec& spec);
+void check_x(const Check& check, const Tensor& x, const Tensor& scales, const WeightSpec& spec,
+             const Tensor& group_scales = {}, bool swizzled = false);
 
 }  // namespace wootz

@@ -96,6 +96,9 @@ class Product {
       for (int64_t chunk = 0; chunk < weight.strip_chunks; ++chunk) {
         weight.unpack(scratch + chunk * kChunkColumns, pair, side, chunk);
       }
+    } else if (args_.spec.format == kNvfp4Rows) {
+      const nvfp4::Rows<const uint8_t> weight(args_.weight, args_.weight_scales, args_.spec);
+      for (int64_t i = 0; i < k_; ++i) scratch[i] = weight(row, i);
     } else if (is_fp8(args_.spec)) {
       widen(scratch, View<const E4M3>(args_.weight).row(row));
       if (scales_) scale_chunks(scratch, [&](int64_t chunk) { return scales_.of_row(row)[chunk]; });
@@ -146,10 +149,12 @@ void cpu_linear_per_head(Context& context, const LinearArgs& args) {
   for (int64_t head = 0; head < args.x.shape[1]; ++head) cpu_linear(context, StackedProduct{args}.at(head));
 }
 
-void cpu_pack(Context& context, const PackArgs& args) { run_job(context, PackJob(args)); }
+void cpu_pack(Context& context, const PackArgs& args) {
+  with_job(args, [&](const auto& job) { run_job(context, job); });
+}
 
 void cpu_dequantize(Context& context, const DequantizeArgs& args) {
-  is_fp8(args.spec) ? run_job(context, DequantizeFp8Job(args)) : run_job(context, DequantizeJob(args));
+  with_job(args, [&](const auto& job) { run_job(context, job); });
 }
 
 }  // namespace wootz

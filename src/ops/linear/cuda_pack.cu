@@ -4,10 +4,12 @@
 
 namespace wootz {
 
-void cuda_pack(Context& context, const PackArgs& args) { launch_job(context, PackJob(args)); }
+void cuda_pack(Context& context, const PackArgs& args) {
+  with_job(args, [&](const auto& job) { launch_job(context, job); });
+}
 
 void cuda_dequantize(Context& context, const DequantizeArgs& args) {
-  is_fp8(args.spec) ? launch_job(context, DequantizeFp8Job(args)) : launch_job(context, DequantizeJob(args));
+  with_job(args, [&](const auto& job) { launch_job(context, job); });
 }
 
 }  // namespace wootz

@@ -103,7 +103,8 @@ struct Epilogue {
  private:
   static const float* row_scales_of(const LinearArgs& args) {
     if (args.spec.format == WeightFormat::nvfp4) return nvfp4::row_scales(args.weight, args.spec);
-    return args.spec.format == WeightFormat::fp8 ? data_of<const float>(args.weight_scales) : nullptr;
+    const bool by_row = args.spec.format == WeightFormat::fp8 || args.spec.format == kNvfp4Rows;
+    return by_row ? data_of<const float>(args.weight_scales) : nullptr;
   }
 
   WOOTZ_INLINE bool wide_addends() const { return !kOnDevice && addend_dtype == DType::float32; }

@@ -13,7 +13,10 @@ inline constexpr int kStripPairs = 16, kStripRows = 2 * kStripPairs;
 inline constexpr int kRowBytes = 128;
 
 /// The columns of a chunk. An FP8 chunk is also what a block scale covers.
-inline constexpr int kChunkColumns = 64, kFp8ChunkColumns = 128;
+inline constexpr int kChunkColumns = 64, kFp8ChunkColumns = 128, kFp4ChunkColumns = 256;
+
+/// What kernels see of an NVFP4 weight in the layout of nvfp4_rows.h. It is row-major, and to them not `nvfp4`.
+inline constexpr auto kNvfp4Rows = static_cast<WeightFormat>(int64_t{1} << 32);
 
 WOOTZ_INLINE bool is_quantized(const WeightSpec& spec) {
   return spec.format != WeightFormat::plain && spec.format != WeightFormat::dense;
@@ -31,16 +34,21 @@ WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
 
 WOOTZ_INLINE int64_t strips_of(const WeightSpec& spec) { return ceil_div(spec.n, kStripRows); }
 
+WOOTZ_INLINE int chunk_columns(const WeightSpec& spec) {
+  return spec.format == kNvfp4Rows ? kFp4ChunkColumns : (is_fp8(spec) ? kFp8ChunkColumns : kChunkColumns);
+}
+
 WOOTZ_INLINE int64_t chunks_of(const WeightSpec& spec) {
+  if (spec.format == kNvfp4Rows) return ceil_div(spec.k, kFp4ChunkColumns);
   return is_fp8(spec) ? ceil_div(spec.k, kFp8ChunkColumns) : ceil_div(spec.k, kChunkColumns);
 }
 
 /// The tiled kernel splits K at multiples of so many chunks, in all its shapes alike.
 constexpr int grain_of(bool packed) { return packed ? 2 : 1; }
 
-/// The lines of kRowBytes that a token has in a chunk: two where 16-bit activations meet FP8 weights.
+/// The lines of kRowBytes that a token has in a chunk: several where 16-bit activations meet narrower rows.
 WOOTZ_INLINE int x_lines_of(const WeightSpec& spec) {
-  return is_fp8(spec) && spec.activations != Precision::fp8 ? 2 : 1;
+  return spec.activations == Precision::fp8 ? 1 : chunk_columns(spec) / kChunkColumns;
 }
 
 }  // namespace wootz

@@ -4,8 +4,10 @@
 #include "ops/activation/functions.h"
 #include "ops/linear/blackwell/products.h"
 #include "ops/linear/checks.h"
+#include "ops/linear/codes.h"
 #include "ops/linear/fixed_order.h"
 #include "ops/linear/kernels.h"
+#include "ops/linear/nvfp4_rows.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/tiled/plan.h"
 #include "wootz/norm.h"
@@ -28,7 +30,7 @@ bool operands_mappable(const LinearArgs& args) {
 
 bool suits_copy_engine(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  return operands_mappable(args) && spec.k % (is_fp8(spec) ? kFp8ChunkColumns : kChunkColumns) == 0 &&
+  return operands_mappable(args) && spec.k % chunk_columns(spec) == 0 &&
          (spec.format == WeightFormat::nvfp4 || spec.n % 2 == 0);
 }
 
@@ -48,9 +50,10 @@ bool allows_wgmma(const LinearArgs& args) {
 bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   // Up to here the streaming kernel is faster. It divides few rows more evenly among the SMs. It widens FP8, which
-  // costs less than that gains only behind a norm.
+  // costs less than that gains only for a token or two within a layer.
   int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
-  if (is_fp8(spec)) few = args.normalized && suits_copy_engine(args) ? kMostNormalized : 0;
+  const bool in_layer = args.normalized || (args.residual && spec.format == WeightFormat::fp8);
+  if (is_fp8(spec)) few = in_layer && suits_copy_engine(args) ? kMostNormalized : 0;
   return args.x.shape[0] > few && allows_wgmma(args);
 }
 
@@ -77,8 +80,8 @@ const Table<LinearArgs> kLinearKernels(
     {{"cublas_large_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<512, 1024>,
       "as cublas_linear, with over 512 tokens and 1,024 rows", kVaries},
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "aligned rows, and FP8 by FP8 (behind a norm, over 2 tokens), over 16 tokens of 16-bit weights, or over 32 to 48 "
-      "of NVFP4",
+      "aligned rows, and FP8 by FP8 (with a norm or a residual, over 2 tokens), over 16 tokens of 16-bit weights, or "
+      "over 32 to 48 of NVFP4",
       kVaries, promising_variants},
      blackwell::row<Family::sm100, WeightFormat::fp8, Form::swapped>("sm100_fp8_swapped_linear"),
      blackwell::row<Family::sm100, WeightFormat::fp8, Form::wide>("sm100_fp8_wide_linear"),
@@ -86,14 +89,20 @@ const Table<LinearArgs> kLinearKernels(
      blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::swapped>("sm100_fp8_block_swapped_linear"),
      blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::wide>("sm100_fp8_block_wide_linear"),
      blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::sums>("sm100_fp8_block_sums_linear"),
+     blackwell::row<Family::sm100, kNvfp4Rows, Form::swapped>("sm100_nvfp4_swapped_linear"),
+     blackwell::row<Family::sm100, kNvfp4Rows, Form::wide>("sm100_nvfp4_wide_linear"),
+     blackwell::row<Family::sm100, kNvfp4Rows, Form::sums>("sm100_nvfp4_sums_linear"),
      blackwell::row<Family::sm120, WeightFormat::fp8, Form::wide>("sm120_fp8_wide_linear"),
      blackwell::row<Family::sm120, WeightFormat::fp8, Form::sums>("sm120_fp8_sums_linear"),
      blackwell::row<Family::sm120, WeightFormat::fp8_block, Form::wide>("sm120_fp8_block_wide_linear"),
      blackwell::row<Family::sm120, WeightFormat::fp8_block, Form::sums>("sm120_fp8_block_sums_linear"),
+     blackwell::row<Family::sm120, kNvfp4Rows, Form::wide>("sm120_nvfp4_wide_linear"),
+     blackwell::row<Family::sm120, kNvfp4Rows, Form::sums>("sm120_nvfp4_sums_linear"),
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
       "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
-      "aligned rows, K a multiple of 64 (128 for FP8), and unless NVFP4 an even N", kVaries},
+      "aligned rows, K a multiple of 64 (128 for FP8, 256 with NVFP4 activations), and if row-major an even N",
+      kVaries},
      {"sm90_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90(sm90_invariant_linear), suits_invariant_streaming,
       "as sm90_linear, with up to 16 tokens, and NVFP4 or under 5,000 rows of 16-bit weights"},
@@ -115,7 +124,7 @@ const Table<DequantizeArgs> kDequantizeKernels("dequantize",
                                                 {"cpu_dequantize", feature::cpu, cpu_dequantize}});
 
 DType dtype_of_layer(const Check& check, const LinearArgs& args) {
-  if (args.x.dtype != DType::float8_e4m3) return args.x.dtype;
+  if (size_of(args.x.dtype) != 1) return args.x.dtype;
   for (const Tensor* tensor : {&args.bias, &args.residual, &args.out}) {
     if (check.matrix_dtypes().contains(tensor->dtype)) return tensor->dtype;
   }
@@ -157,7 +166,7 @@ const Tensor& check_norm(const Check& check, const LinearArgs& args) {
 void check_product(const Check& check, const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   const int64_t tokens = args.x.shape[0], width = check_layer(check, args);
-  check_x(check, check_norm(check, args), args.x_scales, spec);
+  check_x(check, check_norm(check, args), args.x_scales, spec, args.x_group_scales, args.x_swizzled != 0);
   const DType dtype = dtype_of_layer(check, args);
   check_weight(check, args.weight, args.weight_scales, spec, dtype);
   check.tensor("out", args.out, args.out_scale ? DType::float8_e4m3 : DTypes(dtype) | DType::float32, {tokens, width});
@@ -165,6 +174,13 @@ void check_product(const Check& check, const LinearArgs& args) {
   check.optional("bias", args.bias, dtype, {spec.n});
   check.optional("residual", args.residual, dtype, {tokens, width});
   if (args.workspace) check.workspace(args.workspace, 1);
+}
+
+void widen_if_needed(Context& context, const Check& check, LinearArgs& args) {
+  const DType dtype = dtype_of_layer(check, args);
+  check.workspace(args.workspace, widened_size(args, args.spec.k, dtype));
+  if (!(kLinearKernels.choose(args, context.info(), context.settings().kernel).needs & blackwell::kTensorCores))
+    widen_x(context, args, args.spec.k, dtype);
 }
 
 /// Whether the kernel that will run is to normalise x itself. Long unpacked products hide a launch behind their loads.
@@ -211,6 +227,7 @@ int64_t packed_size(const WeightSpec& spec) {
   const Check check("packed_size", Device::cpu());
   check_spec(check, spec);
   check.that(spec.format == WeightFormat::nvfp4, "16-bit and FP8 weights are used as they are");
+  if (nvfp4::is_in_rows(spec)) return nvfp4::size_in_rows(spec);
   return nvfp4::row_scales_offset(spec) + strips_of(spec) * 2 * kStripPairs * static_cast<int64_t>(sizeof(float));
 }
 
@@ -228,23 +245,27 @@ void pack(Context& context, const PackArgs& given) {
 }
 
 void dequantize(Context& context, const DequantizeArgs& given) {
-  const auto args = upgrade(given);
+  auto args = upgrade(given);
   const Check check("dequantize", context.device());
   check_spec(check, args.spec);
   check.that(is_quantized(args.spec), "the weight is not quantised, expected FP8 or NVFP4");
   check_weight(check, args.weight, args.weight_scales, args.spec, DType::none);
   check.tensor("out", args.out, DType::float32, {args.spec.n, args.spec.k});
+  nvfp4::open(args.weight, args.weight_scales, args.spec);
   kDequantizeKernels.run(context, args);
 }
 
 int64_t workspace_size(const Context& context, const LinearArgs& given) {
   // Most calls end here, and cost the host nothing.
-  if (!blackwell::kAnyIsBuilt || !blackwell::has_products(context.info())) return 0;
+  if (!has_codes(given) && !(blackwell::kAnyIsBuilt && blackwell::has_products(context.info()))) return 0;
   auto args = upgrade(given);
   if (args.x.dims == 3) return 0;
-  check_product(Check("linear", context.device()), args);
+  const Check check("linear", context.device());
+  check_product(check, args);
+  nvfp4::open(args.weight, args.weight_scales, args.spec);
   if (args.normalized) args.x = args.normalized;
-  return blackwell::sums_size(args, context.info());
+  return std::max(widened_size(args, args.spec.k, dtype_of_layer(check, args)),
+                  blackwell::sums_size(args, context.info()));
 }
 
 void linear(Context& context, const LinearArgs& given) {
@@ -252,6 +273,8 @@ void linear(Context& context, const LinearArgs& given) {
   const Check check("linear", context.device());
   if (args.x.dims == 3) return linear_per_head(context, check, args);
   check_product(check, args);
+  nvfp4::open(args.weight, args.weight_scales, args.spec);
+  if (has_codes(args) && args.out.elements()) widen_if_needed(context, check, args);
   if (args.normalized && !fuses_norm(context, args)) {
     const Quantizer quantizer{.format = args.x_scales ? Quantization::fp8_static : Quantization::none,
                               .scale = args.x_scales};

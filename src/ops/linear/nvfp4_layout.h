@@ -1,4 +1,4 @@
-// The packed form of an NVFP4 weight, arranged so that 8 weights become `mma` operands in 12 instructions.
+// The packed form of an NVFP4 weight for 16-bit activations: 8 weights become `mma` operands in 12 instructions.
 //
 // Strips and chunks are padded with zeros. The buffer holds Chunk[strips][chunks], then a float scale for each row.
 #pragma once

@@ -3,6 +3,7 @@
 
 #include "core/view.h"
 #include "ops/linear/nvfp4_layout.h"
+#include "ops/linear/nvfp4_rows.h"
 
 namespace wootz {
 
@@ -61,6 +62,44 @@ struct PackJob {
   }
 };
 
+/// For nvfp4_rows.h. An item is one group of a row, with the padding, or after those the row's own scale.
+struct PackRowsJob {
+  nvfp4::Rows<uint8_t> to;
+  float* packed_row_scales;
+  View<const uint8_t> codes, scales;
+  const float* row_scales;
+  WeightSpec spec;
+
+  static PackRowsJob of(PackArgs args) {
+    Tensor scales;
+    nvfp4::open(args.out, scales, args.spec);
+    return {{args.out, scales, args.spec},
+            data_of<float>(scales),
+            args.codes,
+            args.scales,
+            data_of<const float>(args.row_scales),
+            args.spec};
+  }
+
+  int64_t items() const { return nvfp4::tiles_at(spec) * (4 * to.words + 1); }
+
+  WOOTZ_INLINE void operator()(int64_t item) const {
+    const int64_t row = item / (4 * to.words + 1), group = item % (4 * to.words + 1);
+    if (group == 4 * to.words) {
+      packed_row_scales[row] = row < spec.n ? row_scales[row] : 0;
+      return;
+    }
+    // Tensor cores take a scale's magnitude, so its sign goes into the codes.
+    const int64_t columns = spec.k - group * kNvfp4Group, first = group * kNvfp4Group / 2;
+    const uint8_t scale = row < spec.n && columns > 0 ? scales.row(row)[group] : 0;
+    to.scale(row, group) = scale & 0x7F;
+    for (int i = 0; row < spec.n && i < kNvfp4Group / 2; ++i) {
+      const int both = 2 * i < columns ? codes.row(row)[first + i] ^ (scale & 0x80 ? 0x88 : 0) : 0;
+      to.codes.row(row)[first + i] = both & (2 * i + 1 < columns ? 0xFF : 0x0F);
+    }
+  }
+};
+
 /// A packed weight, read a row at a time.
 struct PackedRows {
   const nvfp4::Chunk* chunks;
@@ -103,6 +142,27 @@ struct DequantizeJob {
 };
 
 /// An item is one value.
+struct DequantizeRowsJob {
+  View<float> out;
+  nvfp4::Rows<const uint8_t> weight;
+  const float* row_scales;
+  WeightSpec spec;
+
+  explicit DequantizeRowsJob(const DequantizeArgs& args)
+      : out(args.out),
+        weight(args.weight, args.weight_scales, args.spec),
+        row_scales(data_of<const float>(args.weight_scales)),
+        spec(args.spec) {}
+
+  int64_t items() const { return spec.n * spec.k; }
+
+  WOOTZ_INLINE void operator()(int64_t item) const {
+    const int64_t row = item / spec.k, column = item % spec.k;
+    out.row(row)[column] = weight(row, column) * row_scales[row];
+  }
+};
+
+/// Likewise.
 struct DequantizeFp8Job {
   View<float> out;
   View<const E4M3> weight;
@@ -126,5 +186,18 @@ struct DequantizeFp8Job {
     out.row(row)[column] = float(weight.row(row)[column]) * scales[at];
   }
 };
+
+// Each calls `run(job)`.
+
+template <class Run>
+void with_job(const PackArgs& args, Run run) {
+  nvfp4::is_in_rows(args.spec) ? run(PackRowsJob::of(args)) : run(PackJob(args));
+}
+
+template <class Run>
+void with_job(const DequantizeArgs& args, Run run) {
+  if (args.spec.format == kNvfp4Rows) return run(DequantizeRowsJob(args));
+  is_fp8(args.spec) ? run(DequantizeFp8Job(args)) : run(DequantizeJob(args));
+}
 
 }  // namespace wootz

@@ -3,6 +3,7 @@
 
 #include "core/view.h"
 #include "ops/linear/nvfp4_layout.h"
+#include "ops/linear/nvfp4_rows.h"
 
 namespace wootz {
 
@@ -22,6 +23,10 @@ struct TokenScales {
   WOOTZ_INLINE explicit operator bool() const { return data != nullptr; }
 };
 
+inline bool has_block_scales(const WeightSpec& spec) {
+  return spec.format == WeightFormat::fp8_block || spec.format == kNvfp4Rows;
+}
+
 /// Those of a block-scaled product, which change with each chunk and so are applied in the main loop.
 struct BlockScales {
   TokenScales x;
@@ -30,10 +35,10 @@ struct BlockScales {
 
   explicit BlockScales(const LinearArgs& args)
       : x(args.x_scales.shape[1] == 1 ? Tensor{} : args.x_scales),
-        weight(args.spec.format == WeightFormat::fp8_block ? args.weight_scales : Tensor{}),
+        weight(has_block_scales(args.spec) ? args.weight_scales : Tensor{}),
         row_shift(std::countr_zero(static_cast<uint64_t>(args.spec.block_rows))) {}
 
-  /// One for each chunk.
+  /// Of FP8: one for each chunk.
   WOOTZ_INLINE const float* of_row(int64_t row) const { return weight.row(row >> row_shift); }
   WOOTZ_INLINE explicit operator bool() const { return static_cast<bool>(weight); }
 };

@@ -9,6 +9,8 @@ namespace wootz {
 /// Kernels keep a table of them in shared memory.
 inline constexpr int64_t kMaxExperts = 4096;
 
+const Table<MoeArgs>& moe_kernels();
+
 void cuda_direct_moe(Context& context, const MoeArgs& args);
 void cuda_invariant_direct_moe(Context& context, const MoeArgs& args);
 void sm90a_grouped_moe(Context& context, const MoeArgs& args);

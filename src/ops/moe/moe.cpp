@@ -1,5 +1,7 @@
 #include "ops/linear/checks.h"
-#include "ops/linear/geometry.h"
+#include "ops/linear/codes.h"
+#include "ops/linear/nvfp4_rows.h"
+#include "ops/moe/blackwell/groups.h"
 #include "ops/moe/buffers.h"
 #include "ops/moe/direct/layout.h"
 #include "ops/moe/kernels.h"
@@ -7,6 +9,8 @@
 
 namespace wootz {
 namespace {
+
+using blackwell::Family, blackwell::Form;
 
 bool suits_wgmma(const MoeArgs& args) {
   auto suits = [](const ExpertWeights& w) {
@@ -39,6 +43,14 @@ const Table<MoeArgs> kKernels(
       WOOTZ_IF_SM90A(cuda_invariant_direct_moe), matches_wgmma, "as cuda_direct_moe, with aligned weights and no FP8"},
      {"sm90a_grouped_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
       suits_wgmma, "aligned weights, FP8 only by FP8, and with block scales a width that is a multiple of 64"},
+     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8, Form::swapped>("sm100_fp8_swapped_moe"),
+     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8, Form::wide>("sm100_fp8_wide_moe"),
+     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8_block, Form::swapped>("sm100_fp8_block_swapped_moe"),
+     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8_block, Form::wide>("sm100_fp8_block_wide_moe"),
+     blackwell::row_of_experts<Family::sm100, kNvfp4Rows, Form::swapped>("sm100_nvfp4_swapped_moe"),
+     blackwell::row_of_experts<Family::sm100, kNvfp4Rows, Form::wide>("sm100_nvfp4_wide_moe"),
+     blackwell::row_of_experts<Family::sm120, WeightFormat::fp8_block, Form::wide>("sm120_fp8_wide_moe"),
+     blackwell::row_of_experts<Family::sm120, kNvfp4Rows, Form::wide>("sm120_nvfp4_wide_moe"),
      {"cuda_grouped_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_grouped_moe)},
      {"cpu_moe", feature::cpu, cpu_moe}},
     problem_of);
@@ -64,13 +76,12 @@ void check_experts(const Check& check, const MoeArgs& args) {
 MoeArgs checked(const Check& check, const MoeArgs& given) {
   MoeArgs args = upgrade(given);
   const int64_t tokens = args.x.shape[0], hidden = args.down.spec.n;
-  if (args.x_scales) {
-    check_x(check, args.x, args.x_scales, args.gate_up.spec);
+  if (args.x_scales || args.x_group_scales) {
+    check_x(check, args.x, args.x_scales, args.gate_up.spec, args.x_group_scales, args.x_swizzled != 0);
   } else {
     check.tensor("x", args.x, check.matrix_dtypes(), {kAny, hidden});
   }
-  check.tensor("out", args.out, args.x.dtype == DType::float8_e4m3 ? check.matrix_dtypes() : args.x.dtype,
-               {tokens, hidden});
+  check.tensor("out", args.out, size_of(args.x.dtype) == 1 ? check.matrix_dtypes() : args.x.dtype, {tokens, hidden});
   check_experts(check, args);
   check.tensor("ids", args.ids, kIndices, {tokens, kAny});
   check.tensor("weights", args.weights, DType::float32, {tokens, args.ids.shape[1]});
@@ -82,14 +93,20 @@ MoeArgs checked(const Check& check, const MoeArgs& given) {
              static_cast<int64_t>(args.activation), ", expected a gated one");
   // Experts of no width add nothing.
   if (args.down.weight.elements() == 0 || args.down.spec.k == 0) args.ids.shape[1] = args.shared = 0;
+  for (ExpertWeights* w : {&args.gate_up, &args.down}) nvfp4::open(w->weight, w->weight_scales, w->spec);
   return args;
 }
 
 int64_t bytes_needed(const Context& context, const MoeArgs& args) {
-  return context.device().is_cuda() ? Buffers(args).bytes : 0;
+  const int64_t widened = widened_size(args, args.gate_up.spec.k, args.out.dtype);
+  if (!context.device().is_cuda()) return widened;
+  return std::max(widened + Buffers(args).bytes,
+                  blackwell::kAnyIsBuilt ? blackwell::groups_size(args, context.info()) : 0);
 }
 
 }  // namespace
+
+const Table<MoeArgs>& moe_kernels() { return kKernels; }
 
 int64_t workspace_size(const Context& context, const MoeArgs& args) {
   return bytes_needed(context, checked(Check("moe", context.device()), args));
@@ -97,9 +114,13 @@ int64_t workspace_size(const Context& context, const MoeArgs& args) {
 
 void moe(Context& context, const MoeArgs& given) {
   const Check check("moe", context.device());
-  const MoeArgs args = checked(check, given);
+  MoeArgs args = checked(check, given);
   check.workspace(args.workspace, bytes_needed(context, args));
-  if (args.out.elements()) kKernels.run(context, args);
+  if (args.out.elements() == 0) return;
+  if (has_codes(args) &&
+      !(kKernels.choose(args, context.info(), context.settings().kernel).needs & blackwell::kTensorCores))
+    widen_x(context, args, args.gate_up.spec.k, args.out.dtype);
+  kKernels.run(context, args);
 }
 
 }  // namespace wootz

@@ -15,6 +15,8 @@ const Table<WidenNvfp4Args> kWidenKernels("widen_nvfp4",
                                           {{"cuda_widen_nvfp4", feature::cuda, WOOTZ_IF_CUDA(cuda_widen_nvfp4)},
                                            {"cpu_widen_nvfp4", feature::cpu, cpu_widen_nvfp4}});
 
+}  // namespace
+
 void check_nvfp4(const Check& check, const char* name, const Tensor& codes, const Tensor& scales, bool swizzled,
                  int64_t tokens, int64_t width) {
   const int64_t groups = ceil_div(width, kNvfp4Group);
@@ -25,8 +27,6 @@ void check_nvfp4(const Check& check, const char* name, const Tensor& codes, cons
   check.that(!scales.elements() || scales.strides[0] == scales.shape[1], "scales has rows ", scales.strides[0],
              " apart, expected ", scales.shape[1]);
 }
-
-}  // namespace
 
 void check_output(const Check& check, const Tensor& out, const Quantizer& q, int64_t tokens, int64_t width,
                   DType dtype) {

@@ -11,6 +11,10 @@ namespace wootz {
 inline constexpr float kLeastMaximum = 1e-10f;
 inline constexpr int kSwizzleRows = 128, kSwizzleColumns = 4;
 
+/// Checks NVFP4 codes and their scales, for values of this shape.
+void check_nvfp4(const Check& check, const char* name, const Tensor& codes, const Tensor& scales, bool swizzled,
+                 int64_t tokens, int64_t width);
+
 /// Checks an op's `out` and its quantiser, for a result of this shape and dtype.
 void check_output(const Check& check, const Tensor& out, const Quantizer& quantizer, int64_t tokens, int64_t width,
                   DType dtype);

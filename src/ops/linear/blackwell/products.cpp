@@ -3,13 +3,14 @@
 #include <algorithm>
 
 #include "core/view.h"
-#include "ops/linear/geometry.h"
+#include "ops/linear/codes.h"
 
 namespace wootz::blackwell {
 namespace {
 
-/// Up to here the streaming kernel reads a weight once, and is kept. On sm_100 it has no FP8 tensor cores to use.
-constexpr int64_t kStreamedTokens = 64, kStreamedTokensSm100 = 16;
+/// Up to here the streaming kernel reads a weight once, and is kept. On sm_100 it has no FP8 tensor cores to use, and
+/// nowhere does it use those for NVFP4.
+constexpr int64_t kStreamedTokens = 64, kStreamedTokensSm100 = 16, kStreamedTokensNvfp4 = 32;
 
 constexpr int64_t kMostSwappedTokens = 128;
 
@@ -19,16 +20,14 @@ constexpr int64_t kSlabStep = 256, kSlabBytes = 128 << 20;
 /// Tiles are counted in the grid's second dimension, which ends at 65,535.
 constexpr int64_t kMostExtent = 1 << 22;
 
-/// CUTLASS wants whole pieces of 16 bytes, and the copy engine wants rows in order.
-bool is_mappable(const Tensor& matrix) {
-  const bool apart = matrix.shape[0] == 1 || (matrix.strides[0] >= matrix.shape[1] && matrix.strides[0] < 1LL << 36);
-  return !matrix || (apart && rows_aligned(16, matrix) && row_bytes(matrix) % 16 == 0);
-}
-
 bool scales_suit(Family family, const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   const Tensor& scales = args.x_scales;
-  if (spec.format == WeightFormat::fp8) return scales.shape[0] == 1 || scales.strides[0] == 1;
+  if (spec.format == kNvfp4Rows) {
+    const bool tiled = args.x_swizzled && reinterpret_cast<uintptr_t>(args.x_group_scales.data) % 16 == 0;
+    if (!tiled || !counts_group_scales(std::max(args.x.shape[0], spec.n), spec.k)) return false;
+  }
+  if (spec.format != WeightFormat::fp8_block) return scales.shape[0] == 1 || scales.strides[0] == 1;
   const bool whole = spec.k % kFp8ChunkColumns == 0 && (family == Family::sm100 || spec.n % 128 == 0);
   const bool by_token = scales.shape[0] == args.x.shape[0] && scales.shape[1] > 1 && scales.strides[0] == 1;
   const bool aligned = (reinterpret_cast<uintptr_t>(scales.data) | 4 * scales.strides[1]) % 16 == 0;
@@ -41,9 +40,9 @@ bool scales_suit(Family family, const LinearArgs& args) {
 
 bool operands_suit(Family family, const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  return spec.activations == Precision::fp8 && spec.k > 0 && spec.n > 0 && spec.n % 8 == 0 &&
-         std::max(spec.n, args.x.shape[0]) <= kMostExtent && is_mappable(args.x) && is_mappable(args.weight) &&
-         scales_suit(family, args);
+  const bool narrow = spec.activations == Precision::fp8 || (has_codes(args) && spec.k % 32 == 0);
+  return narrow && spec.k > 0 && spec.n > 0 && spec.n % 8 == 0 && std::max(spec.n, args.x.shape[0]) <= kMostExtent &&
+         is_mappable(args.x) && is_mappable(args.weight) && scales_suit(family, args);
 }
 
 bool results_suit(const LinearArgs& args) {
@@ -71,29 +70,36 @@ Tensor some_tokens(Tensor matrix, int64_t first, int64_t count) {
 
 }  // namespace
 
+bool is_mappable(const Tensor& matrix) {
+  const bool apart = matrix.shape[0] == 1 || (matrix.strides[0] >= matrix.shape[1] && matrix.strides[0] < 1LL << 36);
+  return !matrix || (apart && rows_aligned(16, matrix) && row_bytes(matrix) % 16 == 0);
+}
+
 bool suits(Family family, WeightFormat format, Form form, const LinearArgs& args) {
   if (args.spec.format != format) return false;
   if (form == Form::sums)
     return needs_sums(family, args) && args.workspace && args.workspace.shape[0] >= slab_bytes(args);
   const int64_t tokens = args.x.shape[0];
-  if (tokens <= (family == Family::sm100 ? kStreamedTokensSm100 : kStreamedTokens)) return false;
+  const int64_t streamed = format == kNvfp4Rows ? kStreamedTokensNvfp4 : kStreamedTokens;
+  if (tokens <= (family == Family::sm100 ? kStreamedTokensSm100 : streamed)) return false;
   return (form == Form::wide || tokens <= kMostSwappedTokens) && results_suit(args) && operands_suit(family, args);
 }
 
 const char* takes(Family family, WeightFormat format, Form form) {
-#define WOOTZ_TAKES(rest)                                                              \
-  (format == WeightFormat::fp8 ? "aligned FP8 by FP8 with a scale for each row, " rest \
-                               : "aligned FP8 by FP8 in whole blocks, " rest)
+#define WOOTZ_TAKES(rest)                                                                \
+  (format == kNvfp4Rows          ? "aligned NVFP4 by NVFP4 with swizzled scales, " rest  \
+   : format == WeightFormat::fp8 ? "aligned FP8 by FP8 with a scale for each row, " rest \
+                                 : "aligned FP8 by FP8 in whole blocks, " rest)
   if (form == Form::sums) return WOOTZ_TAKES("over 64 tokens, other results than the last kernel's, and a workspace");
   if (form == Form::swapped) return WOOTZ_TAKES("17 to 128 tokens, bfloat16 results and no activation");
   if (family == Family::sm100) return WOOTZ_TAKES("over 16 tokens, bfloat16 results and no activation");
+  if (format == kNvfp4Rows) return WOOTZ_TAKES("over 32 tokens, bfloat16 results and no activation");
   return WOOTZ_TAKES("over 64 tokens, bfloat16 results and no activation");
 #undef WOOTZ_TAKES
 }
 
 int64_t sums_size(const LinearArgs& args, const DeviceInfo& device) {
-  if (!has_products(device)) return 0;
-  return needs_sums(device.features & feature::tcgen05 ? Family::sm100 : Family::sm120, args) ? slab_bytes(args) : 0;
+  return has_products(device) && needs_sums(family_of(device), args) ? slab_bytes(args) : 0;
 }
 
 void through_sums(Context& context, const LinearArgs& args, Launcher multiply, Finisher finish) {
@@ -101,7 +107,7 @@ void through_sums(Context& context, const LinearArgs& args, Launcher multiply, F
   for (int64_t first = 0; first < tokens; first += step) {
     const int64_t count = std::min(step, tokens - first);
     LinearArgs slab = args;
-    for (Tensor* matrix : {&slab.out, &slab.x, &slab.x_scales, &slab.residual})
+    for (Tensor* matrix : {&slab.out, &slab.x, &slab.x_scales, &slab.x_group_scales, &slab.residual})
       *matrix = some_tokens(*matrix, first, count);
     LinearArgs bare = slab;
     bare.out = Tensor::dense(args.workspace.data, DType::float32, args.workspace.device, {count, args.spec.n});

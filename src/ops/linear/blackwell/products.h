@@ -1,8 +1,9 @@
-// FP8 by FP8 on Blackwell's tensor cores, with CUTLASS. None of these kernels has run on hardware.
+// FP8 by FP8 and NVFP4 by NVFP4 on Blackwell's tensor cores, with CUTLASS. None has run on hardware.
 #pragma once
 
+#include "core/numbers.h"
 #include "core/table.h"
-#include "wootz/linear.h"
+#include "ops/linear/geometry.h"
 
 namespace wootz::blackwell {
 
@@ -21,25 +22,55 @@ enum class Form {
   sums,     ///< The bare sums in float32. A second kernel makes any other kind of result from those.
 };
 
-/// What CUTLASS makes of some arguments. It needs no GPU, and is for tests.
+/// Of one term of a sum.
+struct Coordinates {
+  int token, row, column;
+};
+
+/// What CUTLASS makes of some arguments, and where it would find a term. It needs no GPU, and is for tests.
 struct Inspection {
+  struct Operand {
+    const void* code;
+    const void* scale;  ///< If the main loop has any.
+  };
+
   bool implementable;
   int64_t shared_memory, workspace;
-  /// With block scales, those that it would take for the product asked about.
-  const float *x_scale = nullptr, *weight_scale = nullptr;
+  Operand x, weight;
+  const void* out;
+  int tokens;
 };
 
 /// Each is compiled in a file of its own.
 template <Family kFamily, WeightFormat kFormat, Form kForm>
 struct Product {
   static void launch(Context& context, const LinearArgs& args);
-  static Inspection inspect(const LinearArgs& args, int token, int row, int column);
+  static Inspection inspect(const LinearArgs& args, Coordinates at);
 };
 
 bool suits(Family family, WeightFormat format, Form form, const LinearArgs& args);
 
+inline constexpr Features kTensorCores = feature::tcgen05 | feature::block_scaled_mma;
+
+constexpr Features needs_of(Family family) {
+  return feature::bulk_copy |
+         (family == Family::sm100 ? feature::tcgen05 | feature::clusters : feature::block_scaled_mma);
+}
+
+inline Family family_of(const DeviceInfo& device) {
+  return device.features & feature::tcgen05 ? Family::sm100 : Family::sm120;
+}
+
+/// CUTLASS wants whole pieces of 16 bytes, and the copy engine wants rows in order. An absent matrix will do.
+bool is_mappable(const Tensor& matrix);
+
+/// Whether 32 bits can count the NVFP4 scales of such a matrix, with their padding.
+inline bool counts_group_scales(int64_t rows, int64_t k) {
+  return (rows + 128) * (k / kNvfp4Group + 4) < int64_t{1} << 31;
+}
+
 inline bool has_products(const DeviceInfo& device) {
-  return (device.features & (feature::tcgen05 | feature::block_scaled_mma)) && !device.batch_invariant;
+  return (device.features & kTensorCores) && !device.batch_invariant;
 }
 
 /// The bytes of float32 sums that the arguments need on this device, or 0.
@@ -58,7 +89,6 @@ const char* takes(Family family, WeightFormat format, Form form);
 
 template <Family kFamily, WeightFormat kFormat, Form kForm>
 Kernel<LinearArgs> row(const char* name) {
-  constexpr bool kSm100 = kFamily == Family::sm100;
   Launcher launch = nullptr;
   if constexpr (is_built(kFamily)) {
     using Own = Product<kFamily, kFormat, kForm>;
@@ -69,7 +99,7 @@ Kernel<LinearArgs> row(const char* name) {
     }
   }
   return {name,
-          feature::bulk_copy | (kSm100 ? feature::tcgen05 | feature::clusters : feature::block_scaled_mma),
+          needs_of(kFamily),
           launch,
           [](const LinearArgs& args) { return suits(kFamily, kFormat, kForm, args); },
           takes(kFamily, kFormat, kForm),

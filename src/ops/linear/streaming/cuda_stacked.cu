@@ -27,7 +27,7 @@ struct Steps {
 };
 
 template <class Format, int kTokenTiles, class Feed = AsyncFeed<Format::kPacked>>
-__global__ void __maxnreg__((kStreamingRegisters<Format, kTokenTiles> + (kTokenTiles > 4 ? 0 : 8)))
+__global__ void __maxnreg__((streaming_registers<Format, Feed, kTokenTiles>()))
     stacked_kernel(const __grid_constant__ StreamingParams<Feed> first, Steps steps, TokenTiles list, Divisor groups,
                    Divisor token_blocks) {
   const int index = blockIdx.x / groups, first_token = index % token_blocks * first.tiling.block_tokens;

@@ -8,7 +8,10 @@
 #pragma once
 
 #include "core/view.h"
+#include "device/copy.cuh"
+#include "device/e2m1.cuh"
 #include "device/widen.cuh"
+#include "ops/linear/nvfp4_rows.h"
 #include "ops/linear/streaming/tiling.h"
 #include "ops/linear/unpack.cuh"
 
@@ -133,12 +136,69 @@ class OrderedNvfp4Format {
   uint4 codes_[2], scales_;
 };
 
+/// The layout of nvfp4_rows.h. A lane's quarter of a chunk is a line of x, and has a word of `scales` in each row.
+///
+/// Lane 4g + t takes its groups in the order of their numbers XOR t, against bank conflicts in x.
+template <class T>
+class Nvfp4RowsFormat {
+ public:
+  using Operand = T;
+  static constexpr bool kPacked = false, kFp8 = false, kInOrder = false;
+  static constexpr int kXLines = 4;
+  static constexpr float kFactor = kWidenedScale<T>;
+
+  WOOTZ_DEVICE Nvfp4RowsFormat(SharedAddress chunk, SharedAddress scales) {
+    const int t = lane_index() % 4;
+    codes_ = chunk + swizzled(lane_index() / 4, 2 * t + t / 2) + t % 2 * sizeof(uint2);
+    for (int i = 0; i < 4; ++i)
+      scales_[i] = __byte_perm(shared<uint32_t>(scales + 4 * (i * kWarp + lane_index())), 0, 0x3210 ^ t * 0x1111);
+  }
+
+  WOOTZ_DEVICE void operands(uint4 (&a)[2], int tile, int eighth) const {
+    const int group = eighth / 2;
+    std::array<uint32_t, 4> rows[2];
+    for (int side = 0; side < 2; ++side) {
+      const uint2 words = shared<uint2>((codes_ ^ group * sizeof(uint2)) + (2 * side + tile) * 8 * kRowBytes);
+      const uint32_t scales = widen_pair<T>(scales_[2 * side + tile], group / 2);
+      rows[side] = widen_e2m1<T>(eighth % 2 ? words.y : words.x);
+      for (uint32_t& pair : rows[side])
+        pair = group % 2 ? scale_pair<T, 1>(pair, scales) : scale_pair<T, 0>(pair, scales);
+    }
+    for (int i = 0; i < 2; ++i) a[i] = {rows[0][2 * i], rows[1][2 * i], rows[0][2 * i + 1], rows[1][2 * i + 1]};
+  }
+
+ private:
+  SharedAddress codes_;
+  uint32_t scales_[4];
+};
+
+/// Whether a chunk's groups have their scales elsewhere in the stage: kGroupScaleBytes, in the order of its rows.
+template <class Format>
+inline constexpr bool kHasGroupScales = Format::kXLines == 4;
+
+template <class Format>
+WOOTZ_DEVICE Format format_at(SharedAddress chunk, SharedAddress group_scales) {
+  if constexpr (kHasGroupScales<Format>) {
+    return Format(chunk, group_scales);
+  } else {
+    return Format(chunk);
+  }
+}
+
+/// A lane starts to copy those of row `lane / 2` of side `lane % 2`, from its `first` word. Past K, where the codes are
+/// zeros, it repeats the last of its `words`.
+WOOTZ_DEVICE void copy_group_scales(SharedAddress to, const float* first, int chunk, int words) {
+  to += (lane_index() % 2 * kStripPairs + lane_index() / 2) * kPieceBytes;
+  for (int i = 0; i < 4; ++i) copy_float(to + 4 * i, first + int64_t{min(4 * chunk + i, words - 1)} * nvfp4::kTileRows);
+}
+
 /// Calls `body.operator()<Format>()`. `dtype` is that of x, as it is multiplied.
 template <class Body>
 void with_format(const WeightSpec& spec, DType dtype, Body body) {
   if (dtype == DType::float8_e4m3) return body.template operator()<Fp8Format>();
   with_16bit_type(dtype, [&]<class T>() {
     if (spec.format == WeightFormat::nvfp4) return body.template operator()<Nvfp4Format<T>>();
+    if (spec.format == kNvfp4Rows) return body.template operator()<Nvfp4RowsFormat<T>>();
     if (is_fp8(spec)) return body.template operator()<WidenedFormat<T>>();
     body.template operator()<DenseFormat<T>>();
   });
@@ -162,22 +222,23 @@ WOOTZ_DEVICE int addressed_token() {
 /// Where it begins in that token's chunk, in [lines][tokens] swizzled rows from `first_line` on.
 template <class Format>
 WOOTZ_DEVICE int x_offset(int first_line, int tokens, int token) {
-  const int piece = Format::kInOrder ? lane_index() / 8 : lane_index() % 4 * 2 * Format::kXLines;
+  constexpr int kApart = 2 * Format::kXLines + (kHasGroupScales<Format> ? 2 : 0);
+  const int piece = Format::kInOrder ? lane_index() / 8 : lane_index() % 4 * kApart;
   return swizzled((first_line + piece / 8) * tokens + token, piece % 8);
 }
 
-/// Adds a chunk's product with kTiles tiles of tokens, which lie at `x_offset`s from `x`.
+/// Adds a chunk's product with kTiles tiles of tokens. `x_at(tile of tokens, bits)` is the address of its `x_offset`,
+/// with those bits flipped.
 ///
 /// FP8 tensor cores keep few bits of a sum, so those go to `promote(tile of tokens, partial sums)`, to be scaled and
 /// added in float32.
-template <class Format, int kAllTiles, int kTiles, class Promote>
-WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& weights, SharedAddress x,
-                                 const int (&x_at)[kTiles], Promote promote) {
-  constexpr int kXLines = Format::kXLines;
+template <int kTiles, class Format, int kAllTiles, class X, class Promote>
+WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& weights, X x_at, Promote promote) {
+  constexpr int kPieces = kHasGroupScales<Format> ? 1 : Format::kXLines;  // Of x, in a lane and a part.
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    uint4 a[2][2 * kXLines];
-    for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, half);
+  for (int part = 0; part < 2 * Format::kXLines / kPieces; ++part) {
+    uint4 a[2][2 * kPieces];
+    for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, part);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       float partial[2][4] = {};
@@ -186,9 +247,9 @@ WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& w
           mma<typename Format::Operand>(Format::kFp8 ? partial[tile] : sums[tile][i], a[tile][step], b0, b1);
         }
       };
-      for (int piece = 0; piece < kXLines; ++piece) {
-        const uint4 b = Format::kInOrder ? load_matrices(x + (x_at[i] ^ 4 * half * kPieceBytes))
-                                         : uint4(shared<uint4>(x + (x_at[i] ^ (half * kXLines + piece) * kPieceBytes)));
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const uint4 b = Format::kInOrder ? load_matrices(x_at(i, 4 * part * kPieceBytes))
+                                         : uint4(shared<uint4>(x_at(i, (part * kPieces + piece) * kPieceBytes)));
         add(2 * piece, b.x, b.y);
         add(2 * piece + 1, b.z, b.w);
       }

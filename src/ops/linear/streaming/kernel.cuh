@@ -93,7 +93,7 @@ class StreamingBlock {
       pdl::wait();
       normalizer.run();
     } else if (block_scaled() && warp == consumers() + Feed::kThreads / kWarp) {
-      feed_scales(p.scales, p.epilogue.spec, tiling, span);
+      feed_scales<kHasGroupScales<Format>>(p.scales, p.epilogue.spec, tiling, span);
     } else {
       p.feed.template run<kXLines, !kNormalizes>(tiling, span, threadIdx.x - consumers() * kWarp);
     }
@@ -103,7 +103,7 @@ class StreamingBlock {
  private:
   WOOTZ_DEVICE int share_of(unsigned pair) const { return (pair << shift) / kStripPairs; }
   WOOTZ_DEVICE bool clustered() const { return shift > 0; }
-  WOOTZ_DEVICE bool block_scaled() const { return Format::kFp8 && p.scales; }
+  WOOTZ_DEVICE bool block_scaled() const { return kHasGroupScales<Format> || (Format::kFp8 && p.scales); }
   WOOTZ_DEVICE int consumers() const { return tiling.row_warps * tiling.k_warps; }
 
   // Partial sums are float2[parts][tokens][own pairs], with a part from each warp of the cluster that shares a strip.
@@ -152,7 +152,7 @@ class StreamingBlock {
     auto columns = e.columns_of(pair);
     SharedAddress gather_from = partial_sum(0, token, own_pair);
     char* out = e.out.row(span.first_token + token);
-    auto row_scales = Format::kFp8 ? e.load_row_scales(pair) : Epilogue::Pair{1, 1};
+    auto row_scales = Format::kFp8 || kHasGroupScales<Format> ? e.load_row_scales(pair) : Epilogue::Pair{1, 1};
     if constexpr (Format::kPacked)
       row_scales = bit_cast<Epilogue::Pair>(float2(reinterpret_cast<const float2*>(e.row_scales)[pair]));
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
@@ -250,9 +250,16 @@ class StreamingBlock {
 
     SharedAddress resident = dynamic_shared_memory() + tiling.resident_offset;
     auto take_turn = [&](SharedAddress stage, int turn) {
-      multiply_chunk(sums, Format(stage + weights_at + (chunk_of(turn) - chunk_of(0)) * kChunkBytes),
-                     kNormalizes ? resident : stage + tiling.x_offset, x_at[turn],
-                     [&](int i, const auto& partial) { promote(stage, i, partial); });
+      const SharedAddress x = kNormalizes ? resident : stage + tiling.x_offset;
+      // With more than a few of them, there are no registers for all the addresses.
+      constexpr bool kKept = kTiles * Format::kXLines <= 2 || !(Format::kFp8 || kHasGroupScales<Format>);
+      auto address = [&](int i, int bits) -> SharedAddress {
+        if constexpr (kKept) return x + (x_at[turn][i] ^ bits);
+        return min(x + x_at[turn][0] + i * kTileTokens * kRowBytes, x + x_at[turn][kTiles - 1]) ^ bits;
+      };
+      const SharedAddress weights = stage + weights_at + (chunk_of(turn) - chunk_of(0)) * kChunkBytes;
+      multiply_chunk<kTiles>(sums, format_at<Format>(weights, stage + staged.of_groups(strip, k_warp)), address,
+                             [&](int i, const auto& partial) { promote(stage, i, partial); });
     };
 
     RingCursor at;
@@ -310,12 +317,18 @@ class StreamingBlock {
   BlockSpan span;
 };
 
-/// With few tokens, two blocks must fit in an SM's registers, and a small kernel beside them.
-template <class Format, int kTokenTiles>
-inline constexpr int kStreamingRegisters = kTokenTiles > 4 ? 168 : (Format::kFp8 || kTokenTiles > 2 ? 96 : 88);
+/// With few tokens, two blocks must fit in an SM's registers, and a small kernel beside them. They never do with a feed
+/// of four warps.
+template <class Format, class Feed, int kTokenTiles>
+constexpr int streaming_registers() {
+  constexpr bool kScaled = Format::kFp8 || kHasGroupScales<Format>;
+  if (kTokenTiles > 4) return 168;
+  if (!Feed::kBulk || (kScaled && kTokenTiles > 2)) return 128;
+  return kScaled || kTokenTiles > 2 ? 96 : 88;
+}
 
 template <class Format, class Feed, int kTokenTiles, bool kNormalizes>
-__global__ void __maxnreg__((kStreamingRegisters<Format, kTokenTiles>))
+__global__ void __maxnreg__((streaming_registers<Format, Feed, kTokenTiles>()))
     streaming_kernel(const __grid_constant__ StreamingParams<Feed> p) {
   constexpr bool kFew = kTokenTiles * kTileTokens <= kSomeTokens;
   // Neighbours in the grid share their weights through L2.
@@ -334,7 +347,7 @@ void launch_streaming(Context& context, const LinearArgs& args, const Tiling& ti
     launch<streaming_kernel<Format, Feed, kTokens / kTileTokens, kNormalizes>>(
         context, params.grid(params.token_blocks), params);
   };
-  if constexpr (Feed::kBulk && sizeof(typename Format::Operand) == 2) {
+  if constexpr (Feed::kBulk && sizeof(typename Format::Operand) == 2 && !kHasGroupScales<Format>) {
     if (tiling.resident_pitch) return run.template operator()<kTileTokens, true>();
   }
   if (tiling.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "ops/linear/fixed_order.h"
+#include "ops/linear/scales.h"
 
 namespace wootz {
 namespace {
@@ -27,7 +28,8 @@ Tiling with_ring(Tiling t, int block_tokens, const WeightSpec& spec, int budget,
   const int x_bytes = t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
   t.scales_offset = t.x_offset + (normalizes ? 0 : x_bytes);
   const int scales = blocked ? t.depth * (t.row_warps * kStripRows + round_up(block_tokens, kTileTokens)) : 0;
-  t.ring.stage_bytes = round_up(t.scales_offset + scales * kFloat, kAlignment);
+  const int group_scale_bytes = spec.format == kNvfp4Rows ? t.row_warps * t.depth * kGroupScaleBytes : 0;
+  t.ring.stage_bytes = round_up(t.scales_offset + scales * kFloat + group_scale_bytes, kAlignment);
 
   // Sums from another block can come while the ring is in use. A lone block's take the ring's place.
   const int sums_bytes = t.row_warps * t.k_warps * block_tokens * kStripRows * kFloat;
@@ -62,7 +64,11 @@ Tiling with_overlap(Tiling t, const WeightSpec& spec, const DeviceInfo& device, 
 
   t.ring.pace = !packed || (one_wave && t.block_tokens <= kMostNormalized) ? pace_for(t.x_offset, blocks, device) : 0;
   const int l2_bytes = !packed ? (kL2Bytes + t.x_offset) / 2 : kL2Bytes / (neighbours.adds ? 2 : 1);
-  t.l2_stages = neighbours.follows_norm ? 0 : l2_bytes / t.x_offset;
+  t.l2_stages = l2_bytes / t.x_offset;
+  // The loads of a norm would queue behind these. A long product that does its own gains more than that from some.
+  if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && packed && !one_wave ? t.l2_stages / 2 : 0;
+  // So would those of attention's merge, before a product that its ring nearly holds.
+  if (neighbours.adds && !packed && rings <= 1) t.l2_stages = 0;
   return t;
 }
 
@@ -99,7 +105,7 @@ Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& d
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
   const int cluster = token_blocks == 1 && !device.batch_invariant ? cluster_size(spec, device, neighbours) : 1;
   // A warp that feeds scales takes a consumer's registers.
-  const int consumers = !few && spec.format == WeightFormat::fp8_block ? kMaxConsumers - 1 : kMaxConsumers;
+  const int consumers = !few && has_block_scales(spec) ? kMaxConsumers - 1 : kMaxConsumers;
   // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
   const int most_strips = few && !packed ? consumers / 2 : consumers;
 
@@ -107,11 +113,12 @@ Tiling choose_tiling(const WeightSpec& spec, int64_t tokens, const DeviceInfo& d
   const int budget = few ? lesser_half_shared_memory(device) : static_cast<int>(device.shared_memory);
   const int most_tokens = tokens <= kFewTokens ? kFewTokens : (few ? kSomeTokens : kManyTokens);
   auto stages = [&](const Tiling& t) { return with_ring(t, most_tokens, spec, budget).ring.stages; };
+  const int invariant_depth = spec.format == kNvfp4Rows ? 1 : kInvariantDepth;
   Tiling t{};
   for (int strips = most_strips; strips > 0; --strips) {
-    const int wanted = device.batch_invariant ? std::min(strips, consumers / kInvariantDepth) : strips;
+    const int wanted = device.batch_invariant ? std::min(strips, consumers / invariant_depth) : strips;
     t = with_warps(spec, token_blocks, cluster, wanted, consumers, device.sms);
-    if (device.batch_invariant) t.k_warps = std::min(t.k_warps, kInvariantDepth);
+    if (device.batch_invariant) t.k_warps = std::min(t.k_warps, invariant_depth);
     if (few && !packed) t.k_warps = std::min(t.k_warps, kMaxUnpackedDepth);
     while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
     if (stages(t) >= 2) break;

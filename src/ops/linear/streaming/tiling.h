@@ -24,6 +24,9 @@ inline constexpr int kMaxCluster = 8;
 
 constexpr int chunk_bytes(bool packed) { return packed ? sizeof(nvfp4::Chunk) : kStripRows * kRowBytes; }
 
+/// Of a strip's chunk in nvfp4_rows.h.
+inline constexpr int kGroupScaleBytes = kStripRows * kFp4ChunkColumns / kNvfp4Group;
+
 /// The chunks that a warp takes from each stage. Two small ones repay the barriers better than one.
 constexpr int chunks_per_turn(bool packed, int block_tokens, bool parted) {
   return packed && (parted || block_tokens <= kTileTokens) ? 2 : 1;

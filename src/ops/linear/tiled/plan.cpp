@@ -20,6 +20,9 @@ namespace {
 /// What a block fetches into L2 beyond its ring, before the dependency wait.
 constexpr int kL2Bytes = 20 * kKiB;
 
+/// As kLayerReleaseBytes. A packed byte takes longer.
+constexpr int kPackedReleaseBytes = 40 * kKiB;
+
 /// Memory idles while sums are stored and the next kernel's x arrives, unless that kernel's weights fill the gap. If it
 /// starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
 int release_bytes(const TilePlan& plan, int64_t tokens, const DeviceInfo& device) {
@@ -72,9 +75,11 @@ void settle_overlap(TilePlan& plan, const TileShape& shape, const LinearArgs& ar
   plan.release_chunks = INT_MAX;
   if (shape.whole_sm()) return;
 
-  const int release = neighbours.in_layer() ? kLayerReleaseBytes : release_bytes(plan, args.x.shape[0], device);
+  const int in_layer = shape.packed() ? kPackedReleaseBytes : kLayerReleaseBytes;
+  const int release = neighbours.in_layer() ? in_layer : release_bytes(plan, args.x.shape[0], device);
   plan.release_chunks = release * shape.depth() / shape.weight_bytes();
-  plan.l2_stages = neighbours.follows_norm ? 0 : kL2Bytes / shape.weight_bytes();
+  // The loads of a norm or of attention's merge would queue behind these.
+  plan.l2_stages = neighbours.follows_norm || (neighbours.adds && !is_long) ? 0 : kL2Bytes / shape.weight_bytes();
   // Short parts of K, two to an SM, cannot afford to fill their rings slowly.
   const bool hurried =
       !neighbours.in_layer() && plan.splits > 1 && plan.blocks > device.sms && own_chunks <= 2 * plan.ring.stages;

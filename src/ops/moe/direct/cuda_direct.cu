@@ -18,6 +18,10 @@ namespace {
 
 constexpr int kThreads = kDirectWarps * kWarp;
 
+/// Registers for a third let the second kernel start beside two blocks of the first. Widening rows needs those.
+template <class Format>
+constexpr int kSmBlocks = Format::kXLines > 1 ? 2 : 3;
+
 /// By all threads. `expert_of(row)` is negative for a row that is not used.
 template <class Expert>
 WOOTZ_DEVICE void find_row_scales(const DirectParams& p, int rows, Expert expert_of) {
@@ -60,7 +64,7 @@ WOOTZ_DEVICE float widen(uint16_t bits, DType dtype) {
 }
 
 template <class Format>
-__global__ void __launch_bounds__(kThreads, 3) gate_up_kernel(const __grid_constant__ DirectParams p) {
+__global__ void __launch_bounds__(kThreads, kSmBlocks<Format>) gate_up_kernel(const __grid_constant__ DirectParams p) {
   WarpShare<Format, Projection::gate_up> share{p};
   share.groups.clear();
   warm_parameters(p);
@@ -77,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 3) gate_up_kernel(const __grid_const
 }
 
 template <class Format>
-__global__ void __launch_bounds__(kThreads, 3) down_kernel(const __grid_constant__ DirectParams p) {
+__global__ void __launch_bounds__(kThreads, kSmBlocks<Format>) down_kernel(const __grid_constant__ DirectParams p) {
   const Routing& routing = p.routing;
   WarpShare<Format, Projection::down> share{p};
   const Groups& groups = share.groups;

@@ -14,12 +14,13 @@ namespace wootz {
 /// A warp's items and its shared memory. A stage has the weights, x as [lines][members] swizzled rows, and any scales.
 template <class Format, Projection kProjection>
 struct WarpShare {
-  static constexpr bool kPacked = Format::kPacked, kQuantized = kPacked || Format::kFp8;
+  static constexpr bool kPacked = Format::kPacked, kGroups = kHasGroupScales<Format>;
+  static constexpr bool kQuantized = kPacked || kGroups || Format::kFp8;
   static constexpr bool kFp8X = sizeof(typename Format::Operand) == 1, kDown = kProjection == Projection::down;
   static constexpr int kStages = steps_in_ring(kPacked), kChunks = chunks_per_step(kPacked);
   static constexpr int kChunkBytes = chunk_bytes(kPacked), kWeightBytes = kChunks * kChunkBytes;
   /// Of a step of a 16-bit row of x. A lane has the same piece of every kRowsAtOnce-th member.
-  static constexpr int kPieces = kQuantized ? 16 : 8, kRowsAtOnce = kWarp / kPieces;
+  static constexpr int kPieces = kGroups ? 32 : (kQuantized ? 16 : 8), kRowsAtOnce = kWarp / kPieces;
 
   const DirectParams& p;
   const DirectLayout& l = p.layout;
@@ -44,6 +45,7 @@ struct WarpShare {
   }
   WOOTZ_DEVICE int weight_scale(int row) const { return l.scales_offset + 4 * row; }
   WOOTZ_DEVICE int chunk_scale(int member) const { return weight_scale(kStripRows + member); }
+  WOOTZ_DEVICE int group_scales() const { return weight_scale(kStripRows); }
 };
 
 template <class Share>
@@ -58,6 +60,7 @@ class WarpFeed {
 
   WOOTZ_DEVICE void copy_weights(SharedAddress stage) const {
     if (Share::kQuantized) copy_float(stage + s.weight_scale(s.lane), scale_ + (kPacked ? 0 : step_ * p.scale_step));
+    if (Share::kGroups) copy_group_scales(stage + s.group_scales(), group_scales_, step_, nvfp4::words_of(p.spec));
     if (!p.whole) return copy_ragged_weights(stage);
     for_each_piece(
         stage, [](SharedAddress to, const char* from) { copy_or_zero<kPieceBytes>(to, from, true, Eviction::first); });
@@ -68,7 +71,7 @@ class WarpFeed {
   }
 
   WOOTZ_DEVICE void copy_x(SharedAddress stage) const {
-    if (!p.plain_x) return copy_any_x(stage);
+    if (Share::kGroups || !p.plain_x) return copy_any_x(stage);
     const char* from = p.x.data + (step_ * int64_t{kPieces} + s.lane % kPieces) * kPieceBytes;
 #pragma unroll
     for (int i = 0; i < kTileTokens / kRowsAtOnce; ++i) {
@@ -87,7 +90,7 @@ class WarpFeed {
   /// All of these, with few branches on the usual way.
   WOOTZ_DEVICE void refill(SharedAddress stage) {
     if (!has_more()) return;
-    if (p.plain_x) {
+    if (!Share::kGroups && p.plain_x) {
       __builtin_assume(p.whole);
       copy_weights(stage), copy_x(stage);
     } else {
@@ -109,9 +112,10 @@ class WarpFeed {
       weights_ += (p.whole ? (strip * kStripPairs + s.lane / 8) * p.pair_pitch : 0) + s.lane % 8 * kPieceBytes;
     }
     if (Share::kQuantized) scale_ = p.scales.of<kPacked>(expert, strip * kStripPairs + s.lane / 2, s.lane % 2);
+    if (Share::kGroups) group_scales_ = p.scales.of_groups(expert, strip * kStripPairs + s.lane / 2, s.lane % 2);
     x_rows_ = 0;
 #pragma unroll
-    for (int i = 0; i < kTileTokens / kRowsAtOnce; ++i) {
+    for (int i = 0; !Share::kGroups && i < kTileTokens / kRowsAtOnce; ++i) {
       if (i > 0 && i * kRowsAtOnce >= size_) break;
       x_rows_ |= uint64_t(s.x_row(group, min(i * kRowsAtOnce + s.lane / kPieces, size_ - 1))) << 16 * i;
     }
@@ -179,7 +183,7 @@ class WarpFeed {
   // This lane's sources in the item's first step.
   uint64_t x_rows_;  ///< Of 16 bits each.
   const char* weights_;
-  const float* scale_;
+  const float *scale_, *group_scales_;
 };
 
 }  // namespace wootz

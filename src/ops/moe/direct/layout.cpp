@@ -10,15 +10,16 @@ namespace wootz {
 namespace {
 
 /// As many as fit the smallest card's shared memory beside the most experts.
-constexpr int64_t kMaxSlots = 1024;
+int64_t most_slots(const WeightSpec& spec) { return spec.format == kNvfp4Rows ? 512 : 1024; }
 
 }  // namespace
 
 bool suits_direct(const MoeArgs& args) {
   const int64_t slots = slots_of(args);
   // The grouped kernels are level with these at so many quarters of a slot for each expert.
-  const int64_t quarters = args.down.spec.format == WeightFormat::nvfp4 ? 8 : 3;
-  return slots <= kMaxSlots && (args.x.shape[0] <= kFewTokens || 4 * slots <= quarters * experts_of(args));
+  const int64_t quarters = is_quantized(args.down.spec) && !is_fp8(args.down.spec) ? 8 : 3;
+  return slots <= most_slots(args.down.spec) &&
+         (args.x.shape[0] <= kFewTokens || 4 * slots <= quarters * experts_of(args));
 }
 
 DirectLayout::DirectLayout(const MoeArgs& args, Projection projection, const DeviceInfo& device) {
@@ -34,12 +35,13 @@ DirectLayout::DirectLayout(const MoeArgs& args, Projection projection, const Dev
   const int64_t warps = (down ? 1 : 2 * device.sms) * kDirectWarps;
   while (team_shift > 0 && steps >> team_shift < 4 && token_items << team_shift > warps) --team_shift;
 
+  const int x_lines = chunks_per_step(packed) * chunk_columns(spec) / kChunkColumns;  // As it arrives, in 16 bits.
   auto lay_out = [&] {
     const int size = 1 << group_shift, stages = kDirectWarps * steps_in_ring(packed);
     most_groups = std::min(slots, experts + slots / size);
-    scales_offset = chunks_per_step(packed) * chunk_bytes(packed) + (is_quantized(spec) ? 2 : 1) * size * kRowBytes;
-    stage_bytes =
-        round_up(scales_offset + (packed ? kStripRows : is_fp8(spec) * (kStripRows + kTileTokens)) * 4, kRowBytes);
+    scales_offset = chunks_per_step(packed) * chunk_bytes(packed) + x_lines * size * kRowBytes;
+    const int scales = is_quantized(spec) * kStripRows + is_fp8(spec) * kTileTokens;
+    stage_bytes = round_up(scales_offset + 4 * scales + (spec.format == kNvfp4Rows) * kGroupScaleBytes, kRowBytes);
     shared_memory = stages * stage_bytes;
     auto take = [&](int bytes) { return std::exchange(shared_memory, shared_memory + round_up(bytes, 16)); };
     partial_sums = take(kDirectWarps * size * kStripRows * 4);

@@ -7,7 +7,7 @@ namespace wootz {
 
 inline constexpr int kDirectWarps = 8;
 
-/// A step is what a warp multiplies between two waits: 128 columns of quantised weights, or 64 of 16-bit ones.
+/// A step is what a warp multiplies between two waits.
 constexpr int chunks_per_step(bool packed) { return packed ? 2 : 1; }
 
 /// The steps that a warp has in shared memory or under way.

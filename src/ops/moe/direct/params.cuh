@@ -32,7 +32,7 @@ struct DirectParams {
   bool x_aligned;
   TokenScales x_scales;  ///< Those that the caller gave.
   Rounding rounding;
-  bool plain_x;                   ///< Whether it comes in aligned, whole steps of 16-bit values.
+  bool plain_x;                   ///< Whether it comes in aligned, whole steps of at most two lines.
   bool chunk_scaled, row_scaled;  ///< What its scales belong to.
 
   Gate gate;
@@ -55,7 +55,7 @@ struct DirectParams {
         weights(data_of<const char>(w.weight)),
         expert_pitch(bytes_of(w.weight).strides[0]),
         row_pitch(bytes_of(w.weight).strides[1]),
-        row_bytes(spec.k * size_of(w.weight.dtype)),
+        row_bytes(w.weight.shape[2] * size_of(w.weight.dtype)),
         pair_pitch(row_of(spec, 1, 0) * row_pitch),
         side_pitch(row_of(spec, 0, 1) * row_pitch),
         scales(w.weight, w.weight_scales, spec),
@@ -64,13 +64,14 @@ struct DirectParams {
         scale_step(spec.format == WeightFormat::fp8_block),
         weights_aligned(rows_aligned(16, w.weight)),
         whole(weights_aligned && spec.n % kStripRows == 0 &&
-              spec.k % (is_quantized(spec) ? kFp8ChunkColumns : kChunkColumns) == 0),
+              spec.k % (chunks_per_step(spec.format == WeightFormat::nvfp4) * chunk_columns(spec)) == 0),
         x(bytes_of(rows)),
         x_bytes(wootz::row_bytes(rows)),
         x_aligned(rows_aligned(16, rows)),
         x_scales(down ? Tensor{} : args.x_scales),
         rounding(down ? Rounding::of_hidden(args) : Rounding::of_x(args)),
-        plain_x(whole && x_aligned && size_of(rows.dtype) == 2 && std::abs(x.strides[0]) <= INT_MAX),
+        plain_x(whole && spec.format != kNvfp4Rows && x_aligned && size_of(rows.dtype) == 2 &&
+                std::abs(x.strides[0]) <= INT_MAX),
         chunk_scaled(rounding.by_group || x_scales.chunk_stride),
         row_scaled(spec.activations != Precision::unquantized && !chunk_scaled),
         gate(gate_of(args)),

@@ -40,11 +40,11 @@ class WarpStream {
   /// Calls `finish(slot, pair, first, second)` with the scaled sums of each pair of rows, in one thread of the team.
   template <class Finish>
   WOOTZ_DEVICE void run(Finish finish) {
-    int x_at[Share::kChunks][1];
+    int x_at[Share::kChunks];
     for (int chunk = 0; chunk < Share::kChunks; ++chunk) {
       // Rows past the group's last member only reach sums that are dropped.
       const int rows = 1 << l.group_shift;
-      pin(x_at[chunk][0] = Share::kWeightBytes + x_offset<Format>(chunk, rows, addressed_token<Format>() & (rows - 1)));
+      pin(x_at[chunk] = Share::kWeightBytes + x_offset<Format>(chunk, rows, addressed_token<Format>() & (rows - 1)));
     }
     SharedAddress at = s.ring;
 #pragma unroll 1
@@ -56,7 +56,7 @@ class WarpStream {
       for (int step = s.team_warp; step < l.steps; step += s.team) {
         await_copies<kStages - 1>();
         __syncwarp();
-        if ((Share::kFp8X || Share::kPacked) && p.rounding.rounds()) round_x(at, group, size), __syncwarp();
+        if ((Share::kFp8X || Share::kGroups) && p.rounding.rounds()) round_x(at, group, size), __syncwarp();
         multiply(sums, row_scales, at, x_at);
         __syncwarp();
         feed.refill(at);
@@ -96,7 +96,7 @@ class WarpStream {
   }
 
   WOOTZ_DEVICE void multiply(Sums& sums, float2 (&row_scales)[2], SharedAddress at,
-                             const int (&x_at)[Share::kChunks][1]) const {
+                             const int (&x_at)[Share::kChunks]) const {
     for (int tile = 0; Share::kQuantized && tile < 2; ++tile) {
       row_scales[tile] = shared<float2>(at + s.weight_scale(2 * (8 * tile + s.lane / 4)));
     }
@@ -105,7 +105,9 @@ class WarpStream {
     bool first = true;
 #pragma unroll
     for (int chunk = 0; chunk < Share::kChunks; ++chunk) {
-      multiply_chunk(sums, Format(at + chunk * Share::kChunkBytes), at, x_at[chunk], [&](int, const auto& partial) {
+      const auto weights = format_at<Format>(at + chunk * Share::kChunkBytes, at + s.group_scales());
+      auto address = [&](int, int bits) { return at + (x_at[chunk] ^ bits); };
+      multiply_chunk<1>(sums, weights, address, [&](int, const auto& partial) {
         for (int i = 0; i < 8; ++i)
           unscaled[i / 4][i % 4] = first ? partial[i / 4][i % 4] : unscaled[i / 4][i % 4] + partial[i / 4][i % 4];
         first = false;
@@ -129,7 +131,7 @@ class WarpStream {
     sync_team();
     for (int i = 0; i < 2; ++i) {
       for (int tile = 0; tile < 2; ++tile) {
-        const float2 w = Share::kPacked ? row_scales[tile] : float2{1, 1};
+        const float2 w = Share::kPacked || Share::kGroups ? row_scales[tile] : float2{1, 1};
         const float2 sum = {sums[tile][0][i] * w.x, sums[tile][0][i + 2] * w.y};
         if (const int member = s.lane % 4 * 2 + i; member < size)
           partial_sum(s.warp, member, 8 * tile + s.lane / 4) = sum;
