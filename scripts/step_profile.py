@@ -1,9 +1,9 @@
 """Shows where a decode step's time goes: from the end of each kernel to the end of the next. It needs a GPU."""
 
 import argparse
-import itertools
 import re
 import statistics
+from typing import NamedTuple
 
 import torch
 from torch.autograd import DeviceType
@@ -17,17 +17,26 @@ from wootz.graphs import capture
 REPLAYS = 4
 
 
-def times_of(case: Case) -> dict[tuple[str, ...], list[float]]:
-    """A kernel is known by its own name and those of the two before it, which is the same place in each layer."""
+class Place(NamedTuple):
+    """The same in each layer."""
+
+    kernel: str
+    following: str
+    since_attention: int
+
+
+def times_of(case: Case) -> dict[Place, list[float]]:
     replay = capture(lambda: [case.call(i) for i in range(REPLAYS)], torch.device("cuda"))
     replay()
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         replay()
         torch.cuda.synchronize()
     kernels = sorted((e.time_range.end, e.name) for e in trace.events() if e.device_type == DeviceType.CUDA)
-    times: dict[tuple[str, ...], list[float]] = {}
-    for i, ((before, _), (end, _)) in enumerate(itertools.pairwise(kernels)):
-        times.setdefault(tuple(name for _, name in kernels[max(i - 1, 0) : i + 2]), []).append(end - before)
+    times: dict[Place, list[float]] = {}
+    since = 0
+    for (before, _), (end, name), (_, following) in zip(kernels, kernels[1:], kernels[2:] + kernels[:1], strict=False):
+        since = 0 if re.search("attention_kernel|mla_kernel", name) else since + 1
+        times.setdefault(Place(name, following, since), []).append(end - before)
     return times
 
 
@@ -40,7 +49,7 @@ def main() -> None:
         with wootz.settings(batch_invariant=args.batch_invariant):
             times = times_of(row.prepare())
         print(f"{row.op} {row.shape}: {sum(map(sum, times.values())) / REPLAYS:.0f} us")
-        for (*_, name), own in times.items():
+        for (name, *_), own in times.items():
             if len(own) >= REPLAYS - 1:
                 short = re.sub(r"void |wootz::|\(anonymous namespace\)::|\(.*", "", name)[:70]
                 print(f"  {len(own) / REPLAYS:3.0f} x {statistics.mean(own):6.1f}  {short}", flush=True)

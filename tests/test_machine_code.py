@@ -19,7 +19,7 @@ TARGETS = [target for target in ABOUT["targets"] if target.startswith("sm_")]
 
 WAIT = "ACQBULK"
 ACCESS = re.compile(r"(LDG|LDGSTS|STG|ATOMG|REDG|LD|ST|ATOM|RED|CCTL\.E|UBLK\w+|UTMA(LDG|STG|REDG|PF))\b")
-PRODUCT = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQO]MMA)\b")
+PRODUCT = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 # They load weights early, or are the exception in `moe`. Names follow their length when mangled.
 EARLY = re.compile(r"\d(streaming|stacked|tiled|down|round)_kernel")
 # They are launched without overlap.
@@ -102,7 +102,7 @@ def test_features_are_claimed_just_where_their_instructions_are(target, having):
     about = wootz.info(arch=target)
     for feature, instruction in {"pdl": WAIT, "bulk_copy": "UTMALDG", "clusters": "UCGABAR", "wgmma": "HGMMA"}.items():
         assert bool(having(instruction)) == (feature in about["features"]), feature
-    assert len(having(r"UTCQMMA")) == sum(kernel.startswith("sm100_") for kernel in about["takes"])
+    assert bool(having("UTC.MMA")) == ("tcgen05" in about["features"] and bool(about["unproven"]))
 
 
 def test_wide_accesses_are_there_just_where_target_and_compiler_have_them(target, arch, having):
@@ -120,15 +120,26 @@ def test_products_use_the_cards_tensor_cores(target, arch, kernels, having):
         return found
 
     fp8 = named("Fp8Format")
-    assert named("(Dense|Nvfp4|Widened)Format|mma_attention_kernel") <= having(r"\bHMMA\.16816\.F32")
+    assert named("(Dense|Nvfp4|Nvfp4Rows|Widened)Format|mma_attention_kernel") <= having(r"\bHMMA\.16816\.F32")
     # Elsewhere, FP8 `mma.sync` goes through float16.
     assert fp8 <= having(r"\bQMMA\.16832\.F32\.E4M3" if arch in (89, 120, 121) else r"\bHMMA")
     if arch == 90:
         assert named("tiled_kernel") <= having(r"\b[HQ]GMMA")
-    # For a target that CUTLASS does not know, its kernels would compile to nothing.
-    cutlass = {name for name in kernels if "cutlass" in name}
-    assert len(cutlass) == len(wootz.info(arch=target)["unproven"])
-    assert cutlass <= having(r"\bUTCQMMA" if arch < 120 else r"\bQMMA")
+
+
+def test_blackwells_rows_have_their_formats_instructions(target, arch, kernels, having):
+    """For a target that CUTLASS does not know, its kernels would compile to nothing."""
+    rows, cutlass = wootz.info(arch=target)["unproven"], {name for name in kernels if "cutlass" in name}
+    assert len(cutlass) == len(rows)
+    for format, instruction in {"_fp8_": "QMMA", "_nvfp4_": "OMMA"}.items():
+        found = cutlass & having(rf"\bUTC{instruction}" if arch < 120 else rf"\b{instruction}")
+        assert len(found) == sum(format in row for row in rows), format
+
+
+def test_fp4_is_converted_in_hardware_just_where_the_target_can(target, arch, kernels, having):
+    readers = {name for name in kernels if "Nvfp4RowsFormat" in name}
+    assert readers
+    assert readers & having(r"F2FP\.F16\.E2M1") == (readers if arch >= 100 and target[-1] in "af" else set())
 
 
 def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
