@@ -4,6 +4,7 @@ WOOTZ_LIBRARY=build/matrix/every/libwootz_torch.so .venv/bin/python scripts/supp
 """
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import wootz
@@ -35,7 +36,9 @@ def rows() -> dict[str, str]:
         lacks_cutlass = {"tcgen05", "block_scaled_mma"} & set(features) and not about["unproven"]
         if lacks_cutlass or not any(re.fullmatch(targets, target) for target in about["targets"]):
             continue
-        own = [f"`{name}`" + "†" * (name in about["unproven"]) for name in about["takes"] if name.startswith("sm")]
+        unproven = Counter(re.sub("_.*_", "_*_", name) for name in about["unproven"])
+        own = [f"`{name}`" for name in about["takes"] if name.startswith("sm") and name not in about["unproven"]]
+        own += [f"{count} of `{pattern}`†" for pattern, count in unproven.items()]
         cells = card, examples, HAVE_RUN.get(card, "Only compiled"), ", ".join(features) or "-", ", ".join(own) or "-"
         found[card] = f"| {' | '.join(cells)} |"
     return found

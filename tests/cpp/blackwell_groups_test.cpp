@@ -25,7 +25,7 @@ struct Sizes {
 
 /// Experts with activations in their own format. `make(dtype, shape)` gives each tensor.
 template <class Make>
-MoeArgs mixture(WeightFormat format, const Sizes& sizes, Make make) {
+MoeArgs mixture(WeightFormat format, const Sizes& sizes, Make&& make) {
   const bool nvfp4 = format == WeightFormat::nvfp4;
   auto projection = [&](int64_t n, int64_t k, bool gated) {
     ExpertWeights w{.spec = {format, n, k, gated, nvfp4 ? Precision::nvfp4 : Precision::fp8, 128, 1}};
@@ -228,7 +228,7 @@ void compare_with_the_portable_kernel(WeightFormat format, bool quantized) {
   constexpr Sizes kSizes{150, 6, 256, 128};
   Context context(Device::cuda(0), nullptr, {.kernel = "cuda_grouped_moe"});
   RandomTensors random;
-  MoeArgs args = mixture(format, kSizes, std::ref(random));
+  MoeArgs args = mixture(format, kSizes, random);
   args.shared = 1;
   for (const ExpertWeights* w : {&args.gate_up, &args.down}) {
     const int64_t n = w->spec.n, k = w->spec.k;
