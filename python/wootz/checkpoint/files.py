@@ -2,6 +2,7 @@
 
 import json
 import os
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 INDEX = "model.safetensors.index.json"
 
+_WANTED = ["*config.json", "model*.safetensors", INDEX]
+_WANTED += ["*token*.json", "vocab.json", "merges.txt", "*.model", "chat_template.*"]
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
@@ -23,6 +26,20 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def _download(name: str) -> Path:
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+    except FileNotFoundError:  # Some mirrors serve a model's files, but not the tree that a snapshot asks for.
+        files = [file.rfilename for file in hub.model_info(name).siblings or () if "/" not in file.rfilename]
+    folder = Path(hub.hf_hub_download(name, "config.json")).parent
+    for file in files:
+        if any(fnmatch(file, pattern) for pattern in _WANTED):
+            hub.hf_hub_download(name, file, revision=folder.name)
+    return folder
+
+
 def locate(name_or_folder: str | os.PathLike[str]) -> Path:
     """The folder itself, or that of the hub's model of this name, which is downloaded if it is not cached."""
     folder = Path(name_or_folder).expanduser()
@@ -31,11 +48,8 @@ def locate(name_or_folder: str | os.PathLike[str]) -> Path:
     if folder.exists() or folder.is_absolute() or str(name_or_folder).startswith("."):
         raise CheckpointError(f"{name_or_folder} is not a folder")
 
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "model*.safetensors", "*.jinja", "*.model", "merges.txt"]
     try:
-        return Path(snapshot_download(str(name_or_folder), allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return _download(str(name_or_folder))
     except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
         reason = first_line(error)
         raise CheckpointError(f"{name_or_folder} is not a folder, and the hub did not serve it: {reason}") from error
