@@ -24,14 +24,6 @@ PRODUCT = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 EARLY = re.compile(r"\d(streaming|stacked|tiled|down|round)_kernel")
 # They are launched without overlap.
 APART = re.compile(r"empty_kernel|cutlass")
-# Those that docs/cards.md owns up to.
-SPILLING = re.compile(
-    r"Fp8Format|WidenedFormat"  # FP8 weights on `mma.sync`
-    r"|streaming_kernel.*Lb1EEEv"  # A fused norm
-    r"|MmaBlock.*(Li256ELi256E|Li576E.*OrderE1)"  # Heads of 256, and batch-invariant MLA
-)
-# In `cuda_linear`: NVFP4 at 17 to 32 tokens, and 16-bit weights at more.
-SPILLING_FROM_SM120 = re.compile(r"streaming_kernel.*(Nvfp4Format.*AsyncFeedILb1EEELi4E|Dense.*AsyncFeedILb0EEELi8E)")
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -119,8 +111,8 @@ def test_products_use_the_cards_tensor_cores(target, arch, kernels, having):
         assert found, pattern
         return found
 
-    fp8 = named("Fp8Format")
-    assert named("(Dense|Nvfp4|Nvfp4Rows|Widened)Format|mma_attention_kernel") <= having(r"\bHMMA\.16816\.F32")
+    fp8 = named("DenseFormatINS_4E4M3")
+    assert named("(Dense|Nvfp4|Nvfp4Rows|Widened)Format|mma_attention_kernel") - fp8 <= having(r"\bHMMA\.16816\.F32")
     # Elsewhere, FP8 `mma.sync` goes through float16.
     assert fp8 <= having(r"\bQMMA\.16832\.F32\.E4M3" if arch in (89, 120, 121) else r"\bHMMA")
     if arch == 90:
@@ -150,14 +142,18 @@ def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
     assert loops("@P0 BRA 0x30", "HMMA", "EXIT", "BRA 0x10") == []
 
 
-def test_no_other_main_loop_spills(arch, kernels, having):
+def test_no_main_loop_spills(kernels, having):
     spilling = {
         name
         for name in having(r"\b(LDL|STL)")
         if any(re.search(r"\b(LDL|STL)", line) for loop in product_loops(kernels[name]) for line in loop)
     }
-    known = [SPILLING, SPILLING_FROM_SM120] if arch >= 120 else [SPILLING]
-    assert not [name for name in spilling if not any(pattern.search(name) for pattern in known)]
+    assert not spilling
+
+
+def test_no_kernel_calls_into_the_driver(having):
+    """See `copy_bulk`."""
+    assert not [name for name in having(r"CALL\.ABS") if "cutlass" not in name]
 
 
 def test_every_kernel_that_may_overlap_has_a_wait(arch, kernels, having):

@@ -35,12 +35,12 @@ WOOTZ_DEVICE void arrive_as_warp(Barrier barrier, int all_lanes) {
 /// Shows barriers that this thread has initialised to the copy engine and to the cluster.
 WOOTZ_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+/// Copies name `shared::cta`, because for `shared::cluster` sm_120 gets a test and a call into the driver's code.
 WOOTZ_DEVICE void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier barrier, Eviction eviction) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-      :
-      : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address), "l"(static_cast<uint64_t>(eviction))
-      : "memory");
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address), "l"(static_cast<uint64_t>(eviction))
+               : "memory");
 }
 
 WOOTZ_DEVICE void store_bulk(void* to, SharedAddress from, int bytes) {
@@ -87,7 +87,7 @@ class TensorMap {
 
   WOOTZ_DEVICE void copy(SharedAddress to, int4 corner, Barrier barrier, Eviction eviction) const {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
         :
         : WOOTZ_BOX_OPERANDS, "r"(to), "r"(barrier.address), "l"(static_cast<uint64_t>(eviction))

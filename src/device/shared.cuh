@@ -27,6 +27,16 @@ WOOTZ_DEVICE void load_two(float* to, SharedAddress from) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(to[0]), "=f"(to[1]) : "r"(from) : "memory");
 }
 
+/// Without a branch, for which the compiler would copy the code that follows.
+WOOTZ_DEVICE float2 load_two_or_ones(bool wanted, SharedAddress from) {
+  float2 v = {1, 1};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.shared.v2.f32 {%0, %1}, [%2]; }"
+               : "+f"(v.x), "+f"(v.y)
+               : "r"(from), "r"(int{wanted})
+               : "memory");
+  return v;
+}
+
 WOOTZ_DEVICE void store_four(SharedAddress to, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }

@@ -15,18 +15,23 @@ class Fold {
   /// After the softmax of a step whose keys `end` there. True if that ends a run, whose sums must then be taken.
   WOOTZ_DEVICE bool closes(Softmax<T>& softmax, int end) {
     if (uniform(end < min(p.schedule.runs.first_key(run_ + 1), piece_.keys.end))) return false;
+    close(softmax);
+    return true;
+  }
+
+  WOOTZ_DEVICE void close(Softmax<T>& softmax) {
     ++run_;
     float log_sums[2];
     factors_ = softmax.end_run(log_sums);
     for (int half = 0; half < 2; ++half) blends_[half].admit(log_sums[half]);
-    return true;
   }
+
+  /// The piece's steps after the present run.
+  WOOTZ_DEVICE int steps_after_run() const { return steps_from(run_ + 1); }
 
   /// The steps of the piece's last so many runs.
   WOOTZ_DEVICE int steps_of_last(int runs) const {
-    if (runs == 0) return 0;
-    const int first = p.schedule.runs.first_key(p.schedule.runs.of(piece_.keys.end - 1) + 1 - runs);
-    return uniform(ceil_div(piece_.keys.end - first, kRunStepKeys));
+    return runs == 0 ? 0 : steps_from(p.schedule.runs.of(piece_.keys.end - 1) + 1 - runs);
   }
 
   /// Leaves zeros.
@@ -61,6 +66,10 @@ class Fold {
   }
 
  private:
+  WOOTZ_DEVICE int steps_from(int run) const {
+    return uniform(ceil_div(max(piece_.keys.end - p.schedule.runs.first_key(run), 0), kRunStepKeys));
+  }
+
   const AttentionParams<T>& p;
   const Piece& piece_;
   int run_, stored_ = 0;

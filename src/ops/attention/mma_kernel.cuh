@@ -101,9 +101,6 @@ class MmaBlock {
           multiply_values(sums, scores, ring.values());
         }
         ring.advance(piece, steps);
-        if constexpr (kOrder == Order::in_runs) {
-          if (works && fold.closes(softmax[0], ring.first_key())) fold.take(sums[0]);
-        }
       }
     };
 
@@ -111,7 +108,12 @@ class MmaBlock {
     if constexpr (kOrder == Order::in_runs) {
 #pragma unroll 1
       while (slots-- > 0) {
-        step_until(fold.steps_of_last(slots));
+#pragma unroll 1
+        for (const int left = fold.steps_of_last(slots); steps > left;) {
+          step_until(fold.steps_after_run());
+          fold.close(softmax[0]);
+          fold.take(sums[0]);
+        }
         fold.template store<kFp8>(warp_row, slice * kWidth * 16, slice == 0, scale);
       }
     } else {
@@ -160,6 +162,11 @@ class MmaBlock {
     return {upper.x, lower.x, upper.y, lower.y};
   }
 
+  /// With the widest heads, ptxas would widen so far ahead that registers spill.
+  WOOTZ_DEVICE static void pace_widening(int i) {
+    if (kWidth == 16 && i % 4 == 0) __syncwarp();
+  }
+
   WOOTZ_DEVICE void multiply_keys(Scores (&scores)[kBands], Tile keys) const {
     const int lane = lane_index();
     const SharedAddress own = kFp8 ? keys.at(lane, 0) : keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2);
@@ -170,6 +177,7 @@ class MmaBlock {
       for (int band = 0; band < kBands; ++band)
         query[band] = kHoldsQueries ? queries[(i * kBands + band) % kHeld] : load_query(i, band);
       if constexpr (kFp8) {
+        pace_widening(i);
         const auto k = bit_cast<std::array<uint32_t, 4>>(load_matrices(Tile::beside(own, sixteen(i))));
 #pragma unroll
         for (int j = 0; j < 4; ++j) mma<T>(scores[0] + 4 * j, query[0], widen<T, 0, 1>(k[j]), widen<T, 2, 3>(k[j]));
@@ -215,6 +223,7 @@ class MmaBlock {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       if constexpr (kFp8) {
+        pace_widening(i);
         // A register has two columns of two keys.
         const auto v = bit_cast<std::array<uint32_t, 4>>(load_matrices_transposed(Tile::beside(own, sixteen(i))));
 #pragma unroll

@@ -3,8 +3,8 @@
 // A chunk is 2 tiles of 8 row pairs; a pair's sides are rows g and g + 8 of the operand. Row-major weights lie as 32
 // swizzled rows: all first sides, then all second sides.
 //
-// With kInOrder each instruction takes the next 16 columns, as `wgmma` does, and gives the same bits. Otherwise K is
-// permuted so that lane 4g + t has the t-th quarter of the columns, which is one NVFP4 scale group.
+// With kInOrder each instruction takes the next columns, as `wgmma` does, and in 16 bits gives the same sums.
+// Otherwise K is permuted so that lane 4g + t has the t-th quarter of the columns, which is one NVFP4 scale group.
 #pragma once
 
 #include "core/view.h"
@@ -17,11 +17,12 @@
 
 namespace wootz {
 
+/// Weights of x's own type.
 template <class T>
 class DenseFormat {
  public:
   using Operand = T;
-  static constexpr bool kPacked = false, kFp8 = false, kInOrder = true;
+  static constexpr bool kPacked = false, kFp8 = sizeof(T) == 1, kInOrder = true;
   static constexpr int kXLines = 1;
   static constexpr float kFactor = 1;  ///< Of the sums, to undo one that the operands have.
 
@@ -39,27 +40,6 @@ class DenseFormat {
   SharedAddress chunk_;
 };
 
-/// FP8 weights for FP8 activations.
-class Fp8Format {
- public:
-  using Operand = E4M3;
-  static constexpr bool kPacked = false, kFp8 = true, kInOrder = false;
-  static constexpr int kXLines = 1;
-  static constexpr float kFactor = 1;
-
-  WOOTZ_DEVICE explicit Fp8Format(SharedAddress chunk) : chunk_(chunk) {}
-
-  WOOTZ_DEVICE void operands(uint4 (&a)[2], int tile, int half) const {
-    const SharedAddress at = chunk_ + swizzled(lane_index() / 4, lane_index() % 4 * 2 + half) + tile * 8 * kRowBytes;
-    const uint4 first = shared<uint4>(at), second = shared<uint4>(at + kStripPairs * kRowBytes);
-    a[0] = {first.x, second.x, first.y, second.y};
-    a[1] = {first.z, second.z, first.w, second.w};
-  }
-
- private:
-  SharedAddress chunk_;
-};
-
 /// FP8 weights for 16-bit activations.
 template <class T>
 class WidenedFormat {
@@ -69,19 +49,17 @@ class WidenedFormat {
   static constexpr int kXLines = 2;
   static constexpr float kFactor = kWidenedScale<T>;
 
-  WOOTZ_DEVICE explicit WidenedFormat(SharedAddress chunk) : bytes_(chunk) {}
+  WOOTZ_DEVICE explicit WidenedFormat(SharedAddress chunk) : chunk_(chunk) {}
 
   WOOTZ_DEVICE void operands(uint4 (&a)[4], int tile, int half) const {
-    uint4 narrow[2];
-    bytes_.operands(narrow, tile, half);
-    for (int i = 0; i < 2; ++i) {
-      a[2 * i] = widen_operand<T>(narrow[i].x, narrow[i].y);
-      a[2 * i + 1] = widen_operand<T>(narrow[i].z, narrow[i].w);
-    }
+    const SharedAddress at = chunk_ + swizzled(lane_index() / 4, lane_index() % 4 * 2 + half) + tile * 8 * kRowBytes;
+    const uint4 first = shared<uint4>(at), second = shared<uint4>(at + kStripPairs * kRowBytes);
+    a[0] = widen_operand<T>(first.x, second.x), a[1] = widen_operand<T>(first.y, second.y);
+    a[2] = widen_operand<T>(first.z, second.z), a[3] = widen_operand<T>(first.w, second.w);
   }
 
  private:
-  Fp8Format bytes_;
+  SharedAddress chunk_;
 };
 
 template <class T>
@@ -195,7 +173,7 @@ WOOTZ_DEVICE void copy_group_scales(SharedAddress to, const float* first, int ch
 /// Calls `body.operator()<Format>()`. `dtype` is that of x, as it is multiplied.
 template <class Body>
 void with_format(const WeightSpec& spec, DType dtype, Body body) {
-  if (dtype == DType::float8_e4m3) return body.template operator()<Fp8Format>();
+  if (dtype == DType::float8_e4m3) return body.template operator()<DenseFormat<E4M3>>();
   with_16bit_type(dtype, [&]<class T>() {
     if (spec.format == WeightFormat::nvfp4) return body.template operator()<Nvfp4Format<T>>();
     if (spec.format == kNvfp4Rows) return body.template operator()<Nvfp4RowsFormat<T>>();
@@ -230,13 +208,16 @@ WOOTZ_DEVICE int x_offset(int first_line, int tokens, int token) {
 /// Adds a chunk's product with kTiles tiles of tokens. `x_at(tile of tokens, bits)` is the address of its `x_offset`,
 /// with those bits flipped.
 ///
-/// FP8 tensor cores keep few bits of a sum, so those go to `promote(tile of tokens, partial sums)`, to be scaled and
-/// added in float32.
-template <int kTiles, class Format, int kAllTiles, class X, class Promote>
-WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& weights, X x_at, Promote promote) {
+/// FP8 tensor cores keep few bits of a sum, so its `sums` must start from zero. Or else there is a
+/// `promote(tile of tokens, partial sums)`, which scales those and adds them in float32.
+template <int kTiles, class Format, int kAllTiles, class X, class Promote = std::nullptr_t>
+WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& weights, X x_at, Promote promote = {}) {
+  constexpr bool kPromotes = Format::kFp8 && !std::is_null_pointer_v<Promote>;
   constexpr int kPieces = kHasGroupScales<Format> ? 1 : Format::kXLines;  // Of x, in a lane and a part.
-#pragma unroll
-  for (int part = 0; part < 2 * Format::kXLines / kPieces; ++part) {
+  constexpr int kParts = 2 * Format::kXLines / kPieces;
+  // Unrolled, ptxas would begin so many partial sums at once that registers spill.
+#pragma unroll(kPromotes&& kTiles > 1 ? 1 : kParts)
+  for (int part = 0; part < kParts; ++part) {
     uint4 a[2][2 * kPieces];
     for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, part);
 #pragma unroll
@@ -244,7 +225,7 @@ WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& w
       float partial[2][4] = {};
       auto add = [&](int step, uint32_t b0, uint32_t b1) {
         for (int tile = 0; tile < 2; ++tile) {
-          mma<typename Format::Operand>(Format::kFp8 ? partial[tile] : sums[tile][i], a[tile][step], b0, b1);
+          mma<typename Format::Operand>(kPromotes ? partial[tile] : sums[tile][i], a[tile][step], b0, b1);
         }
       };
       for (int piece = 0; piece < kPieces; ++piece) {
@@ -253,7 +234,7 @@ WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& w
         add(2 * piece, b.x, b.y);
         add(2 * piece + 1, b.z, b.w);
       }
-      if constexpr (Format::kFp8) promote(i, partial);
+      if constexpr (kPromotes) promote(i, partial);
     }
   }
 }

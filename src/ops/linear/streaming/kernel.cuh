@@ -61,6 +61,7 @@ class StreamingBlock {
   static constexpr int kTurn = chunks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens), Feed::kParted);
   static constexpr int kChunkBytes = chunk_bytes(Format::kPacked);
   static constexpr int kXLines = Format::kXLines;
+  static constexpr bool kFp8X = sizeof(typename Format::Operand) == 1;
   using Normalizer = NormThread<std::conditional_t<kNormalizes, typename Format::Operand, BFloat16>, kXLines>;
 
  public:
@@ -238,28 +239,28 @@ class StreamingBlock {
     const int row_scales_at = staged.of_weight(strip, k_warp, lane_index() / 4 * 2);
     const int token_scales_at = staged.of_x(k_warp, lane_index() % 4 * 2);
 
-    auto promote = [&](SharedAddress stage, int i, const float(&partial)[2][4]) {
-      auto scales_at = [&](bool any, int at) { return any ? shared<float2>(stage + at) : float2{1, 1}; };
-      const bool real = i * kTileTokens < span.tokens;
-      const float2 x = scales_at(p.scales.x && real, token_scales_at + i * kTileTokens * 4);
-      for (int tile = 0; tile < 2; ++tile) {
-        const float2 w = scales_at(block_scaled(), row_scales_at + tile * 16 * 4);
-        for (int j = 0; j < 4; ++j) sums[tile][i][j] += partial[tile][j] * ((j / 2 ? w.y : w.x) * (j % 2 ? x.y : x.x));
-      }
-    };
-
     SharedAddress resident = dynamic_shared_memory() + tiling.resident_offset;
     auto take_turn = [&](SharedAddress stage, int turn) {
       const SharedAddress x = kNormalizes ? resident : stage + tiling.x_offset;
       // With more than a few of them, there are no registers for all the addresses.
-      constexpr bool kKept = kTiles * Format::kXLines <= 2 || !(Format::kFp8 || kHasGroupScales<Format>);
+      constexpr bool kKept = Format::kPacked || kTiles * kXLines <= (Format::kFp8 ? 2 : 4);
       auto address = [&](int i, int bits) -> SharedAddress {
         if constexpr (kKept) return x + (x_at[turn][i] ^ bits);
         return min(x + x_at[turn][0] + i * kTileTokens * kRowBytes, x + x_at[turn][kTiles - 1]) ^ bits;
       };
       const SharedAddress weights = stage + weights_at + (chunk_of(turn) - chunk_of(0)) * kChunkBytes;
+      float2 w[2];
+      for (int tile = 0; Format::kFp8 && tile < 2; ++tile)
+        w[tile] = load_two_or_ones(block_scaled(), stage + row_scales_at + tile * 16 * 4);
+      auto promote = [&](int i, const float(&partial)[2][4]) {
+        const bool any = p.scales.x && i * kTileTokens < span.tokens;
+        const float2 x = kFp8X ? load_two_or_ones(any, stage + token_scales_at + i * kTileTokens * 4) : float2{1, 1};
+        // Products of the two scales would be kept for the chunk's other half, in as many registers as the sums.
+        for (int j = 0; j < 8; ++j)
+          sums[j / 4][i][j % 4] += partial[j / 4][j % 4] * (j % 2 ? x.y : x.x) * (j / 2 % 2 ? w[j / 4].y : w[j / 4].x);
+      };
       multiply_chunk<kTiles>(sums, format_at<Format>(weights, stage + staged.of_groups(strip, k_warp)), address,
-                             [&](int i, const auto& partial) { promote(stage, i, partial); });
+                             promote);
     };
 
     RingCursor at;
@@ -322,7 +323,7 @@ class StreamingBlock {
 template <class Format, class Feed, int kTokenTiles>
 constexpr int streaming_registers() {
   constexpr bool kScaled = Format::kFp8 || kHasGroupScales<Format>;
-  if (kTokenTiles > 4) return 168;
+  if (kTokenTiles > (Feed::kBulk ? 4 : 2)) return 168;
   if (!Feed::kBulk || (kScaled && kTokenTiles > 2)) return 128;
   return kScaled || kTokenTiles > 2 ? 96 : 88;
 }

@@ -101,21 +101,18 @@ class WarpStream {
       row_scales[tile] = shared<float2>(at + s.weight_scale(2 * (8 * tile + s.lane / 4)));
     }
     const float2 x = has_chunk_scales() ? shared<float2>(at + s.chunk_scale(s.lane % 4 * 2)) : float2{1, 1};
-    float unscaled[2][4];
-    bool first = true;
+    static_assert(!Format::kFp8 || Share::kChunks == 1);
+    Sums unscaled = {};
 #pragma unroll
     for (int chunk = 0; chunk < Share::kChunks; ++chunk) {
       const auto weights = format_at<Format>(at + chunk * Share::kChunkBytes, at + s.group_scales());
       auto address = [&](int, int bits) { return at + (x_at[chunk] ^ bits); };
-      multiply_chunk<1>(sums, weights, address, [&](int, const auto& partial) {
-        for (int i = 0; i < 8; ++i)
-          unscaled[i / 4][i % 4] = first ? partial[i / 4][i % 4] : unscaled[i / 4][i % 4] + partial[i / 4][i % 4];
-        first = false;
-      });
+      multiply_chunk<1>(Format::kFp8 ? unscaled : sums, weights, address);
     }
     for (int tile = 0; Format::kFp8 && tile < 2; ++tile) {
       const float2 w = row_scales[tile];
-      for (int j = 0; j < 4; ++j) sums[tile][0][j] += unscaled[tile][j] * ((j / 2 ? w.y : w.x) * (j % 2 ? x.y : x.x));
+      for (int j = 0; j < 4; ++j)
+        sums[tile][0][j] += unscaled[tile][0][j] * ((j / 2 ? w.y : w.x) * (j % 2 ? x.y : x.x));
     }
   }
 
