@@ -222,6 +222,7 @@ WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& w
     for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, part);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
+      if (kPromotes && i > 0 && i % 2 == 0) __syncwarp();  // Likewise.
       float partial[2][4] = {};
       auto add = [&](int step, uint32_t b0, uint32_t b1) {
         for (int tile = 0; tile < 2; ++tile) {

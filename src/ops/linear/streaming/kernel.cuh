@@ -323,7 +323,7 @@ class StreamingBlock {
 template <class Format, class Feed, int kTokenTiles>
 constexpr int streaming_registers() {
   constexpr bool kScaled = Format::kFp8 || kHasGroupScales<Format>;
-  if (kTokenTiles > (Feed::kBulk ? 4 : 2)) return 168;
+  if (kTokenTiles > 4) return 168;
   if (!Feed::kBulk || (kScaled && kTokenTiles > 2)) return 128;
   return kScaled || kTokenTiles > 2 ? 96 : 88;
 }
