@@ -106,6 +106,14 @@ def linear_per_head(format):
     return partial(wootz.linear, w=wootz.pack(randn(3, 96, 256), format)), tensors
 
 
+def lora():
+    def call(y, x, a, b, ids):
+        wootz.lora(y, x, [a, a], [b, b], ids)
+
+    tensors = {"y": randn(3, 192), "x": randn(3, 2048), "a": randn(2, 16, 2048, scale=0.02), "b": randn(2, 96, 16)}
+    return call, tensors | {"ids": int32([1, -1, 0])}
+
+
 def route():
     def call(weights, ids, **others):
         wootz.route(top_k=3, scoring="sigmoid", groups=4, top_groups=2, out=(weights, ids), **others)
@@ -182,7 +190,7 @@ for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
 for format in (None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"moe-{format}-{tokens}": partial(moe, format, tokens) for tokens in (4, 72)}
 EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}
-EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache)}
+EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache, lora)}
 EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope, "linear-norm": linear_with_norm}
 for make in attention, mla_attention:
     EXAMPLES |= {f"{make.__name__}-{queries}": partial(make, queries) for queries in (1, 3, 30)}

@@ -10,6 +10,7 @@
 #include "wootz/cache.h"
 #include "wootz/context.h"
 #include "wootz/linear.h"
+#include "wootz/lora.h"
 #include "wootz/mla.h"
 #include "wootz/moe.h"
 #include "wootz/norm.h"

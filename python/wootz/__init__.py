@@ -18,6 +18,7 @@ from wootz.ops.attention import attention, attention_plan, merge_attn_states, ml
 from wootz.ops.cache import gather_cache, write_cache
 from wootz.ops.experts import ExpertsSpec, PackedExperts, pack_experts
 from wootz.ops.linear import linear
+from wootz.ops.lora import lora
 from wootz.ops.moe import moe, route
 from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.packing import pack
@@ -55,6 +56,7 @@ __all__ = [
     "gelu_tanh_and_mul",
     "info",
     "linear",
+    "lora",
     "merge_attn_states",
     "mla_attention",
     "mla_rope",

@@ -28,7 +28,8 @@ def _load(args: argparse.Namespace, **options: Any) -> "wootz.Model":
 
 
 def _generate(args: argparse.Namespace) -> None:
-    model = _load(args, kv_cache=args.kv_cache, batch_invariant=args.batch_invariant)
+    adapters = {} if args.lora is None else {args.lora: args.lora}
+    model = _load(args, kv_cache=args.kv_cache, batch_invariant=args.batch_invariant, adapters=adapters)
     from wootz.text import TextStream
 
     prompt = model.tokenizer.encode(args.prompt, chat=model.tokenizer.has_chat_template and not args.raw)
@@ -42,6 +43,7 @@ def _generate(args: argparse.Namespace) -> None:
         top_p=args.top_p,
         seed=args.seed,
         draft_tokens=args.draft_tokens,
+        adapter=args.lora,
     ):
         times.append(time.perf_counter())
         print(text.push(token), end="", flush=True)
@@ -124,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt")
     generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     _add_weight_options(generate)
+    generate.add_argument("--lora", metavar="ADAPTER", help="a PEFT adapter's folder, or its name on the hub")
     generate.add_argument("--kv-cache", default="auto", help="fp8, or auto for the dtype of activations")
     generate.add_argument(
         "--batch-invariant", action="store_true", help="give the same logits in any batch, and with drafts"

@@ -42,7 +42,7 @@ def chunks(lengths: Sequence[int], budget: int) -> Iterator[list[Span]]:
 class Generation:
     """The state of some requests that advance together, by a token each step.
 
-    `spare_positions` and `spare_layers` enlarge the cache, for drafts.
+    `spare_positions` and `spare_layers` enlarge the cache, for drafts. `adapters` has each request's id, or -1.
     """
 
     def __init__(
@@ -53,10 +53,11 @@ class Generation:
         sampling: Sampling,
         spare_positions: int = 0,
         spare_layers: int = 0,
+        adapters: Sequence[int] = (),
     ) -> None:
         self.model, self.lengths, self.new_tokens, self.sampling = model, lengths, new_tokens, sampling
         capacities, layers = [n + new_tokens + spare_positions for n in lengths], len(model.layers) + spare_layers
-        self.cache = PagedCache(model.config, layers, capacities, model.device, model.cache_dtype)
+        self.cache = PagedCache(model.config, layers, capacities, model.device, model.cache_dtype, adapters)
         self.cos_sin = model.rope_table.build(max(capacities), model.device)
         # The prompts' last tokens, until the first step.
         self.batch, self.cursor = self.cache.decode([length - 1 for length in lengths])

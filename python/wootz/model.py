@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wootz.checkpoint.adapters import Adapter, Adapters
 from wootz.checkpoint.config import ModelConfig, read_config
 from wootz.checkpoint.files import SafetensorsFolder, locate
 from wootz.checkpoint.schemes import check_cache_scheme, read_scheme
@@ -33,6 +34,9 @@ DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MAX_REQUESTS = 256  # More prompts than this take turns.
 MAX_DRAFTS = 15
 
+Source = str | os.PathLike[str]  # A folder, or a name on the hub.
+AdapterChoice = str | Sequence[str | None] | None
+
 
 @dataclasses.dataclass
 class Drafts:
@@ -50,15 +54,21 @@ class Model:
     """What `load` returns.
 
     Attributes:
+        adapters: The names of those that were loaded.
         drafts: Of the latest generation.
     """
 
     def __init__(
-        self, network: Transformer, reader: Callable[[], WeightReader], folder: Path, max_context: int
+        self,
+        network: Transformer,
+        reader: Callable[[], WeightReader],
+        folder: Path,
+        max_context: int,
+        adapters: Sequence[str] = (),
     ) -> None:
         self.network, self._reader, self.folder, self.max_context = network, reader, folder, max_context
         self.config, self.device, self.dtype = network.config, network.device, network.dtype
-        self.drafts = Drafts()
+        self.adapters, self.drafts = tuple(adapters), Drafts()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -80,10 +90,19 @@ class Model:
             raise ValueError(f"the prompt has token {outside[0]}, expected 0 to {self.config.vocabulary - 1}")
         return tokens
 
-    def logits(self, token_ids: Sequence[int]) -> Tensor:
+    def _adapter_ids(self, adapter: AdapterChoice, prompts: int) -> list[int]:
+        names = [adapter] * prompts if adapter is None or isinstance(adapter, str) else adapter
+        if len(names) != prompts:
+            raise ValueError(f"adapter has {len(names)} names, expected one, or one for each of the {prompts} prompts")
+        if unknown := [name for name in names if name is not None and name not in self.adapters]:
+            raise ValueError(f"adapter is {unknown[0]!r}, expected None or one that was loaded: {list(self.adapters)}")
+        return [-1 if name is None else self.adapters.index(name) for name in names]
+
+    def logits(self, token_ids: Sequence[int], *, adapter: str | None = None) -> Tensor:
         """float32 [tokens, vocabulary]."""
         tokens = self._checked(token_ids, room=0)
-        spans = Generation(self.network, [len(tokens)], 0, Sampling()).prefill([tokens])
+        state = Generation(self.network, [len(tokens)], 0, Sampling(), adapters=self._adapter_ids(adapter, 1))
+        spans = state.prefill([tokens])
         return self.network.logits(torch.cat([hidden for _, hidden in spans]))
 
     def stream_tokens(
@@ -96,14 +115,17 @@ class Model:
         top_p: float = 1.0,
         seed: int | None = None,
         draft_tokens: int = 0,
+        adapter: AdapterChoice = None,
     ) -> Iterator[tuple[int, int]]:
         """Gives (a prompt's index, its next token), until its end token, `max_new_tokens` or the context's end.
 
         The settings are those of `wootz.sample`. Prompt i uses `seed + i`, and the default seed is random.
         With `draft_tokens`, each step also checks so many guesses: from the model's prediction layer, or else from
         n-grams of the text so far. That changes the speed, and not the tokens.
+        `adapter` names one of `load`'s for all the prompts, or one or None for each.
         """
         prompts = [self._checked(prompt, room=1) for prompt in prompts]
+        adapters = self._adapter_ids(adapter, len(prompts))
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens is {max_new_tokens}, expected 0 or more")
         if not 0 <= draft_tokens <= MAX_DRAFTS:
@@ -111,7 +133,7 @@ class Model:
         sampling = Sampling(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed % 2**62)
         self.drafts = drafts = Drafts()
         for first in range(0, len(prompts) if max_new_tokens else 0, MAX_REQUESTS):
-            group = prompts[first : first + MAX_REQUESTS]
+            group, ids = prompts[first : first + MAX_REQUESTS], adapters[first : first + MAX_REQUESTS]
             left = [min(max_new_tokens, self.max_context - len(prompt)) for prompt in group]
             job = (
                 self.network,
@@ -119,7 +141,9 @@ class Model:
                 max(left),
                 dataclasses.replace(sampling, seed=sampling.seed + first),
             )
-            state = Speculation(*job, draft_tokens, self.predictor) if draft_tokens else Generation(*job)
+            state = (
+                Speculation(*job, draft_tokens, self.predictor, ids) if draft_tokens else Generation(*job, adapters=ids)
+            )
             for step, runs in enumerate(state.run(group)):
                 for request, tokens in enumerate(runs):
                     if step and left[request]:
@@ -155,6 +179,7 @@ class Model:
         seed: int | None = None,
         chat: bool = False,
         draft_tokens: int = 0,
+        adapter: AdapterChoice = None,
     ) -> list[str]:
         """The continuation of each prompt. With `chat`, a prompt is a user's message in the model's chat template."""
         texts = [""] * (1 if isinstance(prompts, str) else len(prompts))
@@ -167,6 +192,7 @@ class Model:
             seed=seed,
             chat=chat,
             draft_tokens=draft_tokens,
+            adapter=adapter,
         )
         for request, text in pieces:
             texts[request] += text
@@ -184,7 +210,7 @@ def _choose_dtype(dtype: torch.dtype | str | None, config: ModelConfig, device: 
 
 
 def load(
-    name_or_folder: str | os.PathLike[str],
+    name_or_folder: Source,
     *,
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
@@ -193,6 +219,7 @@ def load(
     kv_cache: str = "auto",
     max_context: int | None = None,
     batch_invariant: bool = False,
+    adapters: Mapping[str, Source] | None = None,
     progress: bool = False,
 ) -> Model:
     """Loads a model from a folder or from the Hugging Face hub.
@@ -206,6 +233,7 @@ def load(
         kv_cache: "fp8" halves the cache, with the checkpoint's scales or else 1. With "auto" it is in `dtype`.
         max_context: A limit below the model's own on the tokens of a prompt and its continuation.
         batch_invariant: A request's logits have the same bits whatever else is in the batch, with or without drafts.
+        adapters: PEFT's LoRA adapters, under the names by which `generate` is to know them.
         progress: Show a progress bar on stderr.
     """
     if quantize is not None and quantize not in FORMATS:
@@ -221,6 +249,9 @@ def load(
     if kv_cache == "fp8":
         check_cache_scheme(folder)
     chosen = _choose_dtype(dtype, config, device)
+    if not isinstance(adapters := adapters or {}, Mapping):
+        raise ValueError(f"adapters is {adapters!r}, expected a dict from names to folders")
+    opened = Adapters([Adapter(locate(source)) for source in adapters.values()])
     suggest_check(device)
 
     def reader() -> WeightReader:
@@ -228,4 +259,5 @@ def load(
             SafetensorsFolder(folder), device, chosen, quantize, scheme, activations, kv_cache == "fp8", batch_invariant
         )
 
-    return Model(Transformer(config, reader(), progress), reader, folder, max_context or config.max_context)
+    network = Transformer(config, dataclasses.replace(reader(), adapters=opened), progress)
+    return Model(network, reader, folder, max_context or config.max_context, list(adapters))

@@ -26,8 +26,9 @@ class Speculation(Generation):
         sampling: Sampling,
         drafts: int,
         predictor: Predictor | None,
+        adapters: Sequence[int] = (),
     ) -> None:
-        super().__init__(model, lengths, new_tokens, sampling, 2 * drafts, predictor is not None)
+        super().__init__(model, lengths, new_tokens, sampling, 2 * drafts, predictor is not None, adapters)
         requests, device = len(lengths), model.device
         self.drafter: Drafter = (
             PredictorDrafter(predictor, self.cache, self.cos_sin)

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 import wootz
+from wootz.bench.case import random
+from wootz.checkpoint.adapters import Lora
 from wootz.checkpoint.config import ModelConfig
+from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.schemes import STATIC, WEIGHT_ONLY, Activations
 from wootz.checkpoint.weights import WeightReader
-from wootz.models.mlp import Mixture
+from wootz.models.attention import Attention
+from wootz.models.mlp import Mixture, Mlp
 from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
 from wootz.runtime import resolve_device
@@ -111,3 +115,24 @@ def random_model(
         layer.mlp.router.weights[0].tensors[0].normal_(0, config.hidden**-0.5)
     wootz.fence(model.device)
     return model, predictor
+
+
+def with_adapter(model: Transformer, rank: int = 16) -> Transformer:
+    """Gives a dense model one on each of a layer's seven projections."""
+    c = model.config
+
+    def adapted(projection: Projection, *widths: int) -> Projection:
+        k = projection.weights[0].spec.k
+        a_slices = tuple(random(1, rank, k, scale=k**-0.5) for _ in widths)
+        return dataclasses.replace(
+            projection, lora=Lora(a_slices, tuple(random(1, n, rank, scale=0.1) for n in widths))
+        )
+
+    for index, layer in enumerate(model.layers):
+        own, mlp = layer.attention, layer.mlp
+        assert isinstance(own, Attention) and isinstance(mlp, Mlp)
+        qkv = adapted(own.qkv, *(heads * c.head_dim for heads in (c.heads, c.kv_heads, c.kv_heads)))
+        own = dataclasses.replace(own, qkv=qkv, out=adapted(own.out, c.hidden))
+        mlp = Mlp(adapted(mlp.gate_up, c.intermediate, c.intermediate), adapted(mlp.down, c.hidden))
+        model.layers[index] = dataclasses.replace(layer, attention=own, mlp=mlp)
+    return model

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wootz
 from wootz._library import native
 from wootz.bench.case import Case, Row, expect_close
-from wootz.bench.checkpoint import random_model
+from wootz.bench.checkpoint import random_model, with_adapter
 from wootz.bench.step_oracle import oracle_logits
 from wootz.checkpoint.config import LatentConfig, MixtureConfig, ModelConfig
 from wootz.generation import Generation, Sampling
@@ -68,7 +68,7 @@ MODELS = {
 @functools.lru_cache(maxsize=1)
 def model_of(op: str) -> tuple[Transformer, Predictor | None]:
     model_of.cache_clear()  # Two may not fit.
-    return MODELS[op]()
+    return (with_adapter(MODELS["step_bf16"]()[0]), None) if op == "step_bf16_lora" else MODELS[op]()
 
 
 class Traffic(TorchDispatchMode):
@@ -84,6 +84,8 @@ class Traffic(TorchDispatchMode):
             self.nbytes += int(a["kv_lens"].sum()) * (a["k_cache"][0, 0].nbytes + a["v_cache"][0, 0].nbytes)
         elif op == native.mla_attention.default:
             self.nbytes += int(a["kv_lens"].sum()) * a["cache"][0, 0].nbytes
+        elif op == native.lora.default:
+            self.nbytes += sum(stack.nbytes for stack in (*a["a"], *a["b"]))
         elif op == native.moe.default:
             self.nbytes += (len(a["ids"].unique()) + a["shared"]) * (a["gate_up"][0].nbytes + a["down"][0].nbytes)
         return op(*args, **kwargs or {})
@@ -108,7 +110,9 @@ def _check(state: Generation, logits: Callable[[], Tensor]) -> None:
 def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
     model, predictor = model_of(op)
     job = model, [CONTEXT] * requests, STEPS * (1 + drafts), Sampling()
-    state = Speculation(*job, drafts, predictor) if drafts else Generation(*job)
+    state = (
+        Speculation(*job, drafts, predictor) if drafts else Generation(*job, adapters=[0] * requests * ("lora" in op))
+    )
     state.cache.storage.normal_()
     tokens = state.tokens.random_(model.config.vocabulary).clone()
     place = state.positions if isinstance(state, Speculation) else state.cursor
@@ -130,7 +134,7 @@ def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
 
 
 def rows() -> Iterator[Row]:
-    for op in list(MODELS)[:-1]:
+    for op in [*list(MODELS)[:-1], "step_bf16_lora"]:
         for requests in (1, 16, 64):
             yield Row(op, str(requests), functools.partial(decode_step, op, requests))
     for drafts in (0, 1, 3):

@@ -4,27 +4,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wootz.checkpoint.projection import Projection
 from wootz.generation import Generation
 from wootz.models.attention import Attention
 from wootz.models.mlp import Mixture, Mlp
 from wootz.ops.weights import PackedWeight
 
 
-def _product(x: Tensor, w: PackedWeight) -> Tensor:
+def _product(x: Tensor, w: PackedWeight | Projection) -> Tensor:
+    """Every token has the first adapter, if there is any."""
+    if isinstance(w, Projection):
+        added = [x @ a[0].float().T @ b[0].float().T for a, b in zip(*w.lora, strict=True)] if w.lora else None
+        return _product(x, w.weights[0]) + (torch.cat(added, -1) if added else 0)
     if (scale := w.input_scales) is not None:
         x = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
     return x @ w.dequantize().T
 
 
-def _gated(x: Tensor, gate_up: PackedWeight, down: PackedWeight) -> Tensor:
+def _gated(x: Tensor, gate_up: PackedWeight | Projection, down: PackedWeight | Projection) -> Tensor:
     gate, values = _product(x, gate_up).chunk(2, -1)
     return _product(functional.silu(gate) * values, down)
 
 
 def _mlp(x: Tensor, mlp: Mlp | Mixture) -> Tensor:
     if isinstance(mlp, Mlp):
-        return _gated(x, mlp.gate_up.weights[0], mlp.down.weights[0])
-    logits, ids = _product(x, mlp.router.weights[0]).topk(mlp.config.top_k)
+        return _gated(x, mlp.gate_up, mlp.down)
+    logits, ids = _product(x, mlp.router).topk(mlp.config.top_k)
     out = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         weights = (logits.softmax(1) * (ids == expert)).sum(1, keepdim=True)
@@ -52,10 +57,10 @@ def oracle_logits(state: Generation, position: int) -> Tensor:
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
         attention = layer.attention
         assert isinstance(attention, Attention)
-        qkv = _product(norm(hidden, attention.norm), attention.qkv.weights[0])
+        qkv = _product(norm(hidden, attention.norm), attention.qkv)
         q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
         q, k = rotate(norm(q, attention.q_norm)), rotate(norm(k, attention.k_norm))
         scores = q.view(requests, c.kv_heads, -1, c.head_dim) @ history(k_cache, k).mT * c.head_dim**-0.5
-        hidden = hidden + _product((scores.softmax(-1) @ history(v_cache, v)).flatten(1), attention.out.weights[0])
+        hidden = hidden + _product((scores.softmax(-1) @ history(v_cache, v)).flatten(1), attention.out)
         hidden = hidden + _mlp(norm(hidden, layer.mlp_norm), layer.mlp)
-    return _product(norm(hidden, model.norm), model.head.weights[0])
+    return _product(norm(hidden, model.norm), model.head)

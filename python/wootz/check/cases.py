@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import wootz
-from wootz.check import mixtures, oracles, products, rowwise
+from wootz.check import adapters, mixtures, oracles, products, rowwise
 from wootz.check.paged import Latent, Paged
 from wootz.check.tensors import FLOAT32_STEP, FLOATS, HALVES, assert_rounded, assert_same_bits, int32, nans, randn
 from wootz.ops.quantize import widen_nvfp4 as widen
@@ -138,6 +138,13 @@ def linear_per_head() -> Cases:
 
     for format, tokens in itertools.product((None, "fp8", "fp8-block", "nvfp4"), (1, 70)):
         yield partial(heads, format, tokens)
+
+
+@cases_of_op
+def lora() -> Cases:
+    shapes = (2080, [(16, 512), (0, 64), (72, 264)], "dense"), (77, [(3, 45), (256, 30)], "odd")
+    for (k, slices, layout), tokens, dtype in itertools.product(shapes, (1, 37, 300), HALVES):
+        yield partial(adapters.check_lora, torch.randint(-1, 3, (tokens,)), k, slices, dtype, layout)
 
 
 @cases_of_op

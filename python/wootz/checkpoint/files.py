@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,9 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-INDEX = "model.safetensors.index.json"
-
-_WANTED = ["*config.json", "model*.safetensors", INDEX]
+_WANTED = ["*config.json", "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
 _WANTED += ["*token*.json", "vocab.json", "merges.txt", "*.model", "chat_template.*"]
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
@@ -33,10 +32,10 @@ def _download(name: str) -> Path:
         return Path(hub.snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
     except FileNotFoundError:  # Some mirrors serve a model's files, but not the tree that a snapshot asks for.
         files = [file.rfilename for file in hub.model_info(name).siblings or () if "/" not in file.rfilename]
-    folder = Path(hub.hf_hub_download(name, "config.json")).parent
-    for file in files:
-        if any(fnmatch(file, pattern) for pattern in _WANTED):
-            hub.hf_hub_download(name, file, revision=folder.name)
+    first, *others = [file for file in files if any(fnmatch(file, own) for own in _WANTED)] or ["config.json"]
+    folder = Path(hub.hf_hub_download(name, first)).parent
+    for file in others:
+        hub.hf_hub_download(name, file, revision=folder.name)
     return folder
 
 
@@ -81,10 +80,10 @@ class TensorSource(Protocol):
 class SafetensorsFolder:
     """The tensors of a checkpoint, sharded or not. Opening it checks that every shard is there and whole."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stem: str = "model") -> None:
         self._folder = folder
         self._shards: dict[str, Any] = {}
-        for path in self._shard_paths():
+        for path in self._shard_paths(f"{stem}.safetensors"):
             try:
                 shard = safe_open(path, framework="pt")
             except FileNotFoundError:
@@ -93,11 +92,11 @@ class SafetensorsFolder:
                 raise CheckpointError(f"the shard {path} is cut off or damaged: {first_line(error)}") from error
             self._shards.update(dict.fromkeys(shard.keys(), shard))
 
-    def _shard_paths(self) -> list[Path]:
-        if (single := self._folder / "model.safetensors").exists():
+    def _shard_paths(self, whole: str) -> list[Path]:
+        if (single := self._folder / whole).exists():
             return [single]
-        if not (index := self._folder / INDEX).exists():
-            raise CheckpointError(f"{self._folder} has neither model.safetensors nor {INDEX}; pickles are never loaded")
+        if not (index := self._folder / f"{whole}.index.json").exists():
+            raise CheckpointError(f"{self._folder} has neither {whole} nor {index.name}; pickles are never loaded")
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict):
             raise CheckpointError(f"{index} has no weight_map")
@@ -108,6 +107,9 @@ class SafetensorsFolder:
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
 
     def peek(self, name: str) -> Tensor:
         if name not in self._shards:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from wootz.checkpoint.adapters import Lora
 from wootz.ops.activation import silu_and_mul
 from wootz.ops.linear import linear
+from wootz.ops.lora import lora
 from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.quantize import Quantized, Quantizer
 from wootz.ops.weights import PackedWeight
@@ -14,13 +16,21 @@ from wootz.ops.weights import PackedWeight
 
 @dataclass(frozen=True)
 class Projection:
+    """Its methods take each token's adapter, or None if no token has one."""
+
     weights: tuple[PackedWeight, ...]  # One, unless the layers' formats differ.
     bias: Tensor | None = None
+    lora: Lora | None = None
+
+    @property
+    def _fuses(self) -> bool:
+        """Whether it needs neither its input nor its results as floats."""
+        return len(self.weights) == 1 and not self.lora
 
     @property
     def quantizer(self) -> Quantizer | None:
         """For the op that makes the input."""
-        return self.weights[0].quantizer if len(self.weights) == 1 else None
+        return self.weights[0].quantizer if self._fuses else None
 
     def __call__(
         self,
@@ -28,27 +38,34 @@ class Projection:
         norm: Norm | None = None,
         out_dtype: torch.dtype | None = None,
         normalized: Tensor | None = None,
+        adapters: Tensor | None = None,
     ) -> Tensor:
-        if len(self.weights) == 1:
+        if self._fuses:
             y: Tensor = linear(
                 x, self.weights[0], bias=self.bias, out_dtype=out_dtype, norm=norm, normalized=normalized
             )
             return y
         x = rms_norm(x, *norm, out=normalized) if norm else x
         biases = [None] * len(self.weights) if self.bias is None else self.bias.split([w.spec.n for w in self.weights])
-        return torch.cat(
-            [linear(x, w, bias=b, out_dtype=out_dtype) for w, b in zip(self.weights, biases, strict=True)], -1
-        )
+        parts = [linear(x, w, bias=b, out_dtype=out_dtype) for w, b in zip(self.weights, biases, strict=True)]
+        return self._adapted(torch.cat(parts, -1) if len(parts) > 1 else parts[0], x, adapters)
 
-    def gated(self, x: Tensor, norm: Norm | None, quantize: Quantizer | None) -> Tensor | Quantized:
+    def gated(
+        self, x: Tensor, norm: Norm | None, quantize: Quantizer | None, adapters: Tensor | None = None
+    ) -> Tensor | Quantized:
         """silu(the first layer's result) * the second's."""
         activated: Tensor | Quantized = (
             linear(x, self.weights[0], bias=self.bias, activation="silu", norm=norm, quantize=quantize)
-            if len(self.weights) == 1
-            else silu_and_mul(self(x, norm), quantize=quantize)
+            if self._fuses
+            else silu_and_mul(self(x, norm, adapters=adapters), quantize=quantize)
         )
         return activated
 
-    def add_to(self, residual: Tensor, x: Tensor | Quantized) -> None:
+    def add_to(self, residual: Tensor, x: Tensor | Quantized, adapters: Tensor | None = None) -> None:
         [weight] = self.weights
         linear(x, weight, bias=self.bias, residual=residual, out=residual)
+        if isinstance(x, Tensor):
+            self._adapted(residual, x, adapters)
+
+    def _adapted(self, y: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
+        return lora(y, x, *self.lora, adapters) if self.lora and adapters is not None else y

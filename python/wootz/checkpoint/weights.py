@@ -6,12 +6,13 @@ A model names its weights first, which checks their shapes and counts their byte
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from wootz.checkpoint.adapters import Adapters
 from wootz.checkpoint.files import CheckpointError, TensorSource
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.schemes import DYNAMIC, Activations, Scheme, weight_only
@@ -76,6 +77,7 @@ class WeightReader:
     activations: str = "auto"  # Or "16bit", or "quantized" for the scheme's precision on any device.
     fp8_cache: bool = False
     batch_invariant: bool = False
+    adapters: Adapters = field(default_factory=Adapters)
 
     def _check_floats(self, name: str, *shape: int) -> None:
         found = self.source.peek(name)
@@ -175,7 +177,10 @@ class WeightReader:
         gated: bool = False,
         quantize: bool = True,
     ) -> Pending[Projection]:
-        """The layers that `rows` names, fused if they are quantised alike. With `bias`, all but `unbiased` have one."""
+        """The layers that `rows` names, fused if they are quantised alike. With `bias`, all but `unbiased` have one.
+
+        Without `quantize`, as for a router or the LM head, they take no adapters either.
+        """
         layers, format = (
             [self._check_layer(name, n, k) for name, n in rows.items()],
             self.quantize if quantize else None,
@@ -184,13 +189,17 @@ class WeightReader:
             self._zeros(n) if name == unbiased else self.tensor(f"{name}.bias", n) for name, n in rows.items() if bias
         ]
         alike = len({layer.kind for layer in layers}) == 1
+        ranks = self.adapters.ranks(rows, k) if quantize else [0] * len(rows)
+        adapted = len(self.adapters) * sum(rank * (n + k) for rank, n in zip(ranks, rows.values(), strict=True))
 
         def read() -> Projection:
             groups = [layers] if alike else [[layer] for layer in layers]
             weights = tuple(self._pack(group, format, gated and alike) for group in groups)
-            return Projection(weights, torch.cat([part.read() for part in biases]) if bias else None)
+            lora = self.adapters.read(rows, k, self.dtype, self.device) if adapted else None
+            return Projection(weights, torch.cat([part.read() for part in biases]) if bias else None, lora)
 
-        return Pending(sum(self._nbytes(layer, format) for layer in layers) + sum(b.nbytes for b in biases), read)
+        nbytes = sum(self._nbytes(layer, format) for layer in layers) + adapted * self.dtype.itemsize
+        return Pending(nbytes + sum(part.nbytes for part in biases), read)
 
     def floats(self, name: str, n: int, k: int) -> Pending[Tensor]:
         """A layer's weight in the model's dtype, however it is stored."""

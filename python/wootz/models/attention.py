@@ -43,7 +43,7 @@ class Attention:
 
     def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
         c, batch, (k_cache, v_cache) = self.config, step.batch, caches
-        qkv = self.qkv(hidden, Norm(self.norm, c.eps))
+        qkv = self.qkv(hidden, Norm(self.norm, c.eps), adapters=batch.adapters)
         q, k, v = qkv.unflatten(1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
         rope(
             batch.positions, q, k, step.cos_sin, v=v, k_cache=k_cache, v_cache=v_cache, slots=batch.slots,
@@ -54,4 +54,4 @@ class Attention:
             window=self.window, k_scale=self.k_scale, v_scale=self.v_scale, plan=step.plan(self.window),
             quantize=self.out.quantizer,
         )  # fmt: skip
-        self.out.add_to(hidden, x.flatten(1) if isinstance(x, Tensor) else x)
+        self.out.add_to(hidden, x.flatten(1) if isinstance(x, Tensor) else x, batch.adapters)

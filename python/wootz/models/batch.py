@@ -33,13 +33,23 @@ class Batch:
     q_starts: Tensor | None = None  # Absent when each request has one token.
     max_q_len: int = 1
     keys: int | None = None  # The sum of `kv_lens`, where the host knows it.
+    adapters: Tensor | None = None  # Each token's, unless none has one.
 
 
 class PagedCache:
-    """Keys and values for a fixed set of requests. Each has consecutive pages, so its slots count up by one."""
+    """Keys and values for a fixed set of requests. Each has consecutive pages, so its slots count up by one.
+
+    Keys depend on a request's adapter, so that is fixed here too: an id, or -1 for none.
+    """
 
     def __init__(
-        self, config: ModelConfig, layers: int, capacities: Sequence[int], device: torch.device, dtype: torch.dtype
+        self,
+        config: ModelConfig,
+        layers: int,
+        capacities: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        adapters: Sequence[int] = (),
     ) -> None:
         pages = [-(-capacity // PAGE_SIZE) for capacity in capacities]
         *self._first_pages, total = accumulate(pages, initial=0)
@@ -55,6 +65,7 @@ class PagedCache:
         ]
         self._page_table = (torch.tensor(self._first_pages)[:, None] + torch.arange(max(pages))).to(device, torch.int32)
         self._first_slots = self._page_table[:, :1] * PAGE_SIZE
+        self._adapters = self._indices(adapters) if max(adapters, default=-1) >= 0 else None
 
     def _indices(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.storage.device)
@@ -74,13 +85,14 @@ class PagedCache:
             q_starts=self._indices(list(accumulate(lengths, initial=0))),
             max_q_len=max(lengths),
             keys=sum(span.end for span in spans),
+            adapters=None if self._adapters is None else self._adapters[self._indices([own for own, _ in places])],
         )
 
     def decode(self, positions: Sequence[int]) -> tuple[Batch, Tensor]:
         """The batch for one token of every request, and a tensor to add 1 to for the batch to move on by a token."""
         slots = [self._slot(*place) for place in enumerate(positions)]
         cursor = self._indices([positions, slots, [position + 1 for position in positions]])
-        return Batch(cursor[0], cursor[1], self._page_table, cursor[2]), cursor
+        return Batch(cursor[0], cursor[1], self._page_table, cursor[2], adapters=self._adapters), cursor
 
     def following(self, positions: Tensor, count: int = 1) -> Batch:
         """The batch for `count` tokens of every request, from int32 `positions` on. The host need not know them."""
@@ -88,7 +100,8 @@ class PagedCache:
         places = positions[:, None] + arange(count) if count > 1 else positions[:, None]
         q_starts = arange(0, (len(positions) + 1) * count, count) if count > 1 else None
         slots = (places + self._first_slots).flatten()
-        return Batch(places.flatten(), slots, self._page_table, positions + count, q_starts, count)
+        adapters = None if self._adapters is None else self._adapters[:, None].expand(-1, count).flatten()
+        return Batch(places.flatten(), slots, self._page_table, positions + count, q_starts, count, adapters=adapters)
 
 
 class Pass:

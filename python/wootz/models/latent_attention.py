@@ -78,10 +78,10 @@ class LatentAttention:
 
     def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
         c, m, batch, (cache,) = self.config, self.latent, step.batch, caches
-        first = self.first(hidden, Norm(self.norm, c.eps))
+        first = self.first(hidden, Norm(self.norm, c.eps), adapters=batch.adapters)
         q, latent, k_rope = first.tensor_split([-m.kv_rank - c.head_dim, -c.head_dim], dim=1)
         if self.queries:
-            q = self.queries(q, Norm(self.q_norm, LATENT_EPS))
+            q = self.queries(q, Norm(self.q_norm, LATENT_EPS), adapters=batch.adapters)
         q = q.unflatten(1, (c.heads, -1))
         mla_rope(
             batch.positions, q[..., m.key_dim :], latent, k_rope, step.cos_sin, cache, batch.slots,
@@ -91,7 +91,7 @@ class LatentAttention:
             x = self._expanded(q, cache, batch, batch.keys)
         else:
             x = self._absorbed(q, cache, step)
-        self.out.add_to(hidden, x.flatten(1))
+        self.out.add_to(hidden, x.flatten(1), batch.adapters)
 
     def _absorbed(self, q: Tensor, cache: Tensor, step: Pass) -> Tensor:
         """The queries are taken into the latent's space, and the results out of it."""

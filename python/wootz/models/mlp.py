@@ -28,11 +28,11 @@ class Mlp:
             down=reader.projection({f"{own}.down_proj": c.hidden}, width, bias=c.mlp_bias),
         )
 
-    def add_to(self, hidden: Tensor, norm: Norm) -> None:
-        self.add_result(hidden, hidden, norm)
+    def add_to(self, hidden: Tensor, norm: Norm, adapters: Tensor | None) -> None:
+        self.add_result(hidden, hidden, norm, adapters)
 
-    def add_result(self, hidden: Tensor, x: Tensor, norm: Norm | None = None) -> None:
-        self.down.add_to(hidden, self.gate_up.gated(x, norm, self.down.quantizer))
+    def add_result(self, hidden: Tensor, x: Tensor, norm: Norm | None, adapters: Tensor | None) -> None:
+        self.down.add_to(hidden, self.gate_up.gated(x, norm, self.down.quantizer, adapters), adapters)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Mixture:
             shared=Mlp.name(reader, c, *shared) if m.shared_width and not joined else None,
         )
 
-    def add_to(self, hidden: Tensor, norm: Norm) -> None:
+    def add_to(self, hidden: Tensor, norm: Norm, adapters: Tensor | None) -> None:
         m, x = self.config, torch.empty_like(hidden)
         weights, ids = route(
             self.router(hidden, norm, torch.float32, x), m.top_k, scoring=m.scoring, bias=self.bias, groups=m.groups,
@@ -67,4 +67,4 @@ class Mixture:
         )  # fmt: skip
         moe(x, self.experts, weights, ids, residual=hidden, out=hidden)
         if self.shared:
-            self.shared.add_result(hidden, x)
+            self.shared.add_result(hidden, x, None, adapters)

@@ -45,7 +45,7 @@ class Layer:
 
     def add_to(self, hidden: Tensor, caches: tuple[Tensor, ...], step: Pass) -> None:
         self.attention.add_to(hidden, caches, step)
-        self.mlp.add_to(hidden, Norm(self.mlp_norm, self.eps))
+        self.mlp.add_to(hidden, Norm(self.mlp_norm, self.eps), step.batch.adapters)
 
 
 class Transformer:
@@ -58,6 +58,7 @@ class Transformer:
         embedding = reader.tensor("model.embed_tokens.weight", config.vocabulary, config.hidden)
         norm = reader.tensor("model.norm.weight", config.hidden)
         head = None if config.tied else reader.projection({"lm_head": config.vocabulary}, config.hidden, quantize=False)
+        reader.adapters.check_all_are_used()
         self.nbytes = sum(part.nbytes for part in (*layers, embedding, norm, head) if part)
         require_memory("the model", self.nbytes, self.device)
 

@@ -5,20 +5,10 @@
 
 #include "device/mma.cuh"
 #include "device/reduce.cuh"
+#include "device/unaligned.cuh"
 #include "ops/moe/rounding.h"
 
 namespace wootz {
-
-/// From byte `at` of a row of `bytes`, with zeros past its end. It passes L1, as `Routing`'s loads do.
-WOOTZ_DEVICE uint4 load_piece(const char* row, int64_t at, int64_t bytes, bool aligned) {
-  if (aligned && at + kPieceBytes <= bytes) return __ldcg(reinterpret_cast<const uint4*>(row + at));
-  uint64_t low = 0, high = 0;
-#pragma unroll 1
-  for (int i = static_cast<int>(clamp<int64_t>(bytes - at, 0, kPieceBytes)) - 1; i >= 0; --i) {
-    high = high << 8 | low >> 56, low = low << 8 | static_cast<uint8_t>(__ldcg(row + at + i));
-  }
-  return bit_cast<uint4>(ulonglong2{low, high});
-}
 
 /// The rounded quotient, given the rounded `inverse` of the divisor.
 WOOTZ_DEVICE float quotient(float dividend, float divisor, float inverse) {

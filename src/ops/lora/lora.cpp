@@ -1,0 +1,53 @@
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/table.h"
+#include "ops/lora/kernels.h"
+
+namespace wootz {
+namespace {
+
+const Table<LoraArgs> kKernels("lora", {{"cuda_lora", feature::cuda, WOOTZ_IF_CUDA(cuda_lora)},
+                                        {"cpu_lora", feature::cpu, cpu_lora}});
+
+LoraArgs checked(const Check& check, const LoraArgs& given) {
+  const auto args = upgrade(given);
+  check.tensor("x", args.x, check.matrix_dtypes(), {kAny, kAny});
+  check.that(args.slices && args.slice_count > 0, "slices is empty, expected at least one");
+  const int64_t tokens = args.x.shape[0];
+  int64_t width = 0;
+  for (const LoraSlice& slice : slices_of(args)) {
+    const int64_t adapters = args.slices[0].a.shape[0];
+    check.tensor("a", slice.a, args.x.dtype, {adapters, kAny, args.x.shape[1]});
+    check.that(rank_of(slice) <= kMaxLoraRank, "a has rank ", rank_of(slice), ", expected at most ", kMaxLoraRank);
+    check.tensor("b", slice.b, args.x.dtype, {adapters, kAny, rank_of(slice)});
+    width += width_of(slice);
+  }
+  check.tensor("y", args.y, args.x.dtype, {tokens, width});
+  check.tensor("ids", args.ids, kIndices, {tokens});
+  check.apart("y", args.y, "x", args.x);
+  return args;
+}
+
+int64_t bytes_needed(const Context& context, const LoraArgs& args) {
+  if (!context.device().is_cuda()) return 0;
+  int64_t ranks = 0;
+  for (const LoraSlice& slice : slices_of(args)) ranks += rank_of(slice);
+  const int64_t tokens = args.x.shape[0];
+  return std::max(tokens, std::min(tokens, kLoraSplitTokens) * lora_parts(args)) * ranks * int64_t{sizeof(float)};
+}
+
+}  // namespace
+
+int64_t workspace_size(const Context& context, const LoraArgs& args) {
+  return bytes_needed(context, checked(Check("lora", context.device()), args));
+}
+
+void lora(Context& context, const LoraArgs& given) {
+  const Check check("lora", context.device());
+  const LoraArgs args = checked(check, given);
+  check.workspace(args.workspace, bytes_needed(context, args));
+  if (args.y.elements() && args.x.elements()) kKernels.run(context, args);
+}
+
+}  // namespace wootz
