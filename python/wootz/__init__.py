@@ -1,5 +1,6 @@
 """Native kernels for LLM inference."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from wootz.memory import free_memory
@@ -30,6 +31,7 @@ from wootz.ops.weights import PackedWeight, WeightSpec
 from wootz.runtime import fence, info, settings
 
 if TYPE_CHECKING:
+    from wootz.integrations.transformers import patch as patch
     from wootz.model import Model as Model
     from wootz.model import load as load
 
@@ -77,12 +79,15 @@ __all__ = [
 ]
 
 
+_LAZY = {"Model": "wootz.model", "load": "wootz.model", "patch": "wootz.integrations.transformers"}
+
+
 def __getattr__(name: str) -> Any:
-    """Imports the runner on first use: the ops need torch alone."""
-    if name not in ("Model", "load"):
+    """Imports these on first use: the ops need torch alone."""
+    if name not in _LAZY:
         raise AttributeError(f"module 'wootz' has no attribute {name!r}")
     try:
-        from wootz import model
+        module = importlib.import_module(_LAZY[name])
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"running models needs {error.name}: pip install 'wootz[models]'") from error
-    return getattr(model, name)
+    return getattr(module, name)

@@ -15,7 +15,7 @@ from torch import Tensor
 from wootz.checkpoint.adapters import Adapter, Adapters
 from wootz.checkpoint.config import ModelConfig, read_config
 from wootz.checkpoint.files import SafetensorsFolder, locate
-from wootz.checkpoint.schemes import check_cache_scheme, read_scheme
+from wootz.checkpoint.schemes import ACTIVATIONS, check_cache_scheme, read_scheme
 from wootz.checkpoint.weights import WeightReader
 from wootz.generation import Generation, Sampling
 from wootz.models.predictor import Predictor
@@ -26,7 +26,6 @@ from wootz.runtime import DeviceLike, resolve_device
 from wootz.speculation import Speculation
 from wootz.text import TextStream, Tokenizer
 
-ACTIVATIONS = ("auto", "16bit", "quantized")
 KV_CACHES = ("auto", "fp8")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -16,7 +16,7 @@ from wootz.check.paged import Latent, Paged
 from wootz.check.tensors import FLOAT32_STEP, FLOATS, HALVES, assert_rounded, assert_same_bits, int32, nans, randn
 from wootz.ops.quantize import widen_nvfp4 as widen
 
-Cases = Iterator[Callable[[], None]]
+Cases = Iterator[Callable[[], object]]
 
 CASES: dict[str, Callable[[], Cases]] = {}
 

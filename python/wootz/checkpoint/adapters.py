@@ -96,7 +96,7 @@ class Adapter:
             alpha = next(own, self._config.get("lora_alpha"))
         except (AttributeError, re.error) as error:
             raise CheckpointError(f"{self._path}: alpha_pattern is malformed: {error}") from error
-        if type(alpha) not in (int, float) or not math.isfinite(alpha):
+        if not isinstance(alpha, int | float) or not math.isfinite(alpha):
             raise CheckpointError(f"{self._path}: the alpha of {layer} is {alpha!r}, expected a number")
         return float(alpha)
 

@@ -14,6 +14,8 @@ from wootz.checkpoint.files import CheckpointError, read_json
 
 T = TypeVar("T")
 
+ACTIVATIONS = ("auto", "16bit", "quantized")  # What a user may make of a scheme's.
+
 
 @dataclass(frozen=True)
 class Activations:

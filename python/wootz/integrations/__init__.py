@@ -1,0 +1,1 @@
+"""Wootz inside other engines. They are adapters over the public ops."""

@@ -1,0 +1,66 @@
+"""Linear layers that share an input, as one product.
+
+They stay separate modules, whose parameters lie end to end in one tensor. Each call looks whether they still do, so
+whatever a user does to them can cost speed, but not correctness.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import wootz
+from wootz.ops.weights import DENSE
+
+
+def at_rest(weight: Tensor, gated: bool = False) -> wootz.PackedWeight:
+    """A parameter as a packed weight, which is loaded while the previous kernel still runs."""
+    return wootz.PackedWeight((weight,), wootz.WeightSpec(DENSE, weight.shape[-2], weight.shape[-1], int(gated)))
+
+
+def join(parameters: Sequence[nn.Parameter]) -> None:
+    if len({(p.dtype, p.device) for p in parameters}) == 1 and _whole(parameters) is None:
+        parts = torch.cat([p.data for p in parameters]).split([len(p) for p in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.data = part
+
+
+def _whole(parts: Sequence[Tensor]) -> Tensor | None:
+    first, rows = parts[0], 0
+    end = first.data_ptr()
+    for part in parts:
+        if part.data_ptr() != end or not part.is_contiguous():
+            return None
+        end, rows = end + part.nbytes, rows + part.shape[0]
+    storage = first.untyped_storage()
+    return (
+        first.as_strided((rows, *first.shape[1:]), first.stride())
+        if end <= storage.data_ptr() + storage.nbytes()
+        else None
+    )
+
+
+def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor], gated: bool) -> Tensor:
+    y: Tensor
+    weight, bias = _whole(weights), _whole(biases) if biases else None
+    if weight is not None and (bias is not None or not biases):
+        y = wootz.linear(x, at_rest(weight, gated), bias=bias, activation="silu" if gated else None)
+    else:
+        y = torch.cat([wootz.linear(x, w, bias=biases[i] if biases else None) for i, w in enumerate(weights)], -1)
+        y = wootz.silu_and_mul(y) if gated else y
+    return y
+
+
+# A compiler's tensors have no addresses.
+_opaque_project = torch.library.custom_op("wootz_transformers::project", _project, mutates_args=())
+_opaque_project.register_fake(
+    lambda x, weights, _, gated: x.new_empty((*x.shape[:-1], sum(w.shape[0] for w in weights) // (1 + gated)))
+)
+
+
+def project(x: Tensor, layers: Sequence[Any], gated: bool = False) -> Tensor:
+    """Their results side by side, or if `gated` silu(the first's) * the second's."""
+    weights, biases = [own.weight for own in layers], [own.bias for own in layers if own.bias is not None]
+    y: Tensor = (_opaque_project if torch.compiler.is_compiling() else _project)(x, weights, biases, gated)
+    return y

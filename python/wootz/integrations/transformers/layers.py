@@ -1,0 +1,108 @@
+"""What `patch` mixes into transformers' modules. Each leaves to the original `forward` what it cannot do itself."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+import wootz
+from wootz.integrations.transformers.attention import attend, is_ranges, takes
+from wootz.integrations.transformers.fusion import at_rest, project
+
+if TYPE_CHECKING:
+    Original: Any
+else:
+    Original = nn.Module
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.dtype == x.dtype and takes(x.dtype, x.device)
+
+
+def _can_bypass(module: Any, kind: type, x: Tensor) -> bool:
+    """Whether nobody has wrapped or hooked it, as PEFT and accelerate do."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return isinstance(module, kind) and not hooked and _suits(x, module.weight)  # type: ignore[attr-defined]
+
+
+class Norm(Original):  # type: ignore[misc]
+    def forward(self, hidden_states: Tensor) -> Any:
+        if not _suits(hidden_states, weight := self.weight):
+            return super().forward(hidden_states)
+        return wootz.rms_norm(hidden_states, weight, self.variance_epsilon)
+
+
+class Linear(Original):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Any:
+        if not _suits(input, weight := self.weight):
+            return super().forward(input)
+        return wootz.linear(input, at_rest(weight), bias=self.bias)
+
+
+class Fusing(Original):  # type: ignore[misc]
+    """A module with linear layers that share an input. If they are quantised, it has them as `packed`."""
+
+    fused: ClassVar[tuple[str, ...]]
+
+    def project(self, x: Tensor, gated: bool = False) -> Any:
+        if "packed" in self._modules:
+            return self.packed(x, gated)
+        layers = [self._modules[name] for name in self.fused]
+        if all(_can_bypass(layer, Linear, x) for layer in layers):
+            return project(x, layers, gated)
+        y = torch.cat([layer(x) for layer in layers], -1)
+        return wootz.silu_and_mul(y) if gated else y
+
+
+class Mlp(Fusing):
+    fused = ("gate_proj", "up_proj")
+
+    def forward(self, x: Tensor) -> Any:
+        return self.down_proj(self.project(x, gated=True)) if takes(x.dtype, x.device) else super().forward(x)
+
+
+class Experts(Original):  # type: ignore[misc]
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if not _suits(hidden_states, self.gate_up_proj):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        gate_up, down = at_rest(self.gate_up_proj, gated=True), at_rest(self.down_proj)
+        experts = wootz.PackedExperts(gate_up.tensors + down.tensors, wootz.ExpertsSpec(gate_up.spec, down.spec))
+        return wootz.moe(hidden_states, experts, top_k_weights.float(), top_k_index)
+
+
+class Rotary(Original):  # type: ignore[misc]
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        """After the cosines and sines, the `positions` and `cos_sin` that `wootz.rope` takes."""
+        cos, sin = super().forward(x, position_ids)
+        half = cos.shape[-1] // 2
+        table = torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, 1)
+        return cos, sin, torch.arange(x.shape[0] * x.shape[1], device=x.device) % table.shape[0], table
+
+
+class Attention(Fusing):
+    """Grouped-query attention."""
+
+    fused = ("q_proj", "k_proj", "v_proj")
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, ...],
+        attention_mask: Any,
+        *others: Any,
+        **given: Any,
+    ) -> Any:
+        x, c, norms = hidden_states, self.config, [self.q_norm, self.k_norm] if "q_norm" in self._modules else []
+        usual = is_ranges(attention_mask) and len(position_embeddings) == 4 and not others
+        if not usual or torch.is_autocast_enabled(x.device.type) or not all(_can_bypass(n, Norm, x) for n in norms):
+            return super().forward(x, position_embeddings[:2], attention_mask, *others, **given)
+
+        heads = [c.num_attention_heads, c.num_key_value_heads, c.num_key_value_heads]
+        q, k, v = self.project(x).view(*x.shape[:2], -1, self.head_dim).split(heads, 2)
+        normed = {"q_weight": norms[0].weight, "k_weight": norms[1].weight, "eps": c.rms_norm_eps} if norms else {}
+        wootz.rope(position_embeddings[2], q.flatten(0, 1), k.flatten(0, 1), position_embeddings[3], **normed)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+        if (cache := given.get("cache", given.get("past_key_values"))) is not None:
+            k, v = cache.update(k, v, self.layer_idx)
+        window = c.sliding_window if c.model_type == "mistral" else self.__dict__.get("sliding_window")
+        return self.o_proj(attend(q, k, v, attention_mask, self.scaling, window).flatten(2)), None
