@@ -103,7 +103,9 @@ def _check(state: Generation, logits: Callable[[], Tensor]) -> None:
     elif isinstance(mlp := model.layers[0].mlp, Mlp) and mlp.down.quantizer:
         tolerance = 4 * 2**-4  # Once inputs differ at all, a layer's four roundings to FP8 go their own ways.
     else:
-        tolerance = 2**-9 * (10 * len(model.layers)) ** 0.5  # About ten roundings in each layer add up at random.
+        # About ten roundings in each layer add up at random. An adapter adds two to each product, and two to the gate.
+        roundings = 20 if isinstance(mlp, Mlp) and mlp.down.lora else 10
+        tolerance = 2**-9 * (roundings * len(model.layers)) ** 0.5
     expect_close(logits(), expected, tolerance)
 
 
