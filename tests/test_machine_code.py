@@ -79,14 +79,19 @@ def before_wait(code):
     return reached(code, 0, code, ends=f"{WAIT}|EXIT").values()
 
 
-def product_loops(code):
-    """The instructions of each innermost loop around a tensor core's."""
+def product_loops(code, peeled=False):
+    """The instructions of each innermost loop around a tensor core's.
+
+    If a tile's last step is `peeled` from its main loop, as in CUTLASS, the loop over tiles does not count.
+    """
     jumps = ((at, re.search(r"BRA.* (0x\w+)$", line)) for at, line in code.items())
     spans = [range(int(jump[1], 16), at + 16, 16) for at, jump in jumps if jump and int(jump[1], 16) <= at]
     products = [at for at, line in code.items() if PRODUCT.search(line)]
     # A rare path that was moved to the kernel's end jumps back too, but closes no loop.
     loops = [span for span in spans if any(at in span for at in products) and span[-1] in reached(code, span[0], span)]
     innermost = {min((loop for loop in loops if at in loop), key=len, default=range(0)) for at in products}
+    if peeled:
+        innermost = {loop for loop in innermost if not any(own and own != loop and own[0] in loop for own in innermost)}
     return [[code[at] for at in loop] for loop in innermost]
 
 
@@ -142,11 +147,19 @@ def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
     assert loops("@P0 BRA 0x30", "HMMA", "EXIT", "BRA 0x10") == []
 
 
+def test_a_peeled_step_makes_no_main_loop():
+    code = {16 * i: line for i, line in enumerate(["NOP", "OMMA", "@P0 BRA 0x10", "OMMA", "@P1 BRA 0x0", "EXIT"])}
+    assert sorted(map(len, product_loops(code))) == [2, 5]
+    assert product_loops(code, peeled=True) == [["OMMA", "@P0 BRA 0x10"]]
+
+
 def test_no_main_loop_spills(kernels, having):
     spilling = {
         name
         for name in having(r"\b(LDL|STL)")
-        if any(re.search(r"\b(LDL|STL)", line) for loop in product_loops(kernels[name]) for line in loop)
+        if any(
+            re.search(r"\b(LDL|STL)", line) for loop in product_loops(kernels[name], "cutlass" in name) for line in loop
+        )
     }
     assert not spilling
 

@@ -218,6 +218,7 @@ WOOTZ_DEVICE void multiply_chunk(float (&sums)[2][kAllTiles][4], const Format& w
   // Unrolled, ptxas would begin so many partial sums at once that registers spill.
 #pragma unroll(kPromotes&& kTiles > 1 ? 1 : kParts)
   for (int part = 0; part < kParts; ++part) {
+    if (kParts > 2 && kTiles > 4 && part > 0) __syncwarp();  // Or it would unpack as far ahead.
     uint4 a[2][2 * kPieces];
     for (int tile = 0; tile < 2; ++tile) weights.operands(a[tile], tile, part);
 #pragma unroll
