@@ -48,9 +48,9 @@ def write_tokenizer(folder, size=260):
     ).save_pretrained(folder)
 
 
-def write_tiny(folder, model_type="llama", shard="1GB", **config):
+def write_tiny(folder, model_type="llama", shard="1GB", seed=1, **config):
     """Its values are exact in both 16-bit dtypes."""
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     with torch.device("cpu"), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(model_type, **TINY | config)
@@ -123,7 +123,10 @@ def write_block_fp8(source, folder, plain_folder, ignored=()):
         return {"weight": codes, "weight_scale_inv": scales}, oracles.fp8_values(codes, scales, 128, 128)
 
     folders = _write_quantized(source, folder, plain_folder, ignored, quantize)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    edit_json(
+        folder / "config.json",
+        quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    )
     return folders
 
 
@@ -131,6 +134,17 @@ def reference(folder, dtype=torch.float32):
     with torch.device("cpu"):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     return model.requires_grad_(False).to(torch.get_default_device())
+
+
+def write_adapter(base, folder, **options):
+    import peft
+
+    torch.manual_seed(2)
+    with torch.device("cpu"):
+        peft.get_peft_model(reference(base), peft.LoraConfig(init_lora_weights=False, **options)).save_pretrained(
+            folder
+        )
+    return folder
 
 
 def assert_logits_match(model, folder, tokens):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import wootz
-from checkpoints import DEEPSEEK, edit_json, reference, write_block_fp8, write_nvfp4, write_tiny
+from checkpoints import DEEPSEEK, edit_json, reference, write_adapter, write_block_fp8, write_nvfp4, write_tiny
 from support import assert_surroundings_untouched, layouts
 from wootz import cli, generation
 from wootz.check.adapters import check_lora
@@ -71,15 +71,6 @@ def test_a_token_has_the_same_bits_in_any_batch_and_keeps_its_nan(device):
 def test_bad_slices_are_named(a, b, message):
     with pytest.raises(ValueError, match=f"lora: {message}"):
         wootz.lora(randn(1, 6), randn(1, 8), [randn(*own) for own in a], [randn(*own) for own in b], int32([0]))
-
-
-def write_adapter(base, folder, **options):
-    torch.manual_seed(2)
-    with torch.device("cpu"):
-        peft.get_peft_model(reference(base), peft.LoraConfig(init_lora_weights=False, **options)).save_pretrained(
-            folder
-        )
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from checkpoints import (
 from wootz import generation
 from wootz.check.mixtures import in_precision
 from wootz.checkpoint.files import CheckpointError
-from wootz.models import latent_attention
+from wootz.models import expansion, latent_attention
 
 KINDS = {
     "qwen3_moe": QWEN3_MOE,
@@ -87,7 +87,7 @@ def test_logits_match_transformers(device, written, kind, monkeypatch):
     # MLA expands the first two chunks, a few heads at a time, and absorbs the last.
     monkeypatch.setattr(generation, "PREFILL_TOKENS", 70)
     monkeypatch.setattr(latent_attention, "EXPANDING_QUERIES", 20)
-    monkeypatch.setattr(latent_attention, "EXPANDED_BYTES", 400_000)
+    monkeypatch.setattr(expansion, "EXPANDED_BYTES", 400_000)
     for dtype in dtypes_on(device):
         assert_logits_match(wootz.load(written(kind), device=device, dtype=dtype), written(kind))
 

@@ -2,43 +2,20 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from wootz.checkpoint.config import LatentConfig, ModelConfig
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
-from wootz.models.batch import Batch, Pass
+from wootz.models.batch import Pass
+from wootz.models.expansion import EXPANDING_QUERIES, Expansion
 from wootz.models.rope_table import yarn_gain
-from wootz.ops.attention import attention, mla_attention
-from wootz.ops.cache import gather_cache
-from wootz.ops.linear import linear
 from wootz.ops.norm import Norm
-from wootz.ops.packing import pack
 from wootz.ops.rope import mla_rope
-from wootz.ops.weights import PackedWeight
 from wootz.runtime import is_batch_invariant
 
 LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
-
-# From so many queries on, it is less work to expand every key than to multiply in the latent's width.
-EXPANDING_QUERIES = 160
-EXPANDED_BYTES = 1 << 30  # Heads take turns to stay within this.
-
-
-class Expansion(NamedTuple):
-    """From the latent to each head's keys and values."""
-
-    both: Tensor  # [heads, key_dim + value_dim, latent]
-    from_keys: PackedWeight  # The keys' rows, transposed.
-    to_values: PackedWeight
-
-    @staticmethod
-    def of(weight: Tensor, heads: int, key_dim: int) -> "Expansion":
-        both = weight.unflatten(0, (heads, -1))
-        return Expansion(both, pack(both[:, :key_dim].mT.contiguous()), pack(both[:, key_dim:]))
 
 
 @dataclass(frozen=True)
@@ -88,34 +65,7 @@ class LatentAttention:
             interleaved=m.interleaved, weight=self.kv_norm, eps=LATENT_EPS, cache_scale=self.cache_scale,
         )  # fmt: skip
         if batch.keys is not None and (batch.max_q_len >= EXPANDING_QUERIES or is_batch_invariant()):
-            x = self._expanded(q, cache, batch, batch.keys)
+            x = self.expansion.expanded(q, cache, batch, self.scale, self.cache_scale)
         else:
-            x = self._absorbed(q, cache, step)
+            x = self.expansion.absorbed(q, cache, batch, self.scale, self.cache_scale, step.plan())
         self.out.add_to(hidden, x.flatten(1), batch.adapters)
-
-    def _absorbed(self, q: Tensor, cache: Tensor, step: Pass) -> Tensor:
-        """The queries are taken into the latent's space, and the results out of it."""
-        batch, key_dim = step.batch, self.latent.key_dim
-        x = mla_attention(
-            (linear(q[..., :key_dim], self.expansion.from_keys), q[..., key_dim:]), cache, batch.page_table,
-            batch.kv_lens, scale=self.scale, q_starts=batch.q_starts, max_q_len=batch.max_q_len,
-            cache_scale=self.cache_scale, plan=step.plan(),
-        )  # fmt: skip
-        values: Tensor = linear(x, self.expansion.to_values)
-        return values
-
-    def _expanded(self, q: Tensor, cache: Tensor, batch: Batch, keys: int) -> Tensor:
-        m, both = self.latent, self.expansion.both
-        starts = torch.nn.functional.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
-        stored = gather_cache(cache, batch.page_table, starts, keys, scale=self.cache_scale, dtype=q.dtype)
-        latent, k_rope = stored[:, : m.kv_rank], stored[:, None, m.kv_rank :]
-        out = q.new_empty((*q.shape[:2], m.value_dim))
-        at_once = max(EXPANDED_BYTES // (keys * (both.shape[1] + q.shape[2]) * q.element_size()), 1)
-        for own_q, weight, own_out in zip(q.split(at_once, 1), both.split(at_once), out.split(at_once, 1), strict=True):
-            k, v = linear(latent, weight.flatten(0, 1)).unflatten(1, weight.shape[:2]).tensor_split([m.key_dim], dim=2)
-            attention(
-                own_q, torch.cat([k, k_rope.expand(-1, len(weight), -1)], 2), v, None, batch.kv_lens,
-                q_starts=batch.q_starts, kv_starts=starts[:-1], max_q_len=batch.max_q_len, scale=self.scale,
-                out=own_out,
-            )  # fmt: skip
-        return out

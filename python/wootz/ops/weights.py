@@ -91,3 +91,8 @@ class PackedWeight:
             for index, matrix in enumerate(out):
                 self[index].dequantize(out=matrix)
         return out
+
+
+def at_rest(weight: Tensor, gated: bool = False) -> PackedWeight:
+    """Floats as a packed weight, without `pack`'s wait. No kernel that is still running may be writing them."""
+    return PackedWeight((weight,), WeightSpec(DENSE, weight.shape[-2], weight.shape[-1], int(gated)))

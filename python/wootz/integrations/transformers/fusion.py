@@ -11,12 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import wootz
-from wootz.ops.weights import DENSE
-
-
-def at_rest(weight: Tensor, gated: bool = False) -> wootz.PackedWeight:
-    """A parameter as a packed weight, which is loaded while the previous kernel still runs."""
-    return wootz.PackedWeight((weight,), wootz.WeightSpec(DENSE, weight.shape[-2], weight.shape[-1], int(gated)))
+from wootz.ops.weights import at_rest
 
 
 def join(parameters: Sequence[nn.Parameter]) -> None:

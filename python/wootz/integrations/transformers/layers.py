@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 import wootz
 from wootz.integrations.transformers.attention import attend, is_ranges, takes
-from wootz.integrations.transformers.fusion import at_rest, project
+from wootz.integrations.transformers.fusion import project
+from wootz.ops.weights import at_rest
 
 if TYPE_CHECKING:
     Original: Any

@@ -1,0 +1,106 @@
+"""Routed experts, and their routing where that is of a usual kind. Shared experts stay linear layers."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+import wootz
+from wootz.integrations.vllm.linear import checkpoint_tensors, packing_options
+from wootz.integrations.vllm.takeover import Change, leave_if, leave_unless_multiplied, setting, store, stored
+from wootz.ops.parts import ALL_NAMES
+
+SCHEMES = (
+    "UnquantizedFusedMoEMethod",
+    "Fp8MoEMethod",
+    "ModelOptFp8MoEMethod",
+    "ModelOptNvFp4FusedMoE",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+)
+STACKS = ("w13_", "w2_")
+
+
+def _routing(router: Any, experts: int) -> dict[str, Any] | None:
+    """The options of `wootz.route`, if that can stand in for this router."""
+    kind, groups = type(router).__name__, getattr(router, "num_expert_group", 0)
+    grouped = kind == "GroupedTopKRouter" and experts > groups and experts % groups == 0
+    if (
+        not (grouped or kind == "FusedTopKRouter")
+        or router.scoring_func not in ("softmax", "sigmoid")
+        or experts > 1024
+    ):
+        return None
+    options = {"top_k": router.top_k, "scoring": router.scoring_func, "renormalize": router.renormalize}
+    if grouped:
+        options |= {"groups": groups, "top_groups": router.topk_group, "scale": router.routed_scaling_factor}
+    return options
+
+
+class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
+    def __init__(self, original: Any, options: dict[str, Any], router: Any, routing: dict[str, Any] | None) -> None:
+        super().__init__(original.moe)
+        self.original, self.options, self.router, self.routing = original, options, router, routing
+        # vLLM's weight loader asks for these when it reloads.
+        self.use_global_sf = getattr(original, "use_global_sf", False)
+        self.uses_weight_scale_2_pattern = original.uses_weight_scale_2_pattern
+
+    def create_weights(self, *args: Any, **given: Any) -> None:
+        self.original.create_weights(*args, **given)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        def stack(prefix: str) -> Any:
+            tensors = checkpoint_tensors(layer, self.options, prefix)
+            for name, tensor in tensors.items():
+                if len(tensor) != layer.local_num_experts:  # It has those of the other ranks too.
+                    tensors[name] = tensor[layer.expert_map >= 0]
+            return tensors if len(tensors) > 1 else tensors["weight"]
+
+        packed = wootz.pack_experts(*map(stack, STACKS), **self.options)
+        replaced = [prefix + name for prefix in STACKS for name in ALL_NAMES if hasattr(layer, prefix + name)]
+        self.spec, self.names = packed.spec, store(layer, packed.tensors, "w13_weight", replaced)
+
+    @property
+    def is_monolithic(self) -> bool:
+        return self.routing is not None
+
+    def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None) -> Tensor:
+        bias = getattr(self.router, "e_score_correction_bias", None)
+        return self.apply(layer, x, *wootz.route(router_logits, bias=bias, **self.routing or {}))
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
+        experts = wootz.PackedExperts(stored(layer, self.names), self.spec)
+        return wootz.moe(
+            x, experts, topk_weights.float(), topk_ids, activation=layer.activation.value, expert_map=layer.expert_map
+        )
+
+
+def take(module: Any, config: Any) -> Change | None:
+    if not isinstance(module, MoERunner):
+        return None
+    layer, moe = module.routed_experts, module.moe_config
+    method, scheme = layer.quant_method, type(layer.quant_method).__name__
+    leave_unless_multiplied(layer.params_dtype, config)
+    leave_if(
+        {
+            f"its scheme is {scheme}": scheme not in SCHEMES,
+            f"its activation is {layer.activation.value}": layer.activation.value not in ("silu", "gelu", "gelu_tanh"),
+            "its activation is clamped": layer.swiglu_limit is not None,
+            "its experts have biases": moe.has_bias,
+            "it weighs its inputs": layer.apply_router_weight_on_input,
+            "its tokens travel between ranks": moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel,
+            "its experts move between ranks": moe.moe_parallel_config.enable_eplb,
+            "its experts may get adapters": config.lora_config,
+        }
+    )
+    options = packing_options(layer, config, quantizes=not getattr(method, "use_a16", False))
+    # vLLM records the choices only of its own routers.
+    routing = None if config.model_config.enable_return_routed_experts else _routing(module.router, moe.num_experts)
+    return setting(layer, quant_method=ExpertsMethod(method, options, module.router, routing))

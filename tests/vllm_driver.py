@@ -1,0 +1,97 @@
+"""Runs jobs in vLLM's own environment: `python vllm_driver.py JOBS RESULTS`, both JSON by the job's name.
+
+A job has the arguments of `LLM` as "engine", and "prompts". It may name an "adapter" for each, or a folder to "reload".
+"""
+
+import collections
+import gc
+import json
+import logging
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from vllm import LLM, ModelRegistry, SamplingParams, envs
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import deepseek_v2, llama, mistral, qwen3, qwen3_moe
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+DEFAULTS = {"enforce_eager": True, "max_model_len": 400, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
+
+MODELS = (
+    llama.LlamaForCausalLM,
+    mistral.MistralForCausalLM,
+    qwen3.Qwen3ForCausalLM,
+    qwen3_moe.Qwen3MoeForCausalLM,
+    deepseek_v2.DeepseekV3ForCausalLM,
+)
+
+
+class AbsentMla(CPUAttentionBackend):
+    """vLLM has no MLA for the CPU. This lets it make the layers, for the plugin to take over."""
+
+    @staticmethod
+    def get_impl_cls():
+        return mock.Mock()
+
+
+def allow_mla():
+    choose = current_platform.get_attn_backend_cls
+    current_platform.get_attn_backend_cls = lambda selected, attn_selector_config, **others: (
+        f"{__name__}.AbsentMla" if attn_selector_config.use_mla else choose(selected, attn_selector_config, **others)
+    )
+    mock.patch("vllm.model_executor.layers.attention.mla_attention.get_mla_prefill_backend").start()
+
+
+class Log(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+        logging.getLogger("vllm.wootz").addHandler(self)
+
+    def emit(self, record):
+        self.lines.append(record.getMessage())
+
+
+def addresses(model):
+    return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+
+
+def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
+    log, llm = Log(), LLM(**DEFAULTS | engine)
+    result = {"log": log.lines[:], "key": envs.compile_factors().get("WOOTZ_VLLM")}
+    if reload:
+        before = llm.apply_model(addresses)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
+        result["stayed"] = before == llm.apply_model(addresses)
+    adapters = adapters and [folder and LoRARequest(folder, 1 + i, folder) for i, folder in enumerate(adapters)]
+    sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        outputs = llm.generate([{"prompt_token_ids": own} for own in prompts], sampling, lora_request=adapters)
+    names = (event.name() for event in trace.profiler.kineto_results.events())
+    result["calls"] = collections.Counter(name.removeprefix("wootz::") for name in names if name.startswith("wootz::"))
+    [result["bytes"]] = llm.apply_model(lambda model: sum(parameter.nbytes for parameter in model.parameters()))
+    llm.llm_engine.engine_core.shutdown()
+    return result | {"tokens": [list(output.outputs[0].token_ids) for output in outputs]}
+
+
+if __name__ == "__main__":
+    if current_platform.is_cpu():
+        allow_mla()
+    for model in MODELS:  # Or vLLM would start a process to look at each.
+        ModelRegistry.register_model(model.__name__, model)
+    results = {}
+    for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
+        try:
+            # Some of vLLM's helpers take a minute to compile.
+            with torch.compiler.set_stance("force_eager" if (DEFAULTS | job["engine"])["enforce_eager"] else "default"):
+                results[name] = run(**job)
+        except Exception as error:
+            logging.exception(name)
+            results[name] = {"error": repr(error)}
+        gc.collect()
+        cleanup_dist_env_and_memory()
+    Path(sys.argv[2]).write_text(json.dumps(results))
