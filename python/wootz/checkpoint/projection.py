@@ -14,7 +14,7 @@ from wootz.ops.quantize import Quantized, Quantizer
 from wootz.ops.weights import PackedWeight
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Projection:
     """Its methods take each token's adapter, or None if no token has one."""
 
