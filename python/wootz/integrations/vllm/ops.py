@@ -307,8 +307,10 @@ _FAKES: dict[str, Adapter] = {
 }
 
 
-def _kinds(schema: Any) -> list[tuple[str, bool]]:
-    return [(str(argument.type), argument.is_write) for argument in schema.arguments]
+def _agrees(theirs: Any, ours: Any) -> bool:
+    """Theirs may lack last arguments that have defaults."""
+    kinds, own = ([(str(argument.type), argument.is_write) for argument in s.arguments] for s in (theirs, ours))
+    return kinds == own[: len(kinds)] and all(argument.has_default_value() for argument in ours.arguments[len(kinds) :])
 
 
 def register_ops() -> None:
@@ -327,7 +329,7 @@ def register_ops() -> None:
             library.define(text)
             if name in _FAKES:
                 torch.library.register_fake(f"{namespace}::{name}", _FAKES[name], lib=library)
-        elif (theirs := _kinds(found._schema)) != _kinds(ours)[: len(theirs)]:
+        elif not _agrees(found._schema, ours):
             warnings.warn(f"Wootz leaves {found._schema} to vLLM, because it expected {text}", stacklevel=2)
             continue
         for key in ("CPU", "CUDA"):
