@@ -76,7 +76,8 @@ class MmaBlock {
     Softmax<T, kBands == 1> softmax[2] = {{p, piece, warp_row}, {p, piece, warp_row + kWarpRows}};
     [[maybe_unused]] Fold<T, kWidth * 8> fold(p, piece);
     Sums sums[kBands] = {};
-    const bool works = kLatent || warp_row < uniform(piece.rows);  // Slices meet at a barrier of all warps.
+    // Slices meet at a barrier of all warps, and two bands leave no register for the test.
+    const bool works = kLatent || kBands > 1 || warp_row < uniform(piece.rows);
     if (steps > 0) ring.await_threads();
     if (kHoldsQueries && steps > 0) {
 #pragma unroll
