@@ -76,6 +76,24 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def write_predicting(folder, **config):
+    """The last of a DeepSeek's layers becomes the prediction layer."""
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+    folder, own = write_tiny(folder, **DEEPSEEK | rope | config), "model.layers.2"
+    with torch.device("cpu"):
+        parts = {f"{own}.{name}.weight": 1 + torch.randn(128) / 4 for name in ("enorm", "hnorm", "shared_head.norm")}
+        parts[f"{own}.eh_proj.weight"] = torch.randn(128, 256) / 16
+
+        def add(tensors):
+            tensors.update({name: tensor.bfloat16().float() for name, tensor in parts.items()})
+            for copy, name in ("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head"):
+                tensors[f"{own}.{copy}.weight"] = tensors[f"{name}.weight"].clone()
+
+        edit_tensors(folder, add)
+    edit_json(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    return folder
+
+
 def declare_nvfp4(folder, ignored=()):
     scheme = {
         "quant_algo": "NVFP4",

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wootz
-from checkpoints import DEEPSEEK, edit_json, edit_tensors, reference, write_nvfp4, write_tiny
+from checkpoints import DEEPSEEK, edit_json, reference, write_nvfp4, write_predicting, write_tiny
 from prediction import PredictionLayer
 from wootz import cli, generation
 from wootz.drafters import NgramDrafter, Verdict
@@ -25,15 +25,7 @@ FEW_TOKENS = {"vocab_size": 6, "eos_token_id": None}  # So that random drafts ar
 
 @pytest.fixture(scope="module")
 def predicting(tmp_path_factory):
-    """The last of a DeepSeek's layers becomes the prediction layer."""
-    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
-    folder, own = write_tiny(tmp_path_factory.mktemp("predicting"), **DEEPSEEK | FEW_TOKENS | rope), "model.layers.2"
-    with torch.device("cpu"):
-        parts = {f"{own}.{name}.weight": 1 + torch.randn(128) / 4 for name in ("enorm", "hnorm", "shared_head.norm")}
-        parts[f"{own}.eh_proj.weight"] = torch.randn(128, 256) / 16
-        edit_tensors(folder, lambda tensors: tensors.update({name: t.bfloat16().float() for name, t in parts.items()}))
-    edit_json(folder / "config.json", num_hidden_layers=2)
-    return folder
+    return write_predicting(tmp_path_factory.mktemp("predicting"), **FEW_TOKENS)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Runs jobs in vLLM's own environment: `python vllm_driver.py JOBS RESULTS`, both JSON by the job's name.
 
-A job has the arguments of `LLM` as "engine", and "prompts". It may name an "adapter" for each, or a folder to "reload".
+A job has the arguments of `LLM` as "engine", and "prompts". It may name "adapters", one for each, or a folder to
+"reload". With sleep mode on, the engine first sleeps and wakes.
 """
 
 import collections
@@ -12,22 +13,27 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+
+import vllm_stand_in  # noqa: F401
+
+# isort: split
 from vllm import LLM, ModelRegistry, SamplingParams, envs
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.models import deepseek_v2, llama, mistral, qwen3, qwen3_moe
+from vllm.model_executor.models import deepseek_mtp, deepseek_v2, llama, mistral, qwen3, qwen3_moe
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 DEFAULTS = {"enforce_eager": True, "max_model_len": 400, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
 
-MODELS = (
-    llama.LlamaForCausalLM,
-    mistral.MistralForCausalLM,
-    qwen3.Qwen3ForCausalLM,
-    qwen3_moe.Qwen3MoeForCausalLM,
-    deepseek_v2.DeepseekV3ForCausalLM,
-)
+MODELS = {
+    "LlamaForCausalLM": llama.LlamaForCausalLM,
+    "MistralForCausalLM": mistral.MistralForCausalLM,
+    "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
+    "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
+    "DeepseekV3ForCausalLM": deepseek_v2.DeepseekV3ForCausalLM,
+    "DeepSeekMTPModel": deepseek_mtp.DeepSeekMTP,
+}
 
 
 class AbsentMla(CPUAttentionBackend):
@@ -63,6 +69,9 @@ def addresses(model):
 def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
     log, llm = Log(), LLM(**DEFAULTS | engine)
     result = {"log": log.lines[:], "key": envs.compile_factors().get("WOOTZ_VLLM")}
+    if engine.get("enable_sleep_mode"):
+        llm.sleep(level=2 if reload else 1)  # The second level discards the weights.
+        llm.wake_up()
     if reload:
         before = llm.apply_model(addresses)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
@@ -74,6 +83,8 @@ def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
     names = (event.name() for event in trace.profiler.kineto_results.events())
     result["calls"] = collections.Counter(name.removeprefix("wootz::") for name in names if name.startswith("wootz::"))
     [result["bytes"]] = llm.apply_model(lambda model: sum(parameter.nbytes for parameter in model.parameters()))
+    if "speculative_config" in engine:
+        [result["accepted"]] = (own.value for own in llm.get_metrics() if own.name.endswith("num_accepted_tokens"))
     llm.llm_engine.engine_core.shutdown()
     return result | {"tokens": [list(output.outputs[0].token_ids) for output in outputs]}
 
@@ -81,8 +92,8 @@ def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
 if __name__ == "__main__":
     if current_platform.is_cpu():
         allow_mla()
-    for model in MODELS:  # Or vLLM would start a process to look at each.
-        ModelRegistry.register_model(model.__name__, model)
+    for name, model in MODELS.items():  # Or vLLM would start a process to look at each.
+        ModelRegistry.register_model(name, model)
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         try:

@@ -1,0 +1,95 @@
+"""Small models as jobs for `vllm_driver.py`, and what should come of them."""
+
+import json
+import os
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import wootz
+from checkpoints import DEEPSEEK, QWEN3_MOE, write_adapter, write_block_fp8, write_nvfp4, write_predicting, write_tiny
+from wootz import _library
+
+TOKENS = [(7 * i * i + 3) % 256 for i in range(300)]
+PROMPTS = [TOKENS[:5], TOKENS[5:280], TOKENS[280:]]
+FEW_TOKENS = 6  # So that random drafts are often right.
+
+COMMON = {"activation", "rms_norm", "rope", "linear", "attention"}
+EXPERTS = {"route", "moe"}
+MORE_OPS = dict.fromkeys(("dense", "chunked", "window", "nvfp4", "reloaded"), frozenset()) | {"lora": {"lora"}}
+MORE_OPS |= dict.fromkeys(("moe", "moe-fp8", "moe-nvfp4"), EXPERTS)
+MORE_OPS |= dict.fromkeys(("deepseek", "mtp"), EXPERTS | {"mla_attention", "gather_cache"})
+
+# How far from the best logit a near tie may go, as a share of the largest.
+SLACK = {"float32": 2**-16, "float16": 2**-8, "bfloat16": 2**-5}
+
+
+def environment(switch):
+    settings = {"WOOTZ_VLLM": switch, "WOOTZ_LIBRARY": str(_library.PATH), "VLLM_NO_USAGE_STATS": "1"}
+    settings |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return os.environ | settings | {"VLLM_HOST_IP": "127.0.0.1"}
+
+
+def run_jobs(python, folder, jobs, switch=""):
+    (folder / "jobs").write_text(json.dumps(jobs, default=str))
+    command = [python, Path(__file__).with_name("vllm_driver.py"), folder / "jobs", folder / "results"]
+    subprocess.run(command, env=environment(switch), check=True, timeout=1200)
+    return json.loads((folder / "results").read_text())
+
+
+def job(model, dtype="float32", prompts=PROMPTS, adapters=None, reload=None, **engine):
+    engine |= {"model": model, "dtype": dtype, "skip_tokenizer_init": True}
+    return {"engine": engine, "prompts": prompts, "adapters": adapters, "reload": reload}
+
+
+def varied(given, **engine):
+    return given | {"engine": given["engine"] | engine}
+
+
+def write_jobs(root, finest):
+    """`finest` is the dtype of the jobs that need no other."""
+    dense = write_tiny(root / "dense", model_type="qwen3", head_dim=64, intermediate_size=256)
+    other = write_tiny(root / "other", model_type="qwen3", head_dim=64, intermediate_size=256, seed=5)
+    moe = write_tiny(root / "moe", **QWEN3_MOE | {"intermediate_size": 256})
+    nvfp4, other_nvfp4, moe_nvfp4 = (
+        write_nvfp4(own, root / f"{own.name}4", root / f"{own.name}4p")[0] for own in (dense, other, moe)
+    )
+    adapter = write_adapter(dense, root / "adapter", r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    predicting = write_predicting(root / "mtp", vocab_size=FEW_TOKENS, eos_token_id=None, **routing)
+    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "disable_log_stats": False}
+    few = [[token % FEW_TOKENS for token in prompt] for prompt in PROMPTS]
+    return {
+        "dense": job(dense, finest),
+        "chunked": job(dense, finest, max_num_batched_tokens=64),
+        "window": job(write_tiny(root / "window", model_type="mistral", sliding_window=20), finest),
+        "nvfp4": job(nvfp4, "bfloat16"),
+        "reloaded": job(nvfp4, "bfloat16", reload=other_nvfp4),
+        "moe": job(moe, finest),
+        "moe-fp8": job(write_block_fp8(moe, root / "moe8", root / "moe8p")[0], "bfloat16"),
+        "moe-nvfp4": job(moe_nvfp4, "bfloat16"),
+        "deepseek": job(write_tiny(root / "deepseek", **DEEPSEEK, **routing), finest),
+        "mtp": job(predicting, finest, few, **drafting) | {"new_tokens": 24},
+        "lora": job(dense, "bfloat16", adapters=[adapter, adapter, None], enable_lora=True),
+    }
+
+
+def assert_like_the_runner(given, result, more_ops):
+    engine = given["engine"]
+    assert "error" not in result
+    assert set(result["calls"]) >= COMMON | more_ops
+    assert len(result["log"]) == 1 + ("speculative_config" in engine)
+    assert all("takes over" in line and "leaves" not in line for line in result["log"])
+    assert wootz.info("cpu")["build"] in result["key"]
+    assert result.get("stayed", True) and result.get("accepted", True)
+
+    adapters = {str(folder): folder for folder in given["adapters"] or () if folder}
+    load = partial(wootz.load, given["reload"] or engine["model"], device="cpu", adapters=adapters)
+    assert result["bytes"] < 1.2 * load(dtype=engine["dtype"]).network.nbytes
+    model = load(dtype="float32")
+    for prompt, tokens, adapter in zip(
+        given["prompts"], result["tokens"], given["adapters"] or [None] * 3, strict=True
+    ):
+        logits = model.logits(prompt + tokens[:-1], adapter=adapter and str(adapter))[len(prompt) - 1 :]
+        behind = logits.max(1).values - logits[range(len(tokens)), tokens]
+        assert behind.max() <= SLACK[engine["dtype"]] * logits.abs().max()
