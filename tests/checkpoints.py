@@ -16,6 +16,7 @@ TINY = {
     "vocab_size": 260, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "max_position_embeddings": 512, "eos_token_id": 256, "bos_token_id": None,
 }  # fmt: skip
+FEW_TOKENS = {"vocab_size": 6, "eos_token_id": None}  # So that random drafts are often right.
 
 QWEN3_MOE = {
     "model_type": "qwen3_moe", "head_dim": 64, "num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 8,

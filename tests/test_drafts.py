@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wootz
-from checkpoints import DEEPSEEK, edit_json, reference, write_nvfp4, write_predicting, write_tiny
+from checkpoints import DEEPSEEK, FEW_TOKENS, edit_json, reference, write_nvfp4, write_predicting, write_tiny
 from prediction import PredictionLayer
 from wootz import cli, generation
 from wootz.drafters import NgramDrafter, Verdict
@@ -20,7 +20,6 @@ from wootz.speculation import Speculation
 pytestmark = pytest.mark.graphs
 
 PROMPTS = [[1, 2, 3, 1, 2, 3, 1], [5], [(7 * i * i + 3) % 6 for i in range(50)]]
-FEW_TOKENS = {"vocab_size": 6, "eos_token_id": None}  # So that random drafts are often right.
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,20 @@ from functools import partial
 from pathlib import Path
 
 import wootz
-from checkpoints import DEEPSEEK, QWEN3_MOE, write_adapter, write_block_fp8, write_nvfp4, write_predicting, write_tiny
+from checkpoints import (
+    DEEPSEEK,
+    FEW_TOKENS,
+    QWEN3_MOE,
+    write_adapter,
+    write_block_fp8,
+    write_nvfp4,
+    write_predicting,
+    write_tiny,
+)
 from wootz import _library
 
 TOKENS = [(7 * i * i + 3) % 256 for i in range(300)]
 PROMPTS = [TOKENS[:5], TOKENS[5:280], TOKENS[280:]]
-FEW_TOKENS = 6  # So that random drafts are often right.
 
 COMMON = {"activation", "rms_norm", "rope", "linear", "attention"}
 EXPERTS = {"route", "moe"}
@@ -56,9 +64,9 @@ def write_jobs(root, finest):
     )
     adapter = write_adapter(dense, root / "adapter", r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
     routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    predicting = write_predicting(root / "mtp", vocab_size=FEW_TOKENS, eos_token_id=None, **routing)
+    predicting = write_predicting(root / "mtp", **FEW_TOKENS, **routing)
     drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "disable_log_stats": False}
-    few = [[token % FEW_TOKENS for token in prompt] for prompt in PROMPTS]
+    few = [[token % FEW_TOKENS["vocab_size"] for token in prompt] for prompt in PROMPTS]
     return {
         "dense": job(dense, finest),
         "chunked": job(dense, finest, max_num_batched_tokens=64),
