@@ -18,7 +18,8 @@ ABOUT = wootz.info("cpu")
 TARGETS = [target for target in ABOUT["targets"] if target.startswith("sm_")]
 
 WAIT = "ACQBULK"
-ACCESS = re.compile(r"(LDG|LDGSTS|STG|ATOMG|REDG|LD|ST|ATOM|RED|CCTL\.E|UBLK\w+|UTMA(LDG|STG|REDG|PF))\b")
+ACCESS = re.compile(r"(LDG|LDGSTS|STG|ATOMG|REDG|LD|ST|ATOM|RED|UBLK\w+|UTMA(LDG|STG|REDG|PF))\b")
+PREFETCH = re.compile(r"CCTL\.E")
 PRODUCT = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 # They load weights early, or are the exception in `moe`. Names follow their length when mangled.
 EARLY = re.compile(r"\d(streaming|stacked|tiled|down|round)_kernel")
@@ -181,6 +182,8 @@ def test_other_kernels_leave_memory_alone_before_the_wait(kernels, having):
     early = {name for name in waiting if any(map(ACCESS.match, before_wait(kernels[name])))}
     assert any("streaming_kernel" in name for name in early) == bool(waiting)
     assert not [name for name in early if not EARLY.search(name)]
+    hinting = {name for name in waiting if any(map(PREFETCH.match, before_wait(kernels[name])))}
+    assert not [name for name in hinting if not (EARLY.search(name) or "lora" in name)]
 
 
 def test_no_copy_with_an_eviction_has_a_uniform_term(arch, having):

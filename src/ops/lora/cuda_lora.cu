@@ -2,7 +2,8 @@
 //
 // A block has a tile of 16 tokens, and multiplies once for each adapter among them. For few tokens it is all latency,
 // so operands go straight from global memory to `mma.sync`. A lane takes 8 neighbouring values of both, which permutes
-// K alike in the two.
+// K alike in the two. Ids cannot be read before the dependency wait, so until then a block guesses its adapter and has
+// that brought to L2. The guess is right if there are few adapters and all are in use.
 
 #include <algorithm>
 #include <array>
@@ -49,6 +50,7 @@ class Unit {
       : first_token(int64_t{blockIdx.x / p.units / p.ways} * kTileTokens),
         slice(slice_of(p, blockIdx.x % p.units)),
         index(blockIdx.x % p.units - slice.first_unit),
+        way(blockIdx.x / p.units % p.ways),
         p(p) {}
 
   /// Calls `body(adapter, members)`, where `members` has a bit for each token of the tile that uses it.
@@ -58,7 +60,7 @@ class Unit {
     const int64_t id = lane_index() < kTileTokens && token < p.tokens ? p.ids[token] : -1;
     uint32_t left = __ballot_sync(~0U, id >= 0 && id < p.adapters);
 #pragma unroll 1
-    for (int turn = blockIdx.x / p.units % p.ways; left; turn = (turn ? turn : p.ways) - 1) {
+    for (int turn = way; left; turn = (turn ? turn : p.ways) - 1) {
       const int64_t adapter = __shfl_sync(~0U, id, __ffs(left) - 1);
       const uint32_t members = __ballot_sync(~0U, id == adapter);
       left &= ~members;
@@ -73,6 +75,7 @@ class Unit {
   const int64_t first_token;
   const Slice& slice;
   const int index;  ///< Among the slice's.
+  const int way;    ///< Less than the number of adapters.
 
  private:
   WOOTZ_DEVICE static const Slice& slice_of(const Params& p, int unit) {
@@ -108,7 +111,11 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
   const int first_rank = unit.index / p.stored_parts * kTileRanks, stored = unit.index % p.stored_parts;
   const int own_row = threadIdx.x / kTileRanks, own_rank = threadIdx.x % kTileRanks;
-  pdl::release_and_wait();
+  pdl::release();
+  const int64_t own_line = int64_t{stored} * kLoraPartColumns + own_rank * (kLoraPartColumns / kTileRanks);
+  if (first_rank + own_row < unit.slice.rank && own_line < p.k)
+    prefetch_line(unit.slice.a.row(unit.way, first_rank + own_row) + own_line);
+  pdl::wait();
 
   unit.for_own_adapters([&](int64_t adapter, uint32_t members) {
     float total = 0;
@@ -169,10 +176,15 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant_
   const Slice& slice = unit.slice;
   const int g = lane_index() / 4, t = lane_index() % 4, depth = round_up(slice.rank, kStepValues);
   const int64_t first = int64_t{unit.index} * p.unit_columns, end = min(first + p.unit_columns, slice.width);
-  pdl::release_and_wait();
+  auto prefetch = [&](int64_t adapter) {
+    if (first + threadIdx.x < end) prefetch_line(slice.b.row(adapter, first + threadIdx.x));
+  };
+  pdl::release();
+  prefetch(unit.way);
+  pdl::wait();
 
   unit.for_own_adapters([&](int64_t adapter, uint32_t members) {
-    if (first + threadIdx.x < end) prefetch_line(slice.b.row(adapter, first + threadIdx.x));
+    prefetch(adapter);
     __syncthreads();
     const int own_row = threadIdx.x / kTileRanks;
 #pragma unroll 1
