@@ -100,7 +100,7 @@ def declare_nvfp4(folder, ignored=()):
         "quant_algo": "NVFP4",
         "kv_cache_quant_algo": None,
         "group_size": 16,
-        "exclude_modules": ["lm_head", *ignored],
+        "exclude_modules": ["lm_head", "*.mlp.gate", *ignored],
     }
     (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": scheme}))
 

@@ -37,19 +37,21 @@ MODELS = {
 
 
 class AbsentMla(CPUAttentionBackend):
-    """vLLM has no MLA for the CPU. This lets it make the layers, for the plugin to take over."""
-
     @staticmethod
     def get_impl_cls():
         return mock.Mock()
 
 
-def allow_mla():
+def allow_absent_kernels():
+    """vLLM makes no layer that it has no kernel for, and on a CPU it has few. The plugin is to take these over."""
     choose = current_platform.get_attn_backend_cls
     current_platform.get_attn_backend_cls = lambda selected, attn_selector_config, **others: (
         f"{__name__}.AbsentMla" if attn_selector_config.use_mla else choose(selected, attn_selector_config, **others)
     )
     mock.patch("vllm.model_executor.layers.attention.mla_attention.get_mla_prefill_backend").start()
+    for chooser in ("fp8.select_fp8_moe_backend", "modelopt.select_nvfp4_moe_backend"):
+        mock.patch(f"vllm.model_executor.layers.quantization.{chooser}", return_value=(None, None)).start()
+    mock.patch("vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel").start()
 
 
 class Log(logging.Handler):
@@ -91,7 +93,7 @@ def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
 
 if __name__ == "__main__":
     if current_platform.is_cpu():
-        allow_mla()
+        allow_absent_kernels()
     for name, model in MODELS.items():  # Or vLLM would start a process to look at each.
         ModelRegistry.register_model(name, model)
     results = {}
