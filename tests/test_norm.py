@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 import wootz
 from support import assert_surroundings_untouched, layouts
+from wootz.check import oracles
 from wootz.check.rowwise import check_norm
-from wootz.check.tensors import FLOATS, assert_same_bits, nans, randn
+from wootz.check.tensors import FLOATS, HALVES, assert_rounded, assert_same_bits, nans, randn
 
 
 @given(st.integers(0, 9), st.integers(1, 2100), st.sampled_from(FLOATS), layouts, st.booleans(), st.booleans())
@@ -17,6 +18,19 @@ def test_matches_float64(device, tokens, width, dtype, layout, weighted, add):
     out = nans(tokens, width, dtype=dtype, layout=layout)
     check_norm(x, randn(width, dtype=dtype, layout=layout) if weighted else None, residual if add else None, out)
     assert_surroundings_untouched(out)
+
+
+@given(st.sampled_from([(300, 77), (9, 4096), (2, 20_001)]), st.sampled_from(HALVES), layouts, st.booleans())
+def test_can_round_as_torch_does(device, shape, dtype, layout, add):
+    x, residual = (randn(*shape, dtype=dtype, layout=layout) for _ in range(2))
+    weight, summed = randn(shape[1], dtype=dtype), x.float() + residual * add
+    unit = oracles.rms_norm(summed, None, 1e-5)
+    wootz.rms_norm(x, weight, 1e-5, residual=residual if add else None, round_before_weight=True, out=x)
+    assert_rounded(x, unit * weight, 4 * torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps, roundings=2.01)
+    assert (x != unit.to(dtype) * weight).float().mean() < 1e-3  # Near a tie, float32 may round the other way.
+    if add:
+        assert_same_bits(residual, summed.to(dtype))
+    assert_surroundings_untouched(x)
 
 
 def test_works_in_place(device):

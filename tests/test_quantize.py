@@ -107,6 +107,7 @@ def test_fused_gives_the_bits_of_unfused(device, kind, tokens, width, dtype, lay
     for op in (
         lambda **options: wootz.silu_and_mul(x, **options),
         lambda **options: wootz.rms_norm(x, weight, 1e-6, residual=x.flip(1), **options),
+        lambda **options: wootz.rms_norm(x, weight, 1e-6, residual=x.flip(1), round_before_weight=True, **options),
     ):
         with wootz.settings(variant=tokens % 2):
             for fused, unfused in zip(op(quantize=quantizer), wootz.quantize(op(), quantizer), strict=True):

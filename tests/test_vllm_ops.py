@@ -48,6 +48,7 @@ def test_norms(device):
     C.rms_norm_per_block_quant(
         other := codes(5, 256), x, weight, by_group := torch.empty(4, 5).T, 1e-6, None, None, 64, True
     )
+    plain, summed = (wootz.rms_norm(x, weight, 1e-6, residual=r, round_before_weight=True) for r in (None, residual))
     expected = *oracles.quantize_fp8(summed, None), *oracles.quantize_fp8(plain, 64)
     for got, exact in zip((out, by_token, other, by_group), expected, strict=True):
         assert_same_bits(got, exact)
@@ -67,6 +68,8 @@ def test_measured_fp8(device):
     C.dynamic_scaled_fp8_quant(out, x, scale := torch.empty(1))
     assert_same_bits(scale[0], (x.abs().max().double() / 448).float())
     assert_same_bits(out[:6], oracles.to_fp8(x.float() * (1 / scale)))
+    C.dynamic_scaled_fp8_quant(out, x, longer := torch.zeros(6, 1))
+    assert longer.flatten().tolist() == [scale.item(), 0, 0, 0, 0, 0]
     C.silu_and_mul_quant(half := codes(6, 128), x, scale)
     assert_same_bits(half, oracles.to_fp8(wootz.silu_and_mul(x).float() * (1 / scale)))
 

@@ -12,6 +12,8 @@ struct RmsNormArgs {
   Tensor residual;  ///< Optional [tokens, width]. `x` is added to it in place, and the rounded sum is normalised.
   double eps = 1e-6;
   Quantizer quantizer;
+  /// Round as the usual formula in torch does: before the weight too, and not the sum that is normalised. It is slower.
+  int64_t round_before_weight = 0;
 };
 
 /// out = x / sqrt(mean(x^2) + eps) * weight, rounded once.

@@ -20,6 +20,7 @@ def rms_norm(
     eps: float,
     *,
     residual: Tensor | None = None,
+    round_before_weight: bool = False,
     quantize: str | Quantizer | None = None,
     scale: Tensor | None = None,
     out: Tensor | Quantized | None = None,
@@ -27,12 +28,13 @@ def rms_norm(
     """x / sqrt(mean(x^2) + eps) * weight over the last dimension, rounded once. `out` may be `x`.
 
     With `residual`, `x` is added to it in place and the sum is normalised. With `quantize` and `scale`, as in
-    `wootz.quantize`, the result is a `Quantized`.
+    `wootz.quantize`, the result is a `Quantized`. `round_before_weight` is slower, and rounds as the usual formula in
+    torch does: before the weight too, and not the sum that is normalised.
     """
 
     def kernel(written: Tensor, *quantizer: Any) -> None:
         summed = None if residual is None else writable_rows(expect_shape("rms_norm", "residual", residual, x.shape))
-        call(native.rms_norm, written, rows(x), dense(weight), eps, summed, *quantizer)
+        call(native.rms_norm, written, rows(x), dense(weight), eps, summed, round_before_weight, *quantizer)
         if residual is not None and summed is not None:
             write_back(residual, summed)
 

@@ -10,17 +10,20 @@ void cpu_rms_norm(Context& context, const RmsNormArgs& args) {
     cpu_write_rows(context, Recipe(args.out, args.quantizer, args.x.shape[0], width), args.x.dtype,
                    [&](int64_t token, float* values) {
                      const T* x = View<const T>(args.x).row(token);
-                     if (args.residual) {
-                       T* residual = View<T>(args.residual).row(token);
-                       for (int64_t i = 0; i < width; ++i) residual[i] = T(float(residual[i]) + float(x[i]));
-                       x = residual;
-                     }
+                     T* residual = args.residual ? View<T>(args.residual).row(token) : nullptr;
                      double squares = 0;
-                     for (int64_t i = 0; i < width; ++i) squares += double{float(x[i])} * float(x[i]);
+                     for (int64_t i = 0; i < width; ++i) {
+                       const float sum = residual ? float(residual[i]) + float(x[i]) : float(x[i]);
+                       if (residual) residual[i] = T(sum);
+                       values[i] = args.round_before_weight ? sum : rounded<T>(sum);
+                       squares += double{values[i]} * values[i];
+                     }
                      const auto scale =
                          static_cast<float>(1 / std::sqrt(squares / static_cast<double>(width) + args.eps));
-                     for (int64_t i = 0; i < width; ++i)
-                       values[i] = rounded<T>(float(x[i]) * scale * (weight ? float(weight[i]) : 1));
+                     for (int64_t i = 0; i < width; ++i) {
+                       const float unit = args.round_before_weight ? rounded<T>(values[i] * scale) : values[i] * scale;
+                       values[i] = rounded<T>(unit * (weight ? float(weight[i]) : 1));
+                     }
                    });
   });
 }

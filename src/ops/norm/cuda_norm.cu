@@ -78,6 +78,47 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
   for_the_rest([&](int64_t column) { writer.write(again(column), column + own); });
 }
 
+/// For `round_before_weight`. Unrounded sums would take twice the registers, so each pass reads the row from the cache.
+template <class Values, Writes kWrites, class T = typename Values::Value>
+__global__ void __launch_bounds__(kMaxThreads) rereading_norm_kernel(const __grid_constant__ Params<T> p) {
+  constexpr int kCount = Values::kCount;
+  T* residual = p.residual.row(blockIdx.x);
+  const int64_t width = p.recipe.width;
+  auto for_sums = [&](auto visit) {
+#pragma unroll 1
+    for (int64_t first = 0; first < width; first += blockDim.x * kCount) {
+      const int64_t column = first + threadIdx.x * kCount;
+      const Values x = Values::load(p.x.row(blockIdx.x), column, width);
+      const Values earlier = Values::load(residual, column, residual ? width : 0);
+      float sums[kCount];
+      for (int j = 0; j < kCount; ++j) sums[j] = residual ? float(x[j]) + float(earlier[j]) : float(x[j]);
+      visit(sums, column);
+    }
+  };
+  pdl::release_and_wait();
+  if (kWrites == Writes::anything && blockIdx.x >= p.recipe.tokens) return write_padding(p.recipe, blockIdx.x);
+
+  RowWriter<Values, kWrites> writer(p.recipe, blockIdx.x);
+  Squares squares;
+  for_sums([&](const float* sums, int64_t) { squares.add<kCount>(sums); });
+  const float scale = rsqrtf(__fmul_rn(block_reduce(squares.sum(), Sum{}), p.inverse_width) + p.eps);
+  auto normalised = [&](const float* sums, int64_t column) {
+    Values values = Values::load(p.weight, column, p.weight ? width : 0);
+    for (int j = 0; j < kCount; ++j) values[j] = T(rounded<T>(sums[j] * scale) * (p.weight ? float(values[j]) : 1));
+    return values;
+  };
+  if (writer.measures()) {
+    for_sums([&](const float* sums, int64_t column) { writer.measure(normalised(sums, column)); });
+    writer.settle();
+  }
+  for_sums([&](const float* sums, int64_t column) {
+    writer.write(normalised(sums, column), column);
+    Values values;
+    for (int j = 0; j < kCount; ++j) values[j] = T(sums[j]);
+    values.store(residual, column, residual ? width : 0);
+  });
+}
+
 }  // namespace
 
 void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
@@ -96,6 +137,9 @@ void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
     const int64_t threads = round_up(ceil_div(recipe.width, kKept<Values> * Values::kCount), kWarp);
     const Grid grid{.blocks = recipe.scale_rows,
                     .threads = as_in_linear ? kNormWarps * kWarp : clamp<int64_t>(threads, kWarp, kMaxThreads)};
+    if constexpr (sizeof(T) < sizeof(float)) {
+      if (args.round_before_weight) return launch<rereading_norm_kernel<Values, kWrites>>(context, grid, params);
+    }
     launch<rms_norm_kernel<Values, kWrites>>(context, grid, params);
   };
   with_writer_type(context, recipe, run, args.x, args.out, args.residual, args.weight);

@@ -105,7 +105,8 @@ def _norm_and_measure(
     residual: Tensor | None, group: int = 0, transposed: bool = False,
 ) -> None:  # fmt: skip
     quantizer = Quantizer("fp8-block", group=group, limit=limit) if group else Quantizer("fp8", limit=limit)
-    _by_measured_scales(_normed(x, weight, eps, residual), result, scales, quantizer)
+    emit = functools.partial(_normed(x, weight, eps, residual), round_before_weight=True)  # Only these two do.
+    _by_measured_scales(emit, result, scales, quantizer)
 
 
 @_op("(Tensor! result, Tensor input, Tensor scale)")
@@ -133,7 +134,7 @@ def static_scaled_fp8_quant(result: Tensor, x: Tensor, scale: Tensor, group_shap
 
 @_op("(Tensor! result, Tensor input, Tensor! scale)")
 def dynamic_scaled_fp8_quant(result: Tensor, x: Tensor, scale: Tensor) -> None:
-    wootz.quantize(x, "fp8-tensor", out=Quantized(result[: len(x)], scale))
+    wootz.quantize(x, "fp8-tensor", out=Quantized(result[: len(x)], scale.view(-1)[:1]))
 
 
 @_op("(Tensor! result, Tensor input, Tensor! scale, Tensor? scale_ub)")
