@@ -142,10 +142,10 @@ def write_block_fp8(source, folder, plain_folder, ignored=()):
         return {"weight": codes, "weight_scale_inv": scales}, oracles.fp8_values(codes, scales, 128, 128)
 
     folders = _write_quantized(source, folder, plain_folder, ignored, quantize)
-    edit_json(
-        folder / "config.json",
-        quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    )
+    names = load_file(folder / "model.safetensors")
+    routers = [name.removesuffix(".weight") for name in names if name.endswith(".gate.weight")]
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", quantization_config=scheme | {"modules_to_not_convert": routers})
     return folders
 
 

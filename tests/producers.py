@@ -3,12 +3,16 @@
 Each writer takes a 16-bit checkpoint and a folder to write, and gives the quantised layers' weights in float32.
 """
 
+import os
 import shutil
+from functools import partial
+from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
-from checkpoints import edit_json, edit_tensors, reference
+from checkpoints import edit_json, edit_tensors, reference, write_tiny
 
 CALIBRATION = torch.arange(256).view(4, 64)
 
@@ -106,3 +110,51 @@ def deepseek(source, folder, **options):
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     edit_json(folder / "config.json", quantization_config=scheme | options)
     return weights
+
+
+ALL = ["Linear"]
+MIXED = {
+    "FP8_DYNAMIC": ["re:.*self_attn.*"],
+    "NVFP4A16": ["re:.*(up|down)_proj", "model.layers.0.self_attn.k_proj"],
+    "FP8": ALL,
+}
+
+
+def _by_modelopt(recipe):
+    return partial(modelopt, recipe=recipe), "modelopt"
+
+
+def _by_compressed(targets, ignore=()):
+    return partial(compressed_tensors, targets=targets, ignore=ignore), "compressed_tensors"
+
+
+# The writer, its library, and the format of the first down projection's activations.
+KINDS = {
+    "modelopt-fp8": (*_by_modelopt("FP8_DEFAULT_CFG"), "fp8-tensor"),
+    "modelopt-fp8-channel": (*_by_modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"), "fp8"),
+    "modelopt-fp8-block": (*_by_modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"), None),
+    "modelopt-nvfp4": (*_by_modelopt("NVFP4_DEFAULT_CFG"), "nvfp4"),
+    "modelopt-nvfp4-mlp": (*_by_modelopt("NVFP4_MLP_ONLY_CFG"), "nvfp4"),
+    "modelopt-nvfp4a16": (*_by_modelopt("W4A16_NVFP4_CFG"), None),
+    "compressed-fp8": (*_by_compressed({"FP8": ALL}), "fp8-tensor"),
+    "compressed-fp8-dynamic": (*_by_compressed({"FP8_DYNAMIC": ALL}, ["re:.*[qkv]_proj"]), "fp8"),
+    "compressed-fp8-block": (*_by_compressed({"FP8_BLOCK": ALL}), "fp8-block"),
+    "compressed-nvfp4": (*_by_compressed({"NVFP4": ALL}), "nvfp4"),
+    "compressed-nvfp4a16": (*_by_compressed({"NVFP4A16": ALL}), None),
+    "compressed-mixed": (*_by_compressed(MIXED, ["model.layers.1.self_attn.v_proj"]), None),
+    "deepseek": (deepseek, "compressed_tensors", "fp8-block"),
+}
+
+
+def written(root, kind):
+    """A kind's checkpoint, and its dequantised twin. WOOTZ_TEST_FORMATS names a folder that keeps them."""
+    kept = Path(os.environ.get("WOOTZ_TEST_FORMATS") or root / "formats")
+    writer, library, _ = KINDS[kind]
+    folder, plain = kept / kind, kept / f"{kind}-plain"
+    if not plain.exists():
+        pytest.importorskip(library)
+        source = write_tiny(root / f"{kind}-source", hidden_size=256, intermediate_size=128)
+        with torch.device("cpu"):
+            weights = {f"{name}.weight": values.contiguous() for name, values in writer(source, folder).items()}
+            edit_tensors(shutil.copytree(source, plain), lambda tensors: tensors.update(weights))
+    return folder, plain

@@ -1,71 +1,23 @@
 """Quantised checkpoints from their real producers."""
 
 import json
-import os
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import producers
 import wootz
-from checkpoints import assert_logits_match, edit_json, edit_tensors, reference, write_tiny
+from checkpoints import assert_logits_match, edit_json, reference
+from producers import KINDS
 
 pytestmark = pytest.mark.slow
-
-ALL = ["Linear"]
-MIXED = {
-    "FP8_DYNAMIC": ["re:.*self_attn.*"],
-    "NVFP4A16": ["re:.*(up|down)_proj", "model.layers.0.self_attn.k_proj"],
-    "FP8": ALL,
-}
-
-
-def modelopt(recipe):
-    return partial(producers.modelopt, recipe=recipe), "modelopt"
-
-
-def compressed(targets, ignore=()):
-    return partial(producers.compressed_tensors, targets=targets, ignore=ignore), "compressed_tensors"
-
-
-# The writer, its library, and the format of the first down projection's activations.
-KINDS = {
-    "modelopt-fp8": (*modelopt("FP8_DEFAULT_CFG"), "fp8-tensor"),
-    "modelopt-fp8-channel": (*modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"), "fp8"),
-    "modelopt-fp8-block": (*modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"), None),
-    "modelopt-nvfp4": (*modelopt("NVFP4_DEFAULT_CFG"), "nvfp4"),
-    "modelopt-nvfp4-mlp": (*modelopt("NVFP4_MLP_ONLY_CFG"), "nvfp4"),
-    "modelopt-nvfp4a16": (*modelopt("W4A16_NVFP4_CFG"), None),
-    "compressed-fp8": (*compressed({"FP8": ALL}), "fp8-tensor"),
-    "compressed-fp8-dynamic": (*compressed({"FP8_DYNAMIC": ALL}, ["re:.*[qkv]_proj"]), "fp8"),
-    "compressed-fp8-block": (*compressed({"FP8_BLOCK": ALL}), "fp8-block"),
-    "compressed-nvfp4": (*compressed({"NVFP4": ALL}), "nvfp4"),
-    "compressed-nvfp4a16": (*compressed({"NVFP4A16": ALL}), None),
-    "compressed-mixed": (*compressed(MIXED, ["model.layers.1.self_attn.v_proj"]), None),
-    "deepseek": (producers.deepseek, "compressed_tensors", "fp8-block"),
-}
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """Gives a kind's checkpoint, and its dequantised twin. WOOTZ_TEST_FORMATS names a folder that keeps them."""
-    root = Path(os.environ.get("WOOTZ_TEST_FORMATS") or tmp_path_factory.mktemp("formats"))
-
-    def write(kind):
-        writer, library, _ = KINDS[kind]
-        folder, plain = root / kind, root / f"{kind}-plain"
-        if not plain.exists():
-            pytest.importorskip(library)
-            source = write_tiny(tmp_path_factory.mktemp("source"), hidden_size=256, intermediate_size=128)
-            with torch.device("cpu"):
-                weights = {f"{name}.weight": values.contiguous() for name, values in writer(source, folder).items()}
-                edit_tensors(shutil.copytree(source, plain), lambda tensors: tensors.update(weights))
-        return folder, plain
-
-    return write
+    return partial(producers.written, tmp_path_factory.getbasetemp())
 
 
 def weights_of(model):

@@ -13,7 +13,17 @@ import torch
 
 import wootz
 from checkpoints import write_nvfp4
-from vllm_jobs import COMMON, MORE_OPS, assert_like_the_runner, environment, job, run_jobs, varied, write_jobs
+from vllm_jobs import (
+    COMMON,
+    MORE_OPS,
+    assert_like_the_runner,
+    assert_takes_the_producers_checkpoints,
+    environment,
+    job,
+    run_jobs,
+    varied,
+    write_jobs,
+)
 from wootz.checkpoint.files import locate
 
 PYTHON = Path(os.environ.get("WOOTZ_TEST_VLLM") or Path(__file__).parents[1] / "build/vllm") / "bin/python"
@@ -44,6 +54,10 @@ def results(jobs, tmp_path_factory):
 @pytest.mark.parametrize("name", [*MORE_OPS, "compiled"])
 def test_gives_the_runners_tokens(jobs, results, name):
     assert_like_the_runner(jobs[name], results[name], MORE_OPS.get(name, set()))
+
+
+def test_takes_the_producers_checkpoints(tmp_path_factory, tmp_path):
+    assert_takes_the_producers_checkpoints(PYTHON, tmp_path_factory.getbasetemp(), tmp_path, "cpu")
 
 
 @pytest.fixture(scope="module")

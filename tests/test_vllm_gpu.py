@@ -4,18 +4,25 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 
-from vllm_jobs import MORE_OPS, assert_like_the_runner, run_jobs, varied, write_jobs
+from vllm_jobs import (
+    MORE_OPS,
+    assert_like_the_runner,
+    assert_takes_the_producers_checkpoints,
+    run_jobs,
+    varied,
+    write_jobs,
+)
 
 PREFIX = os.environ.get("WOOTZ_TEST_VLLM_CUDA")
+PYTHON = Path(PREFIX or "", "bin/python")
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.skipif(not PREFIX, reason="set WOOTZ_TEST_VLLM_CUDA")]
 
 # Without `enforce_eager`, vLLM compiles the model with Inductor and captures graphs.
 MODES = {"eager": {}, "compiled": {"enforce_eager": False}}
 MODES["slept"] = MODES["compiled"] | {"enable_sleep_mode": True}
 CASES = [(name, mode) for name in MORE_OPS for mode in ("eager", "compiled")]
-CASES += [(name, "slept") for name in ("reloaded", "deepseek")]
+CASES += [(name, "slept") for name in ("reloaded", "deepseek")]  # vLLM watches free memory then: run these alone.
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +33,10 @@ def jobs(tmp_path_factory):
 @pytest.mark.parametrize(("name", "mode"), CASES)
 def test_gives_the_runners_tokens(gpu, jobs, tmp_path, monkeypatch, name, mode):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    given = varied(jobs[name], gpu_memory_utilization=0.05, **MODES[mode])
-    result = run_jobs(Path(PREFIX) / "bin/python", tmp_path, {name: given})[name]
-    with torch.device("cpu"):
-        assert_like_the_runner(given, result, MORE_OPS[name])
+    given = varied(jobs[name], **MODES[mode])
+    result = run_jobs(PYTHON, tmp_path, {name: given})[name]
+    assert_like_the_runner(given, result, MORE_OPS[name], "cuda")
+
+
+def test_takes_the_producers_checkpoints(gpu, tmp_path_factory, tmp_path):
+    assert_takes_the_producers_checkpoints(PYTHON, tmp_path_factory.getbasetemp(), tmp_path, "cuda")

@@ -25,6 +25,8 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 DEFAULTS = {"enforce_eager": True, "max_model_len": 400, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
+if not current_platform.is_cpu():
+    DEFAULTS["gpu_memory_utilization"] = 0.05  # So that tests can share the card.
 
 MODELS = {
     "LlamaForCausalLM": llama.LlamaForCausalLM,

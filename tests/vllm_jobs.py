@@ -6,6 +6,7 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+import producers
 import wootz
 from checkpoints import (
     DEEPSEEK,
@@ -27,6 +28,9 @@ EXPERTS = {"route", "moe"}
 MORE_OPS = dict.fromkeys(("dense", "chunked", "window", "nvfp4", "reloaded"), frozenset()) | {"lora": {"lora"}}
 MORE_OPS |= dict.fromkeys(("moe", "moe-fp8", "moe-nvfp4"), EXPERTS)
 MORE_OPS |= dict.fromkeys(("deepseek", "mtp"), EXPERTS | {"mla_attention", "gather_cache"})
+
+# The checkpoints whose layers vLLM refuses to make: it fuses only like ones, and has few kernels for the CPU.
+REFUSED = {"cuda": ("mixed",), "cpu": ("mixed", "block", "a16")}
 
 # How far from the best logit a near tie may go, as a share of the largest.
 SLACK = {"float32": 2**-16, "float16": 2**-8, "bfloat16": 2**-5}
@@ -82,7 +86,7 @@ def write_jobs(root, finest):
     }
 
 
-def assert_like_the_runner(given, result, more_ops):
+def assert_like_the_runner(given, result, more_ops=frozenset(), device="cpu"):
     engine = given["engine"]
     assert "error" not in result
     assert set(result["calls"]) >= COMMON | more_ops
@@ -92,12 +96,20 @@ def assert_like_the_runner(given, result, more_ops):
     assert result.get("stayed", True) and result.get("accepted", True)
 
     adapters = {str(folder): folder for folder in given["adapters"] or () if folder}
-    load = partial(wootz.load, given["reload"] or engine["model"], device="cpu", adapters=adapters)
+    load = partial(wootz.load, given["reload"] or engine["model"], device=device, adapters=adapters)
     assert result["bytes"] < 1.2 * load(dtype=engine["dtype"]).network.nbytes
-    model = load(dtype="float32")
+    model = load(dtype="float32" if device == "cpu" else engine["dtype"])
     for prompt, tokens, adapter in zip(
         given["prompts"], result["tokens"], given["adapters"] or [None] * 3, strict=True
     ):
         logits = model.logits(prompt + tokens[:-1], adapter=adapter and str(adapter))[len(prompt) - 1 :]
         behind = logits.max(1).values - logits[range(len(tokens)), tokens]
         assert behind.max() <= SLACK[engine["dtype"]] * logits.abs().max()
+
+
+def assert_takes_the_producers_checkpoints(python, root, folder, device):
+    kinds = [kind for kind in producers.KINDS if not kind.endswith(REFUSED[device])]
+    jobs = {kind: job(producers.written(root, kind)[0], "bfloat16") for kind in kinds}
+    for kind, result in run_jobs(python, folder, jobs).items():
+        print(kind, result)
+        assert_like_the_runner(jobs[kind], result, device=device)
