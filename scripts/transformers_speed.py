@@ -43,11 +43,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--requests", nargs="+", type=int, default=[1], metavar="N")
+    parser.add_argument(
+        "--cudnn", action="store_true", help="allow cuDNN's attention, which plans anew for each length"
+    )
     args, c = parser.parse_args(), LLAMA_8B
     config = transformers.LlamaConfig(
         vocab_size=c.vocabulary, hidden_size=c.hidden, intermediate_size=c.intermediate, num_hidden_layers=c.layers,
         num_attention_heads=c.heads, num_key_value_heads=c.kv_heads, eos_token_id=None,
     )  # fmt: skip
+    torch.backends.cuda.enable_cudnn_sdp(args.cudnn)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for state in ("unpatched", "patched"):

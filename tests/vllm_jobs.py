@@ -33,7 +33,7 @@ MORE_OPS |= dict.fromkeys(("deepseek", "mtp"), EXPERTS | {"mla_attention", "gath
 REFUSED = {"cuda": ("mixed",), "cpu": ("mixed", "block", "a16")}
 
 # How far from the best logit a near tie may go, as a share of the largest.
-SLACK = {"float32": 2**-16, "float16": 2**-8, "bfloat16": 2**-5}
+SLACK = {"float32": 2**-16, "float16": 2**-8, "bfloat16": 2**-5, "fp8": 2**-4}
 
 
 def environment(switch):
@@ -63,6 +63,8 @@ def write_jobs(root, finest):
     dense = write_tiny(root / "dense", model_type="qwen3", head_dim=64, intermediate_size=256)
     other = write_tiny(root / "other", model_type="qwen3", head_dim=64, intermediate_size=256, seed=5)
     moe = write_tiny(root / "moe", **QWEN3_MOE | {"intermediate_size": 256})
+    # FP8 activations sway a router's choice, even between two dtypes of the runner. This one has none to make.
+    every = write_tiny(root / "every", **QWEN3_MOE | {"num_hidden_layers": 1, "num_experts_per_tok": 8})
     nvfp4, other_nvfp4, moe_nvfp4 = (
         write_nvfp4(own, root / f"{own.name}4", root / f"{own.name}4p")[0] for own in (dense, other, moe)
     )
@@ -78,7 +80,7 @@ def write_jobs(root, finest):
         "nvfp4": job(nvfp4, "bfloat16"),
         "reloaded": job(nvfp4, "bfloat16", reload=other_nvfp4),
         "moe": job(moe, finest),
-        "moe-fp8": job(write_block_fp8(moe, root / "moe8", root / "moe8p")[0], "bfloat16"),
+        "moe-fp8": job(write_block_fp8(every, root / "moe8", root / "moe8p")[0], "bfloat16"),
         "moe-nvfp4": job(moe_nvfp4, "bfloat16"),
         "deepseek": job(write_tiny(root / "deepseek", **DEEPSEEK, **routing), finest),
         "mtp": job(predicting, finest, few, **drafting) | {"new_tokens": 24},
@@ -88,7 +90,7 @@ def write_jobs(root, finest):
 
 def assert_like_the_runner(given, result, more_ops=frozenset(), device="cpu"):
     engine = given["engine"]
-    assert "error" not in result
+    assert "error" not in result, result["error"]
     assert set(result["calls"]) >= COMMON | more_ops
     assert len(result["log"]) == 1 + ("speculative_config" in engine)
     assert all("takes over" in line and "leaves" not in line for line in result["log"])
@@ -99,17 +101,18 @@ def assert_like_the_runner(given, result, more_ops=frozenset(), device="cpu"):
     load = partial(wootz.load, given["reload"] or engine["model"], device=device, adapters=adapters)
     assert result["bytes"] < 1.2 * load(dtype=engine["dtype"]).network.nbytes
     model = load(dtype="float32" if device == "cpu" else engine["dtype"])
+    slack = SLACK["fp8" if model.network.layers[0].attention.out.quantizer else engine["dtype"]]
     for prompt, tokens, adapter in zip(
         given["prompts"], result["tokens"], given["adapters"] or [None] * 3, strict=True
     ):
         logits = model.logits(prompt + tokens[:-1], adapter=adapter and str(adapter))[len(prompt) - 1 :]
         behind = logits.max(1).values - logits[range(len(tokens)), tokens]
-        assert behind.max() <= SLACK[engine["dtype"]] * logits.abs().max()
+        assert behind.max() <= slack * logits.abs().max(), behind / logits.abs().max()
 
 
 def assert_takes_the_producers_checkpoints(python, root, folder, device):
     kinds = [kind for kind in producers.KINDS if not kind.endswith(REFUSED[device])]
     jobs = {kind: job(producers.written(root, kind)[0], "bfloat16") for kind in kinds}
     for kind, result in run_jobs(python, folder, jobs).items():
-        print(kind, result)
+        print("Checking", kind)
         assert_like_the_runner(jobs[kind], result, device=device)
