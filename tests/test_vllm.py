@@ -84,7 +84,8 @@ def served(model, log):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --enforce-eager --max-model-len 256 --kv-cache-memory-bytes {1 << 28}"
-    command = [PYTHON.with_name("vllm"), "serve", model, *flags.split()]
+    # This is `vllm serve`, which looks for a distribution of another name than the CPU build's.
+    command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags.split()]
     settings = environment("") | {"TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     with log.open("w") as out, subprocess.Popen(command, env=settings, stdout=out, stderr=out) as server:
         try:
