@@ -44,6 +44,7 @@ class MmaBlock {
   /// Unless registers would spill.
   static constexpr bool kHoldsQueries = kLatent || kBands * (kDepth + kWidth) < (kOrder == Order::free ? 32 : 16);
   static constexpr int kHeld = kHoldsQueries ? kBands * kDepth : 1;
+  static constexpr int kUnrolledDepth = kBands > 1 && kDepth > 8 ? 4 : kDepth;
 
   /// The merge, and behind it the next weights, may start when so many are left.
   static constexpr int kLastSteps = 4;
@@ -171,7 +172,7 @@ class MmaBlock {
   WOOTZ_DEVICE void multiply_keys(Scores (&scores)[kBands], Tile keys) const {
     const int lane = lane_index();
     const SharedAddress own = kFp8 ? keys.at(lane, 0) : keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
+#pragma unroll kUnrolledDepth
     for (int i = 0; i < kDepth; ++i) {
       uint4 query[kBands];
 #pragma unroll
