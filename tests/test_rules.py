@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wootz
 from examples import EXAMPLES
 from wootz.check.tensors import assert_same_bits, int32, randn
+from wootz.graphs import capture
 
 every_example = pytest.mark.parametrize("name", EXAMPLES)
 
@@ -27,6 +28,15 @@ def after(call, tensors):
 def assert_all_same(got, expected):
     for name in expected:
         assert_same_bits(got[name], expected[name])
+
+
+def test_a_capture_frees_the_pools_of_earlier_graphs_if_memory_is_short(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 20, 1 << 30))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(4):
+        capture(lambda: torch.zeros(1 << 26, dtype=torch.uint8), gpu)
+    assert torch.cuda.memory_reserved() - before < 1 << 27
 
 
 def test_every_op_has_an_example():
@@ -77,6 +87,25 @@ def test_compiles_as_one_graph(name):
     torch.compiler.reset()
     compiled = torch.compile(lambda **tensors: call(**tensors), fullgraph=True, backend="aot_eager", dynamic=True)
     assert_all_same(after(compiled, tensors), after(call, tensors))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "nvfp4"])
+def test_one_graph_serves_any_number_of_tokens(format):
+    """vLLM traces once and drops the guards, so nothing may rest on that number, as on its needing no padding."""
+    w = wootz.pack(randn(256, 256), format, activations=format.partition("-")[0])
+
+    def layer(x):
+        y = wootz.linear(wootz.rms_norm(x, None, 1e-6, quantize=format), w)
+        return wootz.linear(y, w, residual=x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=False, backend="aot_eager")
+    torch._dynamo.mark_dynamic(first := randn(128, 256), 0)
+    compiled(first)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in (randn(tokens, 256) for tokens in (2, 7, 300)):
+            assert_same_bits(compiled(x), layer(x))
 
 
 @every_example

@@ -15,6 +15,7 @@ import wootz
 from checkpoints import write_nvfp4
 from vllm_jobs import (
     COMMON,
+    MLP,
     MORE_OPS,
     assert_like_the_runner,
     assert_takes_the_producers_checkpoints,
@@ -53,7 +54,7 @@ def results(jobs, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*MORE_OPS, "compiled"])
 def test_gives_the_runners_tokens(jobs, results, name):
-    assert_like_the_runner(jobs[name], results[name], MORE_OPS.get(name, set()))
+    assert_like_the_runner(jobs[name], results[name], MORE_OPS.get(name, MLP))
 
 
 def test_takes_the_producers_checkpoints(tmp_path_factory, tmp_path):
@@ -71,7 +72,7 @@ def test_a_trained_model_gives_the_same_text_on_off_and_half_on(folder, tmp_path
     jobs = {"trained": job(folder, prompts=[prompt]) | {"new_tokens": 24}}
     on, off, half = (run_jobs(PYTHON, tmp_path, jobs, switch)["trained"] for switch in ("", "off", "-attention,-norms"))
     assert on["tokens"] == off["tokens"] == half["tokens"]
-    assert set(on["calls"]) >= COMMON and on["calls"]["attention"] == 24 * 30
+    assert set(on["calls"]) >= COMMON | MLP and on["calls"]["attention"] == 24 * 30
     assert not off["calls"] and not off["log"]
     assert set(half["calls"]) & COMMON == COMMON - {"attention", "rms_norm"}
     assert "It leaves attention (30), because WOOTZ_VLLM says so." in half["log"][0]

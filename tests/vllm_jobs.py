@@ -23,11 +23,11 @@ from wootz import _library
 TOKENS = [(7 * i * i + 3) % 256 for i in range(300)]
 PROMPTS = [TOKENS[:5], TOKENS[5:280], TOKENS[280:]]
 
-COMMON = {"activation", "rms_norm", "rope", "linear", "attention"}
-EXPERTS = {"route", "moe"}
-MORE_OPS = dict.fromkeys(("dense", "chunked", "window", "nvfp4", "reloaded"), frozenset()) | {"lora": {"lora"}}
-MORE_OPS |= dict.fromkeys(("moe", "moe-fp8", "moe-nvfp4"), EXPERTS)
-MORE_OPS |= dict.fromkeys(("deepseek", "mtp"), EXPERTS | {"mla_attention", "gather_cache"})
+COMMON = {"rms_norm", "rope", "linear", "attention"}
+MLP, EXPERTS = {"activation"}, {"route", "moe"}
+MORE_OPS = dict.fromkeys(("dense", "chunked", "window", "nvfp4", "reloaded"), MLP) | {"lora": MLP | {"lora"}}
+MORE_OPS |= dict.fromkeys(("moe", "moe-nvfp4"), MLP | EXPERTS) | {"moe-fp8": EXPERTS}
+MORE_OPS |= dict.fromkeys(("deepseek", "mtp"), MLP | EXPERTS | {"mla_attention", "gather_cache"})
 
 # The checkpoints whose layers vLLM refuses to make: it fuses only like ones, and has few kernels for the CPU.
 REFUSED = {"cuda": ("mixed",), "cpu": ("mixed", "block", "a16")}
@@ -88,10 +88,10 @@ def write_jobs(root, finest):
     }
 
 
-def assert_like_the_runner(given, result, more_ops=frozenset(), device="cpu"):
+def assert_like_the_runner(given, result, more_ops=MLP, device="cpu"):
     engine = given["engine"]
     assert "error" not in result, result["error"]
-    assert set(result["calls"]) >= COMMON | more_ops
+    assert set(result["calls"]) >= COMMON | more_ops, result["calls"]
     assert len(result["log"]) == 1 + ("speculative_config" in engine)
     assert all("takes over" in line and "leaves" not in line for line in result["log"])
     assert wootz.info("cpu")["build"] in result["key"]

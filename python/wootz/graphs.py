@@ -9,7 +9,10 @@ def capture(work: Callable[[], object], device: torch.device) -> Callable[[], No
     """Records `work` as a CUDA graph without running it, and returns the function that replays it."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
-        # Not `torch.cuda.graph`, which first waits for the device and empties the allocator.
+        # A capture cannot take what the allocator keeps idle, as the pools of earlier graphs are. `torch.cuda.graph`
+        # always frees that first, and waits for the device.
+        if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
+            torch.cuda.empty_cache()
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             work()

@@ -82,7 +82,7 @@ def as_quantizer(op: str, format: str | Quantizer, scale: Tensor | None) -> Quan
 
 def new_fp8_scales(like: Tensor, tokens: int, groups: int) -> Tensor:
     """[tokens, groups], token by token in columns that the copy engine can move."""
-    return like.new_empty((groups, -(-tokens // 4) * 4), dtype=torch.float32)[:, :tokens].T
+    return like.new_empty_strided((tokens, groups), (1, -(-tokens // 4) * 4), dtype=torch.float32)
 
 
 def _allocate(q: Quantizer, like: Tensor, shape: Sequence[int], scale: Tensor | None) -> Quantized:
