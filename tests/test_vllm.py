@@ -21,6 +21,7 @@ from vllm_jobs import (
     assert_takes_the_producers_checkpoints,
     environment,
     job,
+    on_two_ranks,
     run_jobs,
     varied,
     write_jobs,
@@ -55,6 +56,17 @@ def results(jobs, tmp_path_factory):
 @pytest.mark.parametrize("name", [*MORE_OPS, "compiled"])
 def test_gives_the_runners_tokens(jobs, results, name):
     assert_like_the_runner(jobs[name], results[name], MORE_OPS.get(name, MLP))
+
+
+@pytest.mark.ranks
+def test_two_ranks_fuse_their_all_reduces(jobs, tmp_path, monkeypatch):
+    """CPUs map no memory, so the fused op falls back on vLLM's all-reduce, as it does for large messages."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    given = on_two_ranks(jobs["dense"])
+    result = run_jobs(PYTHON, tmp_path, {"dense": given}, ranks=2)["dense"]
+    assert_like_the_runner(given, result)
+    steps, layers = len(result["tokens"][0]), 2
+    assert result["calls"]["all_reduce_norm"] == steps * 2 * layers
 
 
 def test_takes_the_producers_checkpoints(tmp_path_factory, tmp_path):

@@ -9,6 +9,7 @@ from vllm_jobs import (
     MORE_OPS,
     assert_like_the_runner,
     assert_takes_the_producers_checkpoints,
+    on_two_ranks,
     run_jobs,
     varied,
     write_jobs,
@@ -43,8 +44,7 @@ def test_gives_the_runners_tokens(gpu, jobs, tmp_path, monkeypatch, name, mode):
 def test_two_ranks_fuse_their_all_reduces(gpu, jobs, tmp_path, monkeypatch, name):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setenv("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
-    sharing = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
-    given = varied(jobs[name], **MODES["compiled"], **sharing, disable_custom_all_reduce=True)
+    given = on_two_ranks(jobs[name])
     result = run_jobs(PYTHON, tmp_path, {name: given}, ranks=2)[name]
     assert_like_the_runner(given, result, MORE_OPS[name] | {"all_reduce"}, "cuda")
 

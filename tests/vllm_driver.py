@@ -19,6 +19,7 @@ import vllm_stand_in  # noqa: F401
 
 # isort: split
 from vllm import LLM, ModelRegistry, SamplingParams, envs
+from vllm.config import CompilationMode
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import deepseek_mtp, deepseek_v2, llama, mistral, qwen3, qwen3_moe
@@ -57,6 +58,20 @@ def allow_absent_kernels():
     mock.patch("vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel").start()
 
 
+def compile_as_on_a_gpu():
+    """On a CPU, vLLM neither traces its all-reduces nor runs its compiler's passes."""
+    platform, update = type(current_platform), current_platform.check_and_update_config
+
+    def keep_passes(config):
+        update(config)
+        config.compilation_config.mode, config.compilation_config.compile_sizes = CompilationMode.VLLM_COMPILE, []
+
+    mock.patch.object(platform, "check_and_update_config", staticmethod(keep_passes)).start()
+    mock.patch.object(platform, "use_custom_op_collectives", return_value=True).start()
+    # This pass is for kernels that the CPU's build lacks.
+    mock.patch("vllm.compilation.passes.utility.fix_functionalization.FixFunctionalizationPass.__call__").start()
+
+
 class Log(logging.Handler):
     def __init__(self):
         super().__init__()
@@ -86,7 +101,7 @@ def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         outputs = llm.generate([{"prompt_token_ids": own} for own in prompts], sampling, lora_request=adapters)
     names = (event.name() for event in trace.profiler.kineto_results.events())
-    result["calls"] = collections.Counter(name.removeprefix("wootz::") for name in names if name.startswith("wootz::"))
+    result["calls"] = collections.Counter(name.partition("::")[2] for name in names if name.startswith("wootz"))
     [result["bytes"]] = llm.apply_model(lambda model: sum(parameter.nbytes for parameter in model.parameters()))
     if "speculative_config" in engine:
         [result["accepted"]] = (own.value for own in llm.get_metrics() if own.name.endswith("num_accepted_tokens"))
@@ -97,6 +112,8 @@ def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
 if __name__ == "__main__":
     if current_platform.is_cpu():
         allow_absent_kernels()
+        if "RANK" in os.environ:
+            compile_as_on_a_gpu()
     for name, model in MODELS.items():  # Or vLLM would start a process to look at each.
         ModelRegistry.register_model(name, model)
     results = {}

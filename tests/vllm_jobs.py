@@ -60,6 +60,12 @@ def varied(given, **engine):
     return given | {"engine": given["engine"] | engine}
 
 
+def on_two_ranks(given):
+    """Compiled, and with none of vLLM's own all-reduces that need a card for each rank."""
+    sharing = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+    return varied(given, enforce_eager=False, disable_custom_all_reduce=True, **sharing)
+
+
 def write_jobs(root, finest):
     """`finest` is the dtype of the jobs that need no other."""
     dense = write_tiny(root / "dense", model_type="qwen3", head_dim=64, intermediate_size=256)
