@@ -72,6 +72,18 @@ def test_wide_experts_with_many_rows(device, format):
     check(randn(tokens, 448), mixture, weights, ids.masked_fill(weights < 0.1, -1))
 
 
+@pytest.mark.parametrize("format", ["dense", "rows fp8", "blocks fp8"])
+@pytest.mark.parametrize("sms", [1, 5, 132])
+@pytest.mark.parametrize(("hidden", "width"), [(1792, 1664), (640, 1152), (1792, 256)])
+def test_blocks_that_share_weights(gpu, format, sms, hidden, width):
+    """Hopper's pairs of blocks, on long tiles and short. Some straddle two experts, and the last has one product."""
+    counts = torch.tensor([1700, 1, 0, 129, 900, 200])
+    ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(counts.sum()), None]
+    mixture = random_mixture(format, len(counts), hidden, width)
+    with wootz.settings(max_sms=sms):
+        check(randn(len(ids), hidden), mixture, torch.rand(len(ids), 1), ids)
+
+
 @pytest.mark.parametrize("activation", GATES)
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_activations(device, format, activation):

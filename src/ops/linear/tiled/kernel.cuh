@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/launch.cuh"
+#include "device/paired_ring.cuh"
 #include "ops/linear/tiled/feed.cuh"
 #include "ops/linear/tiled/gathered_output.cuh"
 #include "ops/linear/tiled/product.cuh"
@@ -27,13 +28,7 @@ constexpr int tiled_threads() {
 template <class Product>
 WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   const Ring ring{p.plan.ring, uniform(dynamic_shared_memory())};
-  const bool sharing = Product::kShape.whole_sm() && p.plan.sharing != Sharing::none;
-  // A stage that two blocks fill together is free once both have drained it.
-  const SharedAddress elsewhere = sharing ? cluster::remote(ring.stage(0), 1 - blockIdx.x % 2) - ring.stage(0) : 0;
-  auto release = [&](int slot) {
-    ring.hand_back(slot);
-    if (sharing && ring.drains()) cluster::signal(ring.drained(slot).address + elsewhere);
-  };
+  const StageRelease release(ring, Product::kShape.whole_sm() && p.plan.sharing != Sharing::none);
 
   TileWalk<Product> walk(p);
   const ChunkRange chunks = walk.chunks();
@@ -66,8 +61,7 @@ WOOTZ_DEVICE void consume_tiles(const TiledParams& p, int warp) {
   } while (walk.next());
 
   if (p.plan.staged && StagedOutput<Product>::stores()) await_stores();
-  __syncwarp();
-  if (sharing) cluster::arrive(), cluster::wait();  // The other block may still signal this one.
+  release.finish();
 }
 
 template <class Product>

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "device/cluster.cuh"
 #include "ops/moe/grouped/params.cuh"
 
 namespace wootz {
@@ -12,9 +13,39 @@ inline constexpr int kGatherWarps = 2, kGatherThreads = kGatherWarps * kWarp;
 /// A note is complete once each lane's stores and its copies have come.
 inline constexpr int kNoteArrivals = 2 * kWarp;
 
-/// By one warp. Within a band the tokens change fastest, so neighbouring tiles share their weights.
+/// Within a band the tokens change fastest, so neighbouring products share their weights. If there is one too few for
+/// the last pair, both blocks take the same.
+template <class Product>
+WOOTZ_DEVICE TileHeading heading_of(const GroupedParams& p, int wanted, int products) {
+  const auto [paired, rank] = Pairing<Product>(p);
+  const int product = min(wanted, products - 1);
+  const int index = product / p.row_tiles, band = p.list.tiles[index].band;
+  const int band_start = index - p.list.tiles[index].place;
+  const unsigned within = product - band_start * p.row_tiles.value(), place = within % band;
+  const TokenTile tile = p.list.tiles[band_start + place];
+  const bool with_partner = paired && wanted < products && place != (rank ? 0 : band - 1);
+  return {tile.matrix, tile.first, int(within / band) * (Product::kShape.rows() / 2), int16_t(tile.count),
+          with_partner ? Readers::partner : (band > 1 ? Readers::band : Readers::none)};
+}
+
+/// By one warp, once the feed asks for it. Gives the first product of the block or pair. A feed asks more than a lap of
+/// the ring into a tile, and so only after both blocks have read the last claim.
+template <class Product>
+WOOTZ_DEVICE int claim(const GroupedParams& p, uint32_t& parity) {
+  const auto [paired, rank] = Pairing<Product>(p);
+  const Barrier asked = p.note_ring().summed();
+  asked.wait(std::exchange(parity, parity ^ 1));
+  if (rank) return uniform(shared<int>(p.claim_address()));
+  const int first = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(p.claimed, 1 + paired) : 0);
+  if (paired && lane_index() == 0) {
+    cluster::send(cluster::remote(p.claim_address(), 1), bit_cast<float>(first), cluster::remote(asked.address, 1));
+  }
+  return first;
+}
+
+/// By one warp.
 ///
-/// Long tiles are claimed one by one, just in time. Neighbours then start together, and find those weights in L2. Short
+/// Long tiles are claimed one by one, just in time. Neighbours then start together, and find their weights in L2. Short
 /// ones leave no time for that, so a block takes every so many, and each lane looks one up.
 template <class Product>
 WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
@@ -22,22 +53,13 @@ WOOTZ_DEVICE void plan_tiles(const GroupedParams& p) {
   const Ring notes = p.note_ring();
   const int lane = lane_index(), products = *p.list.count * p.row_tiles.value();
   RingCursor at;
-  const int at_once = p.claimed ? 1 : kWarp;
+  const int at_once = p.claimed ? 1 : kWarp, rank = Pairing<Product>(p).rank;
   uint32_t parity = 0;
-  auto next = [&](int first) -> int {
-    if (!p.claimed) return first + kWarp * gridDim.x;
-    notes.summed().wait(std::exchange(parity, parity ^ 1));
-    return gridDim.x + uniform(lane == 0 ? atomicAdd(p.claimed, 1) : 0);
-  };
 #pragma unroll 1
-  for (int first = blockIdx.x;; first = next(first)) {
+  for (int first = blockIdx.x - rank;; first = p.claimed ? claim<Product>(p, parity) : first + kWarp * gridDim.x) {
     TileHeading own = {};
     if (const int product = first + lane * gridDim.x; lane < at_once && product < products) {
-      const int index = product / p.row_tiles, band = p.list.tiles[index].band;
-      const int band_start = index - p.list.tiles[index].place, within = product - band_start * p.row_tiles.value();
-      const TokenTile tile = p.list.tiles[band_start + unsigned(within) % band];
-      own = {tile.matrix, tile.first, int(unsigned(within) / band) * (kShape.rows() / 2), int16_t(tile.count),
-             tile.band};
+      own = heading_of<Product>(p, product + rank, products);
     }
 
 #pragma unroll 1
@@ -80,6 +102,7 @@ template <class Product>
 WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
   constexpr TileShape kShape = Product::kShape;
   constexpr int kBox = box_rows(kShape), kDepth = kShape.depth();
+  const auto [paired, rank] = Pairing<Product>(p);
   const Ring ring{p.ring};
   RingCursor at;
 #pragma unroll 1
@@ -87,17 +110,27 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
     const auto& note = reader.note();
     const int matrix = uniform(note.matrix), first = uniform(note.first), first_pair = uniform(note.first_pair);
     const int boxed = p.sources ? 0 : round_up(count, kBox);
-    const Eviction eviction = uniform<int>(note.band) > 1 ? Eviction::normal : Eviction::first;
+    const auto readers = Readers(uniform(int(note.readers)));
+    const Eviction eviction = readers == Readers::none ? Eviction::first : Eviction::normal;
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks; chunk += kDepth, ring.advance(at)) {
       const SharedAddress stage = ring.stage(at.slot);
       const Barrier filled = ring.filled(at.slot);
       ring.drained(at.slot).wait(at.parity ^ 1);
       if (!elect()) continue;
-      if (chunk == p.claim_chunk) p.note_ring().summed().arrive();
+      if (chunk == p.claim_chunk) p.note_ring().summed().arrive_expecting(rank * sizeof(int));
       filled.arrive_expecting(kShape.weight_bytes() + kDepth * boxed * kRowBytes);
-      p.weights.copy(stage + p.form.weights_offset, weights_corner<kShape.packed()>(p.gated, first_pair, chunk, matrix),
-                     filled, eviction);
+      // For a pair, a box is half of the weights.
+      auto place = [&](int half) { return stage + p.form.weights_offset + half * (kShape.weight_bytes() / 2); };
+      auto corner = [&](int half) {
+        return weights_corner<kShape.packed()>(p.gated, first_pair + half * (kShape.rows() / 4), chunk, matrix);
+      };
+      if (paired && readers == Readers::partner) {
+        p.weights.copy_to_both(place(rank), corner(rank), filled);
+      } else {
+        p.weights.copy(place(0), corner(0), filled, eviction);
+        if (paired) p.weights.copy(place(1), corner(1), filled, eviction);
+      }
 #pragma unroll 1
       for (int row = 0; row < boxed; row += kBox) {
         for (int i = 0; i < kDepth; ++i) {

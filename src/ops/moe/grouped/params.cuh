@@ -23,6 +23,9 @@ inline constexpr TileShape kGroupedNarrowShape{Slabs::packed, 4, 1, 16, 64, Tenu
 /// That one gathers its rows and activates its sums, for which there are no registers beside three warpgroups.
 constexpr bool serves_first_product(const TileShape& shape) { return shape.groups != 3; }
 
+/// With both operands in whole lines and only two warpgroups, a block alone asks for all that L2 gives an SM.
+constexpr bool may_pair(const TileShape& shape) { return !shape.swapped() && shape.groups == 2; }
+
 /// The rows of x that the copy engine brings at a time.
 constexpr int box_rows(const TileShape& shape) { return shape.swapped() ? 2 * kWidthStep : kSlabRows; }
 
@@ -37,10 +40,18 @@ constexpr int staging_pitch(const TileShape& shape, int pair_bytes) {
   return team_pairs(shape) * pair_bytes + kPieceBytes;
 }
 
+/// Who else reads a tile's weights.
+enum class Readers : int8_t {
+  none,
+  band,     ///< Other blocks, at about the same time.
+  partner,  ///< Among those, the other block of a pair. Each loads half for both.
+};
+
 /// One tile's work. A count of 0 ends them.
 struct alignas(16) TileHeading {
   int matrix, first, first_pair;
-  int16_t count, band;
+  int16_t count;
+  Readers readers;
 };
 
 template <int kRows, int kTokens>
@@ -58,6 +69,7 @@ struct GroupedParams {
   TokenTiles list;
   int32_t* claimed;  ///< Null if blocks take tiles in a fixed order.
   int claim_chunk;   ///< The next tile is claimed as this one's is requested.
+  bool paired;       ///< Whether blocks take neighbouring tiles two by two, in clusters.
   Divisor row_tiles;
   int chunks;
   bool gated;
@@ -83,6 +95,19 @@ struct GroupedParams {
   GroupedParams(const GroupedProduct& product, const TileShape& shape, int note_bytes, const DeviceInfo& device);
 
   WOOTZ_DEVICE Ring note_ring() const { return {notes, dynamic_shared_memory() + notes_offset}; }
+
+  /// Where the second block of a pair is told what the first has claimed.
+  WOOTZ_DEVICE SharedAddress claim_address() const { return note_ring().stage(notes.stages); }
+};
+
+/// Whether a block is one of a pair, and which. Shapes that never pair have no code for it.
+template <class Product>
+struct Pairing {
+  bool paired;
+  int rank;
+
+  WOOTZ_DEVICE explicit Pairing(const GroupedParams& p)
+      : paired(may_pair(Product::kShape) && p.paired), rank(paired ? blockIdx.x % 2 : 0) {}
 };
 
 /// Takes a whole warp through a block's tiles.

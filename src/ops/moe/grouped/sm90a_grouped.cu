@@ -3,8 +3,10 @@
 //
 // A block stays on its SM for many tiles. A planner reads the list of tiles and passes notes to the other warps, in a
 // ring of their own. Weights come through the copy engine. So does x, unless it is gathered from the tokens' rows.
+// Where experts have several tiles, blocks go in pairs that share the loads of their weights.
 
 #include "core/launch.cuh"
+#include "device/paired_ring.cuh"
 #include "ops/linear/tiled/dense_product.cuh"
 #include "ops/linear/tiled/fp8_product.cuh"
 #include "ops/linear/tiled/packed_product.cuh"
@@ -54,7 +56,7 @@ constexpr int kConsumerRegisters[] = {0, 0, 224, 160, 104}, kServerRegisters[] =
 template <class Product>
 WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
   const Ring ring{p.ring, uniform(dynamic_shared_memory())};
-  auto release = [&](int slot) { ring.hand_back(slot); };
+  const StageRelease release(ring, Pairing<Product>(p).paired);
   StageForm form = p.form;
   RingCursor at;
 #pragma unroll 1
@@ -71,6 +73,7 @@ WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
     }
   }
   await_stores();
+  release.finish();
 }
 
 template <class Product>
@@ -79,14 +82,16 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   constexpr TileShape kShape = Product::kShape;
   constexpr int kConsumers = kShape.groups * wgmma::kWarps;
   const int warp = warp_index();
+  const bool paired = Pairing<Product>(p).paired;
   if (warp == 0) {
-    Ring{p.ring}.init(feed_arrivals<Product>(p), kConsumers);
+    Ring{p.ring}.init(feed_arrivals<Product>(p), paired ? 2 * kConsumers : kConsumers);
     p.note_ring().init(kNoteArrivals, kConsumers + 1 + (p.sources ? kGatherWarps : Product::kBlockScaled));
     if (lane_index() == 0) p.note_ring().summed().init(1);
     publish_barriers();
     if (elect()) p.weights.prefetch(), p.x_boxes.prefetch(), p.out_boxes.prefetch();
   }
   __syncthreads();
+  if (paired) cluster::arrive(), cluster::wait();
   pdl::wait();
 
   if (warp < kConsumers) {
@@ -105,13 +110,23 @@ __global__ void __launch_bounds__(Product::kShape.threads() + wgmma::kThreads, 1
   }
 }
 
+/// Blocks of a pair wait for each other, which pays where most experts have several tiles.
+bool takes_pairs(const GroupedProduct& product, const TileShape& shape, const DeviceInfo& device) {
+  const int64_t rows = product.args.out.shape[0], experts = product.args.weight.shape[0];
+  return may_pair(shape) && (device.features & feature::clusters) && device.sms > 1 &&
+         rows >= 2 * shape.most_tokens() * experts;
+}
+
 void multiply(Context& context, const GroupedProduct& product) {
   auto run = [&]<class Product>() {
     const GroupedParams p(product, Product::kShape, sizeof(NoteOf<Product>), context.info());
     const int64_t products = product.tiles.most * p.row_tiles.value();
     if (products > INT_MAX / 2) fail(Error::Kind::unsupported, "moe: there may be ", products, " tiles, over 2^30");
-    const Grid grid{std::min(products, context.info().sms), Product::kShape.threads() + wgmma::kThreads,
-                    p.shared_memory};
+    const int cluster = 1 + p.paired;
+    const Grid grid{.blocks = cluster * std::min(ceil_div(products, cluster), context.info().sms / cluster),
+                    .threads = Product::kShape.threads() + wgmma::kThreads,
+                    .shared_memory = p.shared_memory,
+                    .cluster = cluster};
     launch<grouped_kernel<Product>>(context, grid, p);
   };
   const WeightFormat format = product.args.spec.format;
@@ -130,6 +145,7 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
                              const DeviceInfo& device)
     : scales(product.args.weight, product.args.weight_scales, product.args.spec),
       list(product.tiles),
+      paired(takes_pairs(product, shape, device)),
       row_tiles(ceil_div(product.args.spec.n, shape.rows())),
       chunks(static_cast<int>(chunks_of(product.args.spec))),
       gated(product.args.spec.gated),
@@ -146,12 +162,12 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
       out_scales(product.out_scales),
       power_of_two(product.args.spec.power_of_two),
       form{product.tile_tokens, shape.depth() * product.tile_tokens * kRowBytes},
-      notes{kNotes, note_bytes, kNotes * note_bytes} {
+      notes{kNotes, note_bytes, kNotes * note_bytes + kPieceBytes} {
   const LinearArgs& args = product.args;
   const int stages_of_tile = ceil_div(chunks, shape.depth());
   claimed = stages_of_tile >= 2 * kClaimStages ? product.claimed : nullptr;
   claim_chunk = claimed ? (stages_of_tile - kClaimStages) * shape.depth() : -1;
-  weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows(), shape.depth(),
+  weights = map_weights(select(args.weight, 0, 0), args.spec, shape.rows() / (1 + paired), shape.depth(),
                         {args.weight.shape[0], row_pitch(args.weight)});
   x_boxes = sources ? weights : map_rows(args.x, box_rows(shape));
   // A box is wider than what it is stored to, so the padding of staged rows is dropped.
@@ -166,7 +182,8 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
   const int staging = shape.rows() / 2 / team_pairs(shape) * form.tokens * staging_pitch(shape, pair_bytes);
   const int others = staging + round_up(notes.shared_memory(), 16) + RingLayout::kBarrierBytes;
   ring.stage_bytes = round_up(form.weights_offset + shape.weight_bytes() + scale_bytes, RingLayout::kAlignment);
-  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes, RingLayout::kMaxStages);
+  ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes,
+                         paired ? kClaimStages : RingLayout::kMaxStages);
   staging_offset = ring.stages * ring.stage_bytes;
   notes_offset = staging_offset + staging;
   ring.barriers_offset = notes_offset + round_up(notes.shared_memory(), 16);
