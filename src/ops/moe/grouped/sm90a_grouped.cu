@@ -162,7 +162,7 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
       out_scales(product.out_scales),
       power_of_two(product.args.spec.power_of_two),
       form{product.tile_tokens, shape.depth() * product.tile_tokens * kRowBytes},
-      notes{kNotes, note_bytes, kNotes * note_bytes + kPieceBytes} {
+      notes{kNotes, note_bytes, kNotes * note_bytes + kPieceBytes} {  // With room for `claim_address`.
   const LinearArgs& args = product.args;
   const int stages_of_tile = ceil_div(chunks, shape.depth());
   claimed = stages_of_tile >= 2 * kClaimStages ? product.claimed : nullptr;
@@ -182,6 +182,7 @@ GroupedParams::GroupedParams(const GroupedProduct& product, const TileShape& sha
   const int staging = shape.rows() / 2 / team_pairs(shape) * form.tokens * staging_pitch(shape, pair_bytes);
   const int others = staging + round_up(notes.shared_memory(), 16) + RingLayout::kBarrierBytes;
   ring.stage_bytes = round_up(form.weights_offset + shape.weight_bytes() + scale_bytes, RingLayout::kAlignment);
+  // A pair has one place for its claims, so a lap of its ring must end before the next one: see `claim`.
   ring.stages = std::min((static_cast<int>(device.shared_memory) - others) / ring.stage_bytes,
                          paired ? kClaimStages : RingLayout::kMaxStages);
   staging_offset = ring.stages * ring.stage_bytes;
