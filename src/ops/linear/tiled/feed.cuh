@@ -27,8 +27,8 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
     x_rows = tile.first_token < p.tokens ? p.x_rows[last] : 0;
   };
 
-  auto corner = [&](int pair, int chunk) {
-    return weights_corner<kShape.packed()>(p.epilogue.spec.gated, pair, chunk);
+  auto corner = [&](int chunk, int which_half = 0) {
+    return weights_corner<Product>(p.epilogue.spec.gated, tile.first_pair, chunk, which_half);
   };
   auto copy_weights = [&](int slot, int chunk) {
     const SharedAddress to = ring.stage(slot) + p.plan.weights_offset;
@@ -36,17 +36,15 @@ WOOTZ_DEVICE void feed_operands(const TiledParams& p) {
     if (!elect()) return;
     ring.filled(slot).arrive_expecting(kShape.weight_bytes() +
                                        kShape.depth() * kRowBytes * (x_rows << (sharing == Sharing::x)));
-    if (sharing != Sharing::weights)
-      return p.weights.copy(to, corner(tile.first_pair, chunk), ring.filled(slot), eviction);
-    p.weights.copy_to_both(to + half * (kShape.weight_bytes() / 2),
-                           corner(tile.first_pair + half * (kShape.rows() / 4), chunk), ring.filled(slot));
+    if (sharing != Sharing::weights) return p.weights.copy(to, corner(chunk), ring.filled(slot), eviction);
+    p.weights.copy_to_both(weights_half<Product>(to, half), corner(chunk, half), ring.filled(slot));
   };
   auto prefetch = [&](int chunk) {
     if (!elect()) return;
     if (x_rows) p.x[last].prefetch();
 #pragma unroll 1
     for (int i = 0; at_rest && i < p.plan.l2_stages && chunk < chunks.end; ++i, chunk += chunks.step) {
-      p.weights.prefetch_to_l2(corner(tile.first_pair, chunk), eviction);
+      p.weights.prefetch_to_l2(corner(chunk), eviction);
     }
   };
   auto copy_x = [&](int slot, int chunk) {

@@ -28,10 +28,18 @@ inline TensorMap map_weights(const Tensor& weight, const WeightSpec& spec, int r
   return {weight.data, row_bytes(weight), {{2, spec.n / 2 * pitch, 2}, {spec.n / 2, pitch, rows / 2}, stack}};
 }
 
-template <bool kPacked>
-WOOTZ_DEVICE int4 weights_corner(bool gated, int pair, int chunk, int matrix = 0) {
-  if (kPacked) return {0, chunk * nvfp4::kChunkLines, pair / kStripPairs, matrix};
+/// Where a stage's weights are in that map. For two blocks that share them, a box is one `half` of the rows.
+template <class Product>
+WOOTZ_DEVICE int4 weights_corner(bool gated, int first_pair, int chunk, int half = 0, int matrix = 0) {
+  const int pair = first_pair + half * (Product::kShape.rows() / 4);
+  if (Product::kShape.packed()) return {0, chunk * nvfp4::kChunkLines, pair / kStripPairs, matrix};
   return gated ? int4{chunk * kRowBytes, 0, pair, matrix} : int4{chunk * kRowBytes, 2 * pair, 0, matrix};
+}
+
+/// Where such a half goes, given the place of the whole.
+template <class Product>
+WOOTZ_DEVICE SharedAddress weights_half(SharedAddress weights, int half) {
+  return weights + half * (Product::kShape.weight_bytes() / 2);
 }
 
 }  // namespace wootz

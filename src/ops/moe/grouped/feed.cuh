@@ -120,11 +120,8 @@ WOOTZ_DEVICE void feed_boxes(const GroupedParams& p) {
       if (!elect()) continue;
       if (chunk == p.claim_chunk) p.note_ring().summed().arrive_expecting(rank * sizeof(int));
       filled.arrive_expecting(kShape.weight_bytes() + kDepth * boxed * kRowBytes);
-      // For a pair, a box is half of the weights.
-      auto place = [&](int half) { return stage + p.form.weights_offset + half * (kShape.weight_bytes() / 2); };
-      auto corner = [&](int half) {
-        return weights_corner<kShape.packed()>(p.gated, first_pair + half * (kShape.rows() / 4), chunk, matrix);
-      };
+      auto place = [&](int half) { return weights_half<Product>(stage + p.form.weights_offset, half); };
+      auto corner = [&](int half) { return weights_corner<Product>(p.gated, first_pair, chunk, half, matrix); };
       if (paired && readers == Readers::partner) {
         p.weights.copy_to_both(place(rank), corner(rank), filled);
       } else {
