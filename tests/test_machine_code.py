@@ -48,7 +48,10 @@ def kernels(target):
     [major] = re.findall(r"release (\d+)", subprocess.check_output([cuobjdump, "--version"], text=True))
     if int(major) < int(ABOUT["cuda"].split(".")[0]):
         pytest.skip(f"the cuobjdump of CUDA {major} misreads the code of {ABOUT['cuda']}")
-    command = [cuobjdump, "-sass", "-arch", target.removesuffix("f"), _library.PATH]
+    name = target.removesuffix("f")
+    if f"'{name}'" not in subprocess.check_output([cuobjdump, "--help"], text=True):
+        pytest.skip(f"the cuobjdump of CUDA {major} does not know {name}")
+    command = [cuobjdump, "-sass", "-arch", name, _library.PATH]
     code = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True).stdout
     found = {
         text.split()[0]: {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", text)}
