@@ -1,5 +1,6 @@
 """What both attentions do, and what only `attention` does."""
 
+import contextlib
 import math
 
 import pytest
@@ -230,6 +231,49 @@ def test_tokens_of_no_request_give_zero(device, make, spare, max_q_len):
 
 
 @both
+@pytest.mark.parametrize("before", [2, 70])
+@pytest.mark.parametrize("requests", [[(3, 500)], [(2, 5), (30, 40)], [(1, 90)] * 39 + [(2, 9)]], ids=len)
+@pytest.mark.parametrize("options", [{}, {"max_q_len": 2}, {"split_len": 64}], ids=str)
+@pytest.mark.parametrize("layout", ["dense", "odd"])
+def test_tokens_before_the_first_request_give_zero(device, make, before, requests, options, layout):
+    batch = make(requests, layout=layout)
+    q, starts = batch.q, batch.starts
+    batch.q, batch.starts = torch.cat([nans(before, *q.shape[1:]), q, nans(3, *q.shape[1:])]), starts + before
+    out, lse = batch.run(out=nans(*batch.q.shape[:2], batch.v.shape[3]), return_lse=True, **options)
+    for spare in (slice(before), slice(-3, None)):
+        assert out[spare].eq(0).all() and lse[:, spare].eq(-torch.inf).all()
+    batch.q = q
+    batch.compare(out[before:-3], lse[:, before:-3])
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "place", "value", "message"),
+    [
+        ("table", (1, 0), 99, "page_table has 99 for key 0 of request 1"),
+        ("table", (1, 1), -1, "page_table has -1 for key 64 of request 1"),
+        ("kv_lens", 0, 193, "kv_lens has 193 for request 0, expected 0 to 192"),
+        ("kv_lens", 0, -1, "kv_lens has -1"),
+        ("starts", 1, 6, "q_starts has 6 at 1, expected 0 to 5"),
+        ("starts", 2, 1, "q_starts has 1 at 2, expected 2 to 5"),
+    ],
+)
+def test_the_cpu_refuses_an_index_that_is_in_use_and_wrong(make, name, place, value, message):
+    batch = make([(2, 5), (3, 65)], page=64)
+    getattr(batch, name)[place], out = value, nans(*batch.q.shape[:2], batch.v.shape[3])
+    with pytest.raises(ValueError, match=f"attention: {message}"):
+        batch.run(out=out)
+    assert out.isnan().all()
+
+
+@both
+def test_pages_that_are_not_in_use_may_be_anything(device, make):
+    batch = make([(2, 200), (0, 9)], page=64)
+    batch.table[0, :2], batch.table[0, 4], batch.table[1] = -1, 99, -1
+    batch.check(window=70)
+
+
+@both
 @pytest.mark.parametrize("queries", [3, 30])
 def test_a_nan_query_stays_in_its_row(device, make, queries):
     batch = make([(queries, 500), (2, 70)])
@@ -279,6 +323,10 @@ def test_a_fixed_split_length_makes_a_request_independent_of_its_batch(device, m
     assert_same_bits(batch.run(split_len=256), together)
 
 
+def refused_on_the_cpu(device):
+    return pytest.raises(ValueError, match=r" has .*, expected ") if device.type == "cpu" else contextlib.nullcontext()
+
+
 @both
 @pytest.mark.parametrize("wild", [-1, 1000, 2**31 - 1, -(2**31)])
 def test_wild_indices_stay_inside_their_tensors(device, make, wild):
@@ -288,7 +336,8 @@ def test_wild_indices_stay_inside_their_tensors(device, make, wild):
         batch.plan = wootz.attention_plan(batch.kv_lens, q_starts=batch.starts)
         getattr(batch, name)[1] = wild
         out = laid_out(torch.zeros(*batch.q.shape[:2], batch.v.shape[3]).bfloat16(), "padded")
-        batch.run(out=out, plan=batch.plan)
+        with refused_on_the_cpu(device) if name != "plan" else contextlib.nullcontext():
+            batch.run(out=out, plan=batch.plan)
         assert name == "plan" or out.isfinite().all()
         assert_surroundings_untouched(out)
 
@@ -297,7 +346,8 @@ def test_wild_indices_stay_inside_their_tensors(device, make, wild):
 def test_wild_starts_of_keys_stay_inside_their_tensor(device, wild):
     room = nans(3, 40, 2, 64)
     k = room[1].normal_()
-    assert wootz.attention(randn(1, 4, 64), k, k, None, int32([20]), kv_starts=int32([wild])).isfinite().all()
+    with refused_on_the_cpu(device):
+        assert wootz.attention(randn(1, 4, 64), k, k, None, int32([20]), kv_starts=int32([wild])).isfinite().all()
 
 
 @pytest.mark.parametrize(

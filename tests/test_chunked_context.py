@@ -64,3 +64,9 @@ def test_a_gathered_prefix_merges_with_new_tokens(device):
     merged = wootz.merge_attn_states(*attend(rows[:130], False), *attend(rows[130:], True))
     whole = batch.run().float()
     assert (merged - whole).norm() < 2**-7 * whole.norm()
+
+
+def test_gather_gives_zero_before_the_first_request(device):
+    cache = randn(1, 16, 1, 8)
+    out = wootz.gather_cache(cache, int32([[0]]), int32([2, 5]), 5, offsets=int32([4]))
+    assert out[:2].eq(0).all() and out[2:].equal(cache[0, 4:7])

@@ -65,11 +65,23 @@ def test_rotates_q_alone_in_any_layout(device):
     assert_rounded(q, exact, 2 * FLOAT32_STEP * size)
 
 
-@pytest.mark.parametrize("wild", [-1, 8, 2**31 - 1, -(2**62)])
+WILD = [-1, 8, 2**31 - 1, -(2**62)]
+
+
+@pytest.mark.parametrize("wild", WILD)
 def test_wild_indices_stay_inside_their_tensors(device, wild):
     q, k, v = randn(1, 3, 16).split(1, 1)
     caches, cos_sin, index = nans(2, 2, 4, 1, 16), table(8, 16), torch.tensor([wild])
     exact, size = oracles.rope(q, cos_sin[index.clamp(0, 7)])
-    wootz.rope(index, q, k, cos_sin, v=v, k_cache=caches[0], v_cache=caches[1], slots=index)
+    positions = index if device.type == "cuda" else index.clamp(0, 7)
+    wootz.rope(positions, q, k, cos_sin, v=v, k_cache=caches[0], v_cache=caches[1], slots=index)
     assert caches.isnan().all()
     assert_rounded(q, exact, 2 * FLOAT32_STEP * size)
+
+
+@pytest.mark.parametrize("wild", WILD)
+def test_the_cpu_refuses_a_position_outside_the_table(wild):
+    before = (q := randn(2, 1, 16)).clone()
+    with pytest.raises(ValueError, match=f"rope: positions has {wild} for token 1, expected a row of cos_sin"):
+        wootz.rope(torch.tensor([3, wild]), q, None, table(8, 16))
+    assert q.equal(before)

@@ -11,11 +11,11 @@ struct AttentionArgs {
   Tensor q;        ///< [tokens, heads, dim], dim <= 256: float16 or bfloat16; on the CPU, float32 too.
   Tensor k_cache;  ///< [pages, page_size, kv_heads, dim], in the dtype of `q` or float8_e4m3.
   Tensor v_cache;  ///< [pages, page_size, kv_heads, value_dim], value_dim <= 256, in the dtype of `k_cache`.
-  /// [batch, pages per request] int32. A page outside the cache reads as zeros. If absent, request i has page i, or
-  /// with `kv_starts` a part of the only page.
+  /// [batch, pages per request] int32. If absent, request i has page i, or with `kv_starts` a part of the only page.
+  /// If a page in use is outside the cache, a GPU reads zeros and the CPU throws.
   Tensor page_table;
   Tensor kv_lens;    ///< [batch] int32, counting the queries, which are a request's last positions.
-  Tensor q_starts;   ///< Optional [batch + 1] int32, rising from 0. By default each request has one query.
+  Tensor q_starts;   ///< Optional [batch + 1] int32, rising. By default each request has one query.
   Tensor workspace;  ///< uint8 [workspace_size], aligned to 16 bytes. It may hold anything.
   double scale = 0;  ///< Multiplies q . k; usually 1 / sqrt(dim).
   int64_t causal = 1;

@@ -35,9 +35,11 @@ struct Range {
   WOOTZ_INLINE bool contains(int i) const { return begin <= i && i < end; }
 };
 
-/// Each request's tokens. One more request, after the last, is made of the tokens that no other has.
+/// Each request's tokens. Two spare requests follow the last: the tokens after all others', and those before.
 class Requests {
  public:
+  static constexpr int kSpare = 2;
+
   /// Without `starts`, each has one token.
   Requests(const Tensor& starts, int64_t count, int64_t tokens)
       : starts_(data_of<const int32_t>(starts)), count_(position_count(count)), tokens_(position_count(tokens)) {}
@@ -45,12 +47,14 @@ class Requests {
   WOOTZ_INLINE int count() const { return count_; }
 
   WOOTZ_INLINE Range tokens(int request) const {
-    const int begin = load_if(starts_, starts_ + request, request);
-    const int end = load_if(starts_ && request < count_, starts_ + request + 1, starts_ ? tokens_ : request + 1);
+    const int next = request < count_ ? request + 1 : 0;
+    const int begin = load_if(starts_ && request <= count_, starts_ + request, starts_ ? 0 : request);
+    const int end = load_if(starts_ && request != count_, starts_ + next, starts_ ? tokens_ : request + 1);
     return {bounded(begin, tokens_), bounded(end, tokens_)};
   }
 
   WOOTZ_INLINE int owner(int token) const {
+    if (token < tokens(0).begin) return count_ + 1;
     int request = 0;
     for (int last = count_; request < last;) {
       const int middle = (request + last + 1) / 2;

@@ -24,7 +24,7 @@ def rope(
     """Rotates the first rotary_dim values of each head of `q` and `k` in place.
 
     Args:
-        positions: [tokens], int32 or int64.
+        positions: [tokens], int32 or int64: rows of `cos_sin`. The CPU refuses others, and a GPU clamps them.
         q, k: [tokens, heads, dim].
         cos_sin: [positions, rotary_dim], cosines and then sines, in float32 or the dtype of `q`.
         interleaved: Whether pairs are neighbours, rather than rotary_dim / 2 apart.

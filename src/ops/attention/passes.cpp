@@ -12,7 +12,7 @@ int64_t most_rows(const Attention& a) { return (a.q_starts ? a.tokens() : 1) * a
 
 /// The most tiles of a batch, for all KV heads.
 int64_t most_tiles(const Attention& a, int64_t rows) {
-  const int64_t ragged = a.tokens() * a.group() / rows + std::min(a.requests() + 1, a.tokens());
+  const int64_t ragged = a.tokens() * a.group() / rows + std::min(a.requests() + Requests::kSpare, a.tokens());
   return a.kv_heads() * (a.q_starts ? ragged : a.tokens() * ceil_div(a.group(), rows));
 }
 
@@ -20,7 +20,7 @@ int64_t most_tiles(const Attention& a, int64_t rows) {
 int64_t lay_out(Schedule& s, const Attention& a, void* workspace, int64_t queued, int64_t slots, int64_t rows) {
   Carver carver(workspace);
   s.claimed = carver.take<int>(1);
-  s.sums = carver.take<int64_t>(a.requests() + 1);
+  s.sums = carver.take<int64_t>(a.requests() + Requests::kSpare);
   s.queue = carver.take<Piece>(queued);
   s.parts = carver.take<Part>(slots);
   s.partials.row_fours = static_cast<int>(round_up(a.value_dim(), 16) / 4);
@@ -103,7 +103,7 @@ std::vector<Pass> passes_of(const Attention& a) {
 Schedule schedule_of(const Attention& a, const Pass& pass, const Team& team) {
   Schedule s{.pass = pass,
              .team = team,
-             .requests = static_cast<int>(a.requests() + (a.q_starts ? 1 : 0)),
+             .requests = static_cast<int>(a.requests() + (a.q_starts ? Requests::kSpare : 0)),
              .group = Divisor(a.group()),
              .kv_heads = Divisor(a.kv_heads()),
              .runs = Runs(a.split_len)};

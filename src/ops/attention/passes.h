@@ -64,7 +64,7 @@ inline constexpr int64_t kMaxUnits = int64_t{1} << 29;
 struct Schedule {
   Pass pass;
   Team team;
-  int requests;  ///< With that of the spare tokens, if there may be any.
+  int requests;  ///< With the spare ones, if they may have tokens.
   Divisor group, kv_heads;
   int64_t blocks;  ///< Enough for each to take one share, or one piece from the queue.
 

@@ -129,7 +129,7 @@ class Share {
   WOOTZ_DEVICE Range span_of(Request request) const {
     Range span = {request_ * pitch_, request_ * pitch_ + even_units(request)};
     if (!pitch_) span = {end_of(request_ - 1) * (request_ > 0), end_of(request_)};
-    if (request_ == batch_.count()) span.begin = (s.gangs.value() - 1) * size_, span.end = span.begin + 1;
+    if (request_ >= batch_.count()) span.begin = (s.gangs.value() - 1) * size_, span.end = span.begin + 1;
     return {span.begin - gang_ * size_, span.end - gang_ * size_};
   }
 

@@ -27,7 +27,7 @@ struct Gather {
   /// Null if the token has no row.
   WOOTZ_INLINE const Cached* source(int token, int head) const {
     const int request = requests.owner(token);
-    if (request == requests.count()) return nullptr;
+    if (request >= requests.count()) return nullptr;
     const int64_t key = int64_t{offsets ? offsets[request] : 0} + token - requests.tokens(request).begin;
     if (key < 0 || key >= pages.capacity()) return nullptr;
     return pages.row(cache, request, static_cast<int>(key), head);
