@@ -1,4 +1,5 @@
 #include "core/launch.cuh"
+#include "core/tma_guard.h"
 #include "device/bulk_copy.cuh"
 
 namespace wootz {
@@ -42,6 +43,7 @@ TensorMap::TensorMap(const void* data, int64_t width, const Dimension (&outer)[3
     status = attempt();
   }
   if (status != CUDA_SUCCESS) fail(Error::Kind::cuda, "CUDA failed to encode a tensor map: error ", status);
+  guard_small_tensor(map_.opaque, width, std::span(extents).subspan(1), strides);
 }
 
 }  // namespace wootz
