@@ -39,7 +39,7 @@ class Group:
         self.rank, self.ranks = dist.get_rank(self._hosts), len(members)
         self._devices, self._staging, self.registered = self._hosts, None, False
         if nccl and device.type == "cuda" and dist.is_nccl_available():
-            self._devices = new_group("nccl")
+            self._devices = new_group("nccl", device_id=device)  # Else torch may bind it to LOCAL_RANK's.
             with torch.cuda.device(device):
                 dist.all_reduce(torch.zeros(1, device=device), group=self._devices)  # It cannot start in a capture.
                 self._staging = self._new_staging()
@@ -105,7 +105,7 @@ class Group:
             buffer = on_all(allocate)
             handle = on_all(connect)
         offset = buffer.data_ptr() - handle.buffer_ptrs[self.rank]  # Within a pool's segment.
-        multicast = handle.multicast_ptr and handle.multicast_ptr + offset
+        multicast = 0 if offset else handle.multicast_ptr  # Some releases of torch count the offset in, and some not.
         return Mapping([address + offset for address in handle.buffer_ptrs], multicast, (buffer, handle))
 
     def scratch(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
