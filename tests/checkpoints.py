@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 from functools import partial
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import wootz
 from wootz.check import oracles
 
 TINY = {
@@ -181,3 +183,8 @@ def assert_logits_match(model, folder, tokens):
 def tiny_by_kind(tmp_path_factory, options_of):
     """Gives a kind's folder, which is written when first asked for."""
     return functools.cache(lambda kind: write_tiny(tmp_path_factory.mktemp("tiny"), **options_of(kind)))
+
+
+def trained_folder():
+    """Of a model with real weights. WOOTZ_TEST_MODEL names another, for a machine without the hub."""
+    return wootz.load(os.environ.get("WOOTZ_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"), device="cpu").folder

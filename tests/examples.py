@@ -24,6 +24,11 @@ def after(call, tensors):
     return tensors
 
 
+def written_by(call, tensors):
+    results = after(call, tensors)
+    return [key for key, own in tensors.items() if not own.double().equal(results[key].double())]
+
+
 def activation():
     return wootz.silu_and_mul, {"x": randn(3, 256), "out": randn(3, 128)}
 
@@ -179,8 +184,19 @@ def gather_cache():
 
 def sample():
     tensors = {"logits": randn(2, 3000), "temperature": torch.tensor([0.9, 1.2]), "top_p": torch.tensor([0.9, 0.8])}
-    tensors |= {"top_k": int32([900, 0]), "seeds": int32([4, 5]), "offsets": int32([7, 8])}
+    tensors |= {
+        "top_k": int32([900, 0]),
+        "seeds": int32([4, 5]),
+        "offsets": int32([7, 8]),
+        "min_p": torch.tensor([0.0, 0.1]),
+    }
     return wootz.sample, tensors | {"out": torch.tensor([-1, -1])}
+
+
+def penalize():
+    tensors = {"logits": randn(4, 300), "history": torch.randint(300, (2, 40)), "lengths": int32([39, 40, 7, 8])}
+    tensors |= {"prompt_lengths": int32([20, 3]), "repetition_penalty": torch.tensor([1.5, 1.5, 1, 2])}
+    return wootz.penalize, tensors | {name: torch.rand(4) for name in ("presence_penalty", "frequency_penalty")}
 
 
 def pack():
@@ -208,6 +224,7 @@ for format in (None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"moe-{format}-{tokens}": partial(moe, format, tokens) for tokens in (4, 72)}
 EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}
 EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache, lora, all_reduce)}
+EXAMPLES |= {"penalize": penalize}
 EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope, "linear-norm": linear_with_norm}
 for make in attention, mla_attention:
     EXAMPLES |= {f"{make.__name__}-{queries}": partial(make, queries) for queries in (1, 3, 30)}

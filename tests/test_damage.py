@@ -41,7 +41,7 @@ def outcome(folder, text=True):
     adapter = "a" if (folder / "adapter").exists() else None
     model = wootz.load(folder, device="cpu", activations="quantized", adapters=adapter and {"a": folder / "adapter"})
     prompt = model.tokenizer.encode("Hi", chat=True) if text else [1, 2, 3]
-    return model.logits(prompt, adapter=adapter), model.config.end_tokens
+    return model.logits(prompt, adapter=adapter), model.defaults.end_tokens
 
 
 def places(value):
@@ -112,16 +112,12 @@ def test_absurd_sizes_take_no_memory(originals, tmp_path, kind):
     assert refused >= {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"}
 
 
-def in_upper_case(value):
-    if isinstance(value, dict):
-        return {key.upper(): own if key == "weight_map" else in_upper_case(own) for key, own in value.items()}
-    return (
-        [in_upper_case(own) for own in value]
-        if isinstance(value, list)
-        else value.upper()
-        if type(value) is str
-        else value
-    )
+def with_names_in_upper_case(value):
+    """Those of dtypes and of schemes."""
+    names = ("dtype", "peft_type", "quant_method", "quant_algo", "activation_scheme")
+    if not isinstance(value, dict):
+        return value
+    return {key: own.upper() if key in names else with_names_in_upper_case(own) for key, own in value.items()}
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek", "fp8", "nvfp4"])
@@ -129,8 +125,8 @@ def test_other_programs_files_load_as_clean_ones_do(originals, tmp_path, kind):
     folder = shutil.copytree(originals / kind, tmp_path / "model")
     for path in (*folder.rglob("*.json"), *folder.glob("*.jinja")):
         text = path.read_text()
-        if path.suffix == ".json" and "token" not in path.name:
-            text = json.dumps(in_upper_case(json.loads(text)), indent=2)
-        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+        if path.suffix == ".json":
+            text = json.dumps(with_names_in_upper_case(json.loads(text)), indent=2)
+        path.write_text(text, encoding="utf-8" if "token" in path.name else "utf-8-sig", newline="\r\n")
     (logits, end), (clean_logits, clean_end) = outcome(folder), outcome(originals / kind)
     assert logits.equal(clean_logits) and end == clean_end

@@ -13,8 +13,8 @@ from checkpoints import DEEPSEEK, FEW_TOKENS, edit_json, reference, write_nvfp4,
 from prediction import PredictionLayer
 from wootz import cli, generation
 from wootz.drafters import NgramDrafter, Verdict
-from wootz.generation import Sampling
 from wootz.models.batch import Batch, Pass, Span
+from wootz.sampling import Sampling
 from wootz.speculation import Speculation
 
 pytestmark = pytest.mark.graphs

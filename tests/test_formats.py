@@ -9,7 +9,7 @@ import torch
 
 import producers
 import wootz
-from checkpoints import assert_logits_match, edit_json, reference
+from checkpoints import QWEN3_MOE, assert_logits_match, edit_json, reference, write_nvfp4, write_tiny
 from producers import KINDS
 
 pytestmark = pytest.mark.slow
@@ -92,12 +92,26 @@ def test_other_schemes_are_refused_by_name(written, tmp_path, kind, edit, messag
 
 def test_options_of_schemes(written, tmp_path):
     def quantizers(kind, **changes):
-        folder = edited(written(kind)[0], tmp_path / kind, lambda config: config.update(changes))
+        folder = edited(
+            written(kind)[0], tmp_path / str(len([*tmp_path.iterdir()])), lambda config: config.update(changes)
+        )
         layer = wootz.load(folder, device="cpu", activations="quantized").network.layers[0]
         return layer.attention.out.quantizer, layer.mlp.down.quantizer
 
     assert quantizers("deepseek", scale_fmt="UE8M0")[0].power_of_two
     assert quantizers("modelopt-fp8-block", quant_algo="fp8_pb_wo") == (None, None)
+    assert {own.format for own in quantizers("modelopt-fp8-block", quant_algo="FP8_BLOCK_SCALES")} == {"fp8-block"}
     layers = {"model.layers.0.mlp.down_proj": {"quant_algo": "FP8"}}
     out, down = quantizers("modelopt-fp8", quant_algo="MIXED_PRECISION", quantized_layers=layers)
     assert (out, down.format) == (None, "fp8-tensor")
+
+
+@pytest.mark.parametrize("names", [["experts"], ["experts.gate_up_proj", "experts.down_proj"]], ids=len)
+def test_mixed_precision_may_name_a_layers_experts_together(tmp_path, names):
+    folder, _ = write_nvfp4(write_tiny(tmp_path / "tiny", **QWEN3_MOE), tmp_path / "nvfp4", tmp_path / "plain")
+    entries = {f"model.layers.0.mlp.{name}": {"quant_algo": "NVFP4"} for name in names}
+    edit_json(
+        folder / "hf_quant_config.json", quantization={"quant_algo": "MIXED_PRECISION", "quantized_layers": entries}
+    )
+    first, _, last = wootz.load(folder, device="cpu", activations="quantized").network.layers
+    assert (first.mlp.experts.quantizer.format, last.mlp.experts.quantizer) == ("nvfp4", None)

@@ -14,7 +14,8 @@ from wootz.check.mixtures import random_mixture, random_routing
 from wootz.check.paged import Latent, Paged
 from wootz.check.products import check, make_weight
 from wootz.check.tensors import HALVES, assert_same_bits, int32, randn
-from wootz.generation import Generation, Sampling
+from wootz.generation import Generation
+from wootz.sampling import Sampling
 from wootz.speculation import Speculation
 
 

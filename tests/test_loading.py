@@ -1,6 +1,7 @@
 """Damaged and unusual checkpoints, and the command line."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -27,6 +28,18 @@ def tensors(edit):
     return lambda folder: edit_tensors(folder, edit)
 
 
+def adding(name, tensor):
+    return tensors(lambda stored: stored.update({name: tensor}))
+
+
+def writing(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def replacing(name, old, new):
+    return lambda folder: (folder / name).write_text((folder / name).read_text().replace(old, new, 1), "utf-8")
+
+
 def scheme(**fields):
     return lambda folder: edit_json(folder / "hf_quant_config.json", quantization=fields)
 
@@ -39,11 +52,34 @@ UP = "model.layers.1.mlp.up_proj"
 DAMAGE = {
     "model type is 'gpt2'": ("whole", config(model_type="gpt2")),
     "model type is 'custom'": ("whole", config(model_type="custom", auto_map={"AutoConfig": "code.Config"})),
-    "hidden_act is 'gelu'": ("whole", config(hidden_act="gelu")),
+    "hidden_act is 'relu'": ("whole", config(hidden_act="relu")),
+    "is_causal is False": ("whole", config(is_causal=False)),
+    "per_layer_config is set": ("whole", config(per_layer_config={"1": {"rms_norm_eps": 0.1}})),
+    "layer_types is ['chunked": ("whole", config(model_type="qwen3", layer_types=["chunked_attention"] * 2)),
+    "sliding_window is None": ("whole", config(model_type="qwen3", layer_types=["sliding_attention"] * 2)),
+    "transformers_weights is 'a.bin'": ("whole", config(transformers_weights="a.bin")),
+    "names the shard '../a.safetensors'": ("whole", config(transformers_weights="../a.safetensors")),
+    "key 'RMS_NORM_EPS', expected 'rms_norm_eps'": ("whole", replacing("config.json", "rms_norm_eps", "RMS_NORM_EPS")),
+    "model type is 'Llama'": ("whole", config(model_type="Llama")),
+    "partial_rotary_factor is 0.5": ("whole", config(partial_rotary_factor=0.5)),
+    "rope parameters": ("whole", config(rope_parameters={"rope_type": "linear", "factor": 0.0})),
+    "chat template failed: No users": ("whole", writing("chat_template.jinja", "{{ raise_exception('No users') }}")),
+    "chat template failed: Unexpected end": ("whole", writing("chat_template.jinja", "{% for m in messages %}")),
+    "Unexpected UTF-8 BOM": ("whole", replacing("tokenizer_config.json", "{", "\ufeff{")),
+    "q_proj.bias, which": ("whole", adding("model.layers.0.self_attn.q_proj.bias", torch.ones(128))),
+    "q_norm.weight, which": ("whole", adding("model.layers.1.self_attn.q_norm.weight", torch.ones(32))),
+    "lm_head.bias, which": ("whole", adding("lm_head.bias", torch.ones(260))),
+    "logits of prompt 0 hold NaN": ("whole", adding("model.norm.weight", torch.full((128,), torch.nan))),
+    f"{UP}: weight_scale holds NaN": (
+        "nvfp4",
+        tensors(lambda t: t[f"{UP}.weight_scale"].view(torch.uint8)[5, 1].fill_(127)),
+    ),
+    f"{UP}: the global weight scale holds NaN": ("nvfp4", adding(f"{UP}.weight_scale_2", torch.tensor(torch.nan))),
+    "quant_algo is missing": ("nvfp4", scheme(QUANT_ALGO="NVFP4")),
     "hidden_size": ("whole", config(hidden_size="wide")),
     "vocab_size is -5": ("whole", config(vocab_size=-5)),
     "no tensor model.layers.2.": ("whole", config(num_hidden_layers=1000)),
-    "rope type is 'dynamic'": ("whole", config(rope_parameters={"rope_type": "dynamic", "factor": 2.0})),
+    "rope type is 'other'": ("whole", config(rope_parameters={"rope_type": "other", "factor": 2.0})),
     "method is 'awq'": ("whole", config(quantization_config={"quant_method": "awq"})),
     "config.json is missing": ("whole", lambda folder: (folder / "config.json").unlink()),
     "config.json is not valid JSON": ("whole", lambda folder: (folder / "config.json").write_text("{")),
@@ -97,6 +133,10 @@ def test_damage_gets_one_clear_line(originals, tmp_path, capsys, message):
         (["Hi", "--quantize", "int4"], "quantize is 'int4'"),
         (["Hi", "--dtype", "int8"], "dtype is int8"),
         (["Hi", "--temperature", "-1"], "temperature is -1"),
+        (["Hi", "--min-p", "2"], "min_p is 2"),
+        (["Hi", "--repetition-penalty", "0"], "repetition_penalty is 0"),
+        (["Hi", "--revision", "v2"], "expected none for the folder"),
+        ([os.fsdecode("caf\xe9".encode("latin-1"))], "the prompt is not valid UTF-8, at character 4"),
         (["Hi", "--max-new-tokens", "-1"], "max_new_tokens is -1"),
     ],
 )

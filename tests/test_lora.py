@@ -1,5 +1,6 @@
 """The op against float64, and the runner's adapters against PEFT."""
 
+import json
 import shutil
 
 import peft
@@ -117,6 +118,33 @@ def test_the_base_may_be_quantised(device, tiny, adapters, tmp_path, write):
     assert (model.logits(TOKENS, adapter="all") - exact).norm() < 0.6 * (model.logits(TOKENS) - exact).norm()
 
 
+@pytest.mark.graphs
+@pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings)")
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_lm_head_is_adapted(device, tmp_path, tied):
+    base = write_tiny(tmp_path / "base", tie_word_embeddings=tied)
+    adapter = write_adapter(base, tmp_path / "adapter", r=8, target_modules=["q_proj", "lm_head"])
+    model = load(base, device, adapters={"own": adapter}, batch_invariant=True)
+    for name in ("own", None):
+        assert_matches_peft(model, name, base, name and adapter)
+    for drafts in (0, 2):
+        new = [[], []]
+        for request, token in model.stream_tokens([TOKENS] * 2, 8, adapter=[None, "own"], draft_tokens=drafts):
+            new[request].append(token)
+        for name, tokens in zip((None, "own"), new, strict=True):
+            assert model.logits(TOKENS + tokens, adapter=name)[len(TOKENS) - 1 : -1].argmax(1).tolist() == tokens
+
+
+@pytest.mark.parametrize(
+    "changes", [{"init_lora_weights": "gaussian"}, {"use_something_new": False}, {"lora_alpha": None}], ids=str
+)
+def test_options_that_are_harmless_or_left_out(tiny, adapters, tmp_path, changes):
+    path = shutil.copytree(adapters["all"], tmp_path / "adapter") / "adapter_config.json"
+    options = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: value for name, value in options.items() if value is not None}))
+    assert_matches_peft(wootz.load(tiny, device="cpu", adapters={"own": path.parent}), "own", tiny, path.parent)
+
+
 def test_latent_attention_is_adapted(device, tmp_path):
     base = write_tiny(tmp_path / "base", **DEEPSEEK | {"first_k_dense_replace": 3})
     targets = r".*\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|o_proj)"
@@ -149,14 +177,22 @@ def rename(old, new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_dora": True}, "does not support DoRA"),
+        ({"use_dora": True}, "use_dora is True"),
+        ({"use_something_new": {"rank": 2}}, "use_something_new is .*, expected it unset"),
+        ({"init_lora_weights": "astra"}, "changed base model"),
+        ({"r": 8}, "r or rank_pattern gives 8 for model.layers.0.self_attn.q_proj, expected 16"),
+        ({"target_modules": ["q_proj"]}, "target_modules is .*, expected it to name model.layers.0.self_attn.k_proj"),
+        ({"exclude_modules": ".*up_proj"}, "expected it not to name model.layers.0.mlp.up_proj"),
+        ({"layers_to_transform": 0}, "layers_to_transform is 0, expected it to name model.layers.1"),
+        (lambda tensors: {}, "has no tensors of an adapter"),
+        (lambda t: t | {"base_model.model.lm_head.weight": torch.ones(260, 128)}, "has a lm_head.weight of its own"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"bias": "all"}, "trained biases"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed base model"),
         ({"lora_alpha": "many"}, "alpha of .* is 'many'"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern is malformed"),
-        (rename("model.layers.0.mlp.up_proj", "lm_head"), "adapts lm_head"),
+        (rename("model.layers.0.mlp.up_proj", "score"), "adapts score"),
         (rename("layers.1", "layers.9"), "adapts model.layers.9"),
         (rename("lora_A.weight", "lora_embedding_A"), "has the tensor .*lora_embedding_A"),
         (lambda tensors: {name: t for name, t in tensors.items() if "lora_B" not in name}, "has no tensor .*lora_B"),

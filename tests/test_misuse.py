@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import wootz
-from examples import EXAMPLES, after, copies
+from examples import EXAMPLES, after, copies, written_by
 from wootz.check.tensors import assert_same_bits, randn
 
 pytestmark = pytest.mark.slow
@@ -82,11 +82,6 @@ def test_wrong_devices(device, name):
             assert is_refused(call, copies(tensors) | {key: tensor.to(other)}), key
 
 
-def written_by(call, tensors):
-    results = after(call, tensors)
-    return [key for key, own in tensors.items() if not own.double().equal(results[key].double())]
-
-
 @every_example
 def test_overlapping_outputs(device, name):
     call, tensors = EXAMPLES[name]()
@@ -138,7 +133,7 @@ def test_wild_indices(device, name):
             for place in draw(st.sets(st.integers(0, len(values) - 1), min_size=1, max_size=3)):
                 values[place] = draw(st.sampled_from(wild))
         before = copies(arena.tensors)
-        call(**arena.tensors)
+        assert not is_refused(call, arena.tensors) or device.type == "cpu"
         arena.assert_guards_stand()
         for key in indices:
             assert_same_bits(arena.tensors[key], before[key])

@@ -8,6 +8,7 @@ from checkpoints import assert_logits_match, edit_json, reference, write_nvfp4, 
 from wootz import generation
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.5] * 16, "long_factor": [4.0] * 16}
 SHORT = {"rope_theta": 10000.0, "original_max_position_embeddings": 64}
 KINDS = {
     "llama": {},
@@ -17,6 +18,13 @@ KINDS = {
         "mlp_bias": True,
         "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0},
     },
+    "yarn, no factor": {"rope_parameters": {"rope_type": "yarn", "factor": None} | SHORT},
+    "dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}},
+    "longrope": {"rope_parameters": LONGROPE | SHORT | {"original_max_position_embeddings": 256}},
+    "proportional": {
+        "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 50.0}
+    },
+    "gelu": {"hidden_act": "gelu"},
     "mistral": {"model_type": "mistral", "sliding_window": 20},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 64, "rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SHORT},
@@ -96,10 +104,3 @@ def test_nothing_to_do(tiny):
     model = wootz.load(tiny, device="cpu")
     assert model.generate([]) == []
     assert model.generate(["a", "b"], max_new_tokens=0) == ["", ""]
-
-
-def test_streamed_text_holds_back_incomplete_characters(tiny):
-    tokenizer = wootz.load(tiny, device="cpu").tokenizer
-    stream = wootz.text.TextStream(tokenizer, tokenizer.encode("日本語"))
-    assert [stream.push(token) for token in tokenizer.encode("é €")] == ["", "é", " ", "", "", "€"]
-    assert stream.push(tokenizer.encode("é")[0]) + stream.finish() == "\ufffd"

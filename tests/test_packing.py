@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import wootz
 from support import layouts
@@ -94,10 +97,48 @@ def test_padding_is_written(device):
     assert_same_bits(used.tensors[0], w.tensors[0])
 
 
-def test_one_16_bit_tensor_is_aliased_and_several_are_joined(device):
+def test_one_16_bit_tensor_can_be_used_where_it_lies_and_several_are_joined(device):
     a, b = randn(3, 8), randn(5, 8)
-    assert wootz.pack(a).tensors[0].data_ptr() == a.data_ptr()
+    assert wootz.pack(a, copy=False).tensors[0].data_ptr() == a.data_ptr()
     assert torch.equal(wootz.pack([a, {"weight": b}]).dequantize(), torch.cat([a, b]).float())
+
+
+RELOADED = {
+    "floats": (wootz.pack, lambda: [randn(6, 32)]),
+    "heads": (wootz.pack, lambda: [randn(2, 6, 32)]),
+    "fp8": (wootz.pack, lambda: [oracles.random_fp8(6, 32, blocks=False)[0]]),
+    "experts": (wootz.pack_experts, lambda: [randn(2, 8, 32), randn(2, 32, 4)]),
+}
+
+
+@pytest.mark.parametrize("kind", RELOADED)
+def test_a_reload_keeps_what_was_packed_first(device, kind):
+    pack, make = RELOADED[kind]
+    first, second = make(), make()
+    before, w = copy.deepcopy(first), pack(*first)
+    addresses = [tensor.data_ptr() for tensor in w.tensors]
+    pack(*second, out=w)
+    for own, kept in zip(tree_leaves(first), tree_leaves(before), strict=True):
+        assert_same_bits(own, kept)
+    torch.testing.assert_close(w.dequantize(), pack(*second).dequantize(), rtol=0, atol=0)
+    assert [tensor.data_ptr() for tensor in w.tensors] == addresses
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "value"),
+    [
+        ("rows", "weight_scale", torch.nan),
+        ("rows", "weight_scale", torch.inf),
+        ("nvfp4", "weight_scale", torch.nan),
+        ("nvfp4", "weight_scale_2", torch.nan),
+    ],
+)
+def test_scales_that_are_not_finite_are_refused(device, format, name, value):
+    layer = oracles.random_nvfp4(4, 32) if format == "nvfp4" else oracles.random_fp8(4, 32, blocks=False)[0]
+    spoilt = layer[name].float().clone()
+    spoilt.view(-1)[-1] = value
+    with pytest.raises(ValueError, match="scale holds NaN or infinity"):
+        wootz.pack(layer | {name: spoilt.to(layer[name].dtype)})
 
 
 def test_is_rebuilt_from_its_tensors_and_spec(device):

@@ -117,3 +117,16 @@ def test_fused_gives_the_bits_of_unfused(device, kind, tokens, width, dtype, lay
 def test_a_scale_must_be_a_tensor():
     with pytest.raises(ValueError, match="expected a float32 tensor"):
         wootz.quantize(randn(1, 8), "fp8", scale=0.5)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("fp8", {"group": 32}),
+        ("nvfp4", {"limit": torch.ones(())}),
+        ("fp8", {"limit": torch.ones(()), "scale": torch.ones(())}),
+    ],
+)
+def test_an_option_that_a_format_lacks_is_refused(format, options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} is .*, expected it only"):
+        Quantizer(format, **options)

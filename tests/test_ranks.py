@@ -51,7 +51,7 @@ def jobs(tmp_path_factory):
 
     llama = write_tiny(root / "llama", attention_bias=True, mlp_bias=True, **WIDE)
     qwen2 = write_tiny(root / "qwen2", "qwen2", hidden_size=384, num_attention_heads=6, tie_word_embeddings=True)
-    adapter = write_adapter(llama, root / "adapter", r=8, target_modules="all-linear")
+    adapter = write_adapter(llama, root / "adapter", r=8, target_modules=r".*_proj|lm_head")
     pairs = {"num_attention_heads": 8, "num_key_value_heads": 8}  # Two heads' queries make whole blocks of scales.
     wide = {"moe_intermediate_size": 512, "intermediate_size": 512}
     deepseek = write_tiny(root / "deepseek", **DEEPSEEK | pairs | wide)

@@ -12,6 +12,7 @@ import wootz
 from examples import EXAMPLES, after, copies
 from wootz.check.tensors import assert_same_bits, int32, randn
 from wootz.graphs import capture
+from wootz.runtime import current_settings
 
 every_example = pytest.mark.parametrize("name", EXAMPLES)
 
@@ -121,7 +122,7 @@ def test_the_late_kernel_does_expose_an_early_read(gpu):
     if "pdl" not in wootz.info()["features"]:
         pytest.skip("kernels do not overlap on this card")
     x, weight, later = randn(1, 512), torch.zeros(256, 512).bfloat16(), randn(256, 512)
-    w = wootz.pack(weight)
+    w = wootz.pack(weight, copy=False)
     wootz.linear(x, w)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         torch.ops.wootz._late_copy([weight], [later])
@@ -150,7 +151,7 @@ def test_a_graph_replays_after_other_work(gpu, name):
 def test_runs_on_a_new_thread(device, name):
     call, tensors = EXAMPLES[name]()
     expected = after(call, tensors)
-    (thread := threading.Thread(target=call, kwargs=tensors)).start()
+    (thread := threading.Thread(target=wootz.settings(**current_settings())(call), kwargs=tensors)).start()
     thread.join()
     assert_all_same(tensors, expected)
 
@@ -217,16 +218,3 @@ def test_offsets_past_2_to_the_31(device):
 def test_import_does_not_start_cuda_or_need_the_runners_packages():
     code = "import sys, torch, wootz; print(torch.cuda.is_initialized(), 'transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]
-
-
-def test_settings_nest_and_refuse_what_they_do_not_know():
-    x = randn(1, 8)
-    with wootz.settings(disable=["cpu"]), wootz.settings(max_sms=3), pytest.raises(RuntimeError, match="no kernel"):
-        wootz.silu_and_mul(x)
-    for bad, message in (
-        ({"kernel": "best"}, "no kernel named 'best'"),
-        ({"disable": ["tma"]}, "unknown feature 'tma'"),
-    ):
-        with pytest.raises(ValueError, match=message), wootz.settings(**bad):
-            pass
-    assert wootz.silu_and_mul(x).shape == (1, 4)

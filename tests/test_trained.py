@@ -1,6 +1,5 @@
-"""Real trained weights against transformers. WOOTZ_TEST_MODEL names another model, for a machine without the hub."""
+"""Real trained weights against transformers."""
 
-import os
 import time
 
 import pytest
@@ -8,9 +7,8 @@ import torch
 import transformers
 
 import wootz
-from checkpoints import assert_logits_match, reference, write_nvfp4
+from checkpoints import assert_logits_match, reference, trained_folder, write_nvfp4
 from wootz import cli
-from wootz.checkpoint.files import locate
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
@@ -19,7 +17,7 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, i
 
 @pytest.fixture(scope="module")
 def folder():
-    return locate(os.environ.get("WOOTZ_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    return trained_folder()
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +44,7 @@ def test_nvfp4_logits_match(folder, nvfp4):
     assert_logits_match(model, nvfp4[1], model.tokenizer.encode(" ".join(PROMPTS)))
 
 
+@pytest.mark.timed
 def test_cpu_decode_is_no_slower_than_transformers(folder):
     model, oracle, ids = wootz.load(folder, device="cpu", dtype=torch.float32), reference(folder), [100, 200, 300]
 

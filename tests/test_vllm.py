@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import wootz
-from checkpoints import write_nvfp4
+from checkpoints import trained_folder, write_nvfp4
 from vllm_jobs import (
     COMMON,
     MLP,
@@ -26,7 +26,6 @@ from vllm_jobs import (
     varied,
     write_jobs,
 )
-from wootz.checkpoint.files import locate
 
 PYTHON = Path(os.environ.get("WOOTZ_TEST_VLLM") or Path(__file__).parents[1] / "build/vllm") / "bin/python"
 pytestmark = [
@@ -75,7 +74,7 @@ def test_takes_the_producers_checkpoints(tmp_path_factory, tmp_path):
 
 @pytest.fixture(scope="module")
 def folder():
-    return locate(os.environ.get("WOOTZ_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    return trained_folder()
 
 
 @pytest.mark.hub

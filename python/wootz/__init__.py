@@ -27,7 +27,7 @@ from wootz.ops.packing import pack
 from wootz.ops.permute import permute_cols
 from wootz.ops.quantize import Quantized, Quantizer, quantize
 from wootz.ops.rope import mla_rope, rope
-from wootz.ops.sample import sample
+from wootz.ops.sample import penalize, sample
 from wootz.ops.weights import PackedWeight, WeightSpec
 from wootz.ranks.peers import Peers
 from wootz.runtime import fence, info, settings
@@ -71,6 +71,7 @@ __all__ = [
     "mul_and_silu",
     "pack",
     "pack_experts",
+    "penalize",
     "permute_cols",
     "quantize",
     "rms_norm",

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from wootz._autograd import note_writes
+
 
 def _find() -> Path:
     if given := os.environ.get("WOOTZ_LIBRARY"):
@@ -28,6 +30,17 @@ torch.ops.load_library(str(PATH))
 native = torch.ops.wootz
 
 
+def _written_places(op: Any) -> list[int]:
+    return [place for place, own in enumerate(op.default._schema.arguments) if own.is_write]
+
+
+_WRITTEN = {
+    name: _written_places(getattr(native, name))
+    for namespace, _, name in (full.partition("::") for full in torch._C._dispatch_get_all_op_names())
+    if namespace == "wootz"
+}
+
+
 def _stray(op: Any, args: tuple[Any, ...]) -> str:
     """What is wrong with a tensor that torch found no kernel for."""
     for parameter, given in zip(op.default._schema.arguments, args, strict=False):
@@ -40,6 +53,8 @@ def _stray(op: Any, args: tuple[Any, ...]) -> str:
 
 def call(op: Callable[..., Any], *args: Any) -> Any:
     """Calls an op of `native`, and raises its argument errors as ValueError."""
+    if places := _WRITTEN[op.__name__]:
+        note_writes(op.__name__, [args[place] for place in places if isinstance(args[place], torch.Tensor)], args)
     try:
         return op(*args)
     except RuntimeError as error:

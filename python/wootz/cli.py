@@ -15,10 +15,24 @@ import wootz
 from wootz.ranks import launch
 from wootz.runtime import resolve_device, summary
 
+NEW_TOKENS = 256  # Unless the flag or the checkpoint says.
+
+# By the name of a setting of `generate`: its type, its placeholder and its help.
+_SAMPLING = {
+    "temperature": (float, "T", "0 is greedy"),
+    "top_k": (int, "K", "sample among the K likeliest tokens"),
+    "top_p": (float, "P", "sample among the likeliest P of all"),
+    "min_p": (float, "P", "sample among the tokens that are at least P times as likely as the likeliest"),
+    "repetition_penalty": (float, "R", "divide the logits of the prompt's tokens and the new ones by R"),
+    "presence_penalty": (float, "X", "take X from the logits of the new tokens"),
+    "frequency_penalty": (float, "X", "the same, for each time that a token has come"),
+}
+
 
 def _load(args: argparse.Namespace, **options: Any) -> "wootz.Model":
     return wootz.load(
         args.model,
+        revision=args.revision,
         device=args.device,
         dtype=args.dtype,
         quantize=args.quantize,
@@ -39,17 +53,10 @@ def _generate(args: argparse.Namespace) -> None:
 
     prompt = model.tokenizer.encode(args.prompt, chat=model.tokenizer.has_chat_template and not args.raw)
     drafter = "the prediction layer" if args.draft_tokens > 0 and model.predictor else "n-grams"
+    count = (model.defaults.max_new_tokens or NEW_TOKENS) if args.max_new_tokens is None else args.max_new_tokens
+    settings = {name: getattr(args, name) for name in (*_SAMPLING, "seed", "draft_tokens")}
     text, times = TextStream(model.tokenizer, prompt), [time.perf_counter()]
-    for _, token in model.stream_tokens(
-        [prompt],
-        args.max_new_tokens,
-        args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
-        draft_tokens=args.draft_tokens,
-        adapter=args.lora,
-    ):
+    for _, token in model.stream_tokens([prompt], count, adapter=args.lora, **settings):
         times.append(time.perf_counter())
         print(text.push(token), end="", flush=True)
     print(text.finish(), flush=True)
@@ -114,6 +121,7 @@ def _bench(args: argparse.Namespace) -> None:
 
 
 def _add_weight_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--revision", help="a branch, tag or commit on the hub")
     command.add_argument("--dtype", help="bfloat16, float16 or, on the CPU, float32 (default: the checkpoint's)")
     command.add_argument(
         "--quantize",
@@ -139,10 +147,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--batch-invariant", action="store_true", help="give the same logits in any batch, and with drafts"
     )
-    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="(default: 256)")
-    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
-    generate.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
-    generate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest P of all")
+    sampling = generate.add_argument_group(
+        "sampling", "What is left out comes from the model's generation_config.json."
+    )
+    sampling.add_argument("--max-new-tokens", type=int, metavar="N", help=f"(else {NEW_TOKENS})")
+    for name, (kind, placeholder, meaning) in _SAMPLING.items():
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=placeholder, help=meaning)
     generate.add_argument("--seed", type=int, help="(default: random)")
     generate.add_argument(
         "--draft-tokens", type=int, default=0, metavar="K", help="check K guessed tokens in each step (default: 0)"

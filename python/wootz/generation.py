@@ -1,7 +1,6 @@
 """From prompts' tokens to new tokens: chunked prefill, then one decode step replayed from a CUDA graph."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,17 +9,10 @@ from torch import Tensor
 from wootz.graphs import capture
 from wootz.models.batch import Batch, PagedCache, Span
 from wootz.models.transformer import Transformer
-from wootz.ops.sample import sample
+from wootz.ops.sample import penalize, sample
+from wootz.sampling import Sampling
 
 PREFILL_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
 
 
 def chunks(lengths: Sequence[int], budget: int) -> Iterator[list[Span]]:
@@ -58,10 +50,13 @@ class Generation:
         self.model, self.lengths, self.new_tokens, self.sampling = model, lengths, new_tokens, sampling
         capacities, layers = [n + new_tokens + spare_positions for n in lengths], len(model.layers) + spare_layers
         self.cache = PagedCache(model.cache_config, layers, capacities, model.device, model.cache_dtype, adapters)
-        self.cos_sin = model.rope_table.build(max(capacities), model.device)
+        self.cos_sin = model.config.rope.table(max(capacities), model.device)
         # The prompts' last tokens, until the first step.
         self.batch, self.cursor = self.cache.decode([length - 1 for length in lengths])
         self.tokens = torch.zeros(len(lengths), dtype=torch.int64, device=model.device)
+        # Penalties need every token, by its request and position.
+        self._history = self.tokens.new_empty((len(lengths), max(capacities) if sampling.penalties else 0))
+        self._prompt_lengths = self.batch.kv_lens.clone()
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[Span, Tensor]]:
         """Fills the cache, and gives the hidden states of each span on the way."""
@@ -73,28 +68,39 @@ class Generation:
         tokens = [token for span in spans for token in prompts[span.request][span.start : span.end]]
         return self.model.hidden_states(torch.tensor(tokens, device=self.model.device), batch, self.cache, self.cos_sin)
 
-    def _draw(self, hidden: Tensor, positions: Tensor, seeds: int | Tensor, out: Tensor | None = None) -> Tensor:
-        """A token's random number depends only on its request's seed and its position."""
-        s = self.sampling
+    def _forward(self, batch: Batch) -> Tensor:
+        """The hidden states of `tokens`, which are at the batch's positions."""
+        if self.sampling.penalties:
+            by_request = len(self.lengths), -1
+            self._history.scatter_(1, batch.positions.view(by_request).long(), self.tokens.view(by_request))
+        return self.model.hidden_states(self.tokens.flatten(), batch, self.cache, self.cos_sin)
+
+    def _draw(self, hidden: Tensor, batch: Batch, seeds: int | Tensor, out: Tensor | None = None) -> Tensor:
+        """A token's random number depends only on its request's seed and its position. NaN logits give -1."""
+        s, logits = self.sampling, self.model.logits(hidden, batch.adapters)
+        if s.penalties:
+            penalize(logits, self._history, batch.positions + 1, prompt_lengths=self._prompt_lengths, **s.penalties)
         return sample(
-            self.model.logits(hidden), temperature=s.temperature, top_k=s.top_k, top_p=s.top_p, seeds=seeds,
-            offsets=positions, out=out,
+            logits, temperature=s.temperature, top_k=s.top_k, top_p=s.top_p, min_p=s.min_p, seeds=seeds,
+            offsets=batch.positions, strict=True, out=out,
         )  # fmt: skip
 
     def _begin(self, hidden: Tensor) -> Tensor:
         """Draws the first tokens. Gives the tensor in which each step leaves what it has for the host."""
-        return self._draw(hidden, self.batch.positions, self.sampling.seed, self.tokens)
+        return self._draw(hidden, self.batch, self.sampling.seed, self.tokens)
 
     def step(self) -> None:
         """Replaces each request's token with its next. It reads nothing from the host."""
         self.cursor.add_(1)
-        self._begin(self.model.hidden_states(self.tokens, self.batch, self.cache, self.cos_sin))
+        self._begin(self._forward(self.batch))
 
     def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[list[list[int]]]:
         """Gives every request's new tokens, step by step, until all have `new_tokens`."""
         return ([[token] for token in tokens] for tokens in self._reports(prompts))
 
     def _reports(self, prompts: Sequence[Sequence[int]]) -> Iterator[list[Any]]:
+        for row, prompt in zip(self._history, prompts, strict=True) if self.sampling.penalties else ():
+            row[: len(prompt)] = torch.tensor(prompt, device="cpu")
         last = [hidden[-1].clone() for span, hidden in self.prefill(prompts) if span.end == self.lengths[span.request]]
         report = self._begin(torch.stack(last))
         if self.model.device.type == "cuda" and self.new_tokens > 1:

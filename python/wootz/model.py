@@ -1,8 +1,8 @@
 """The runner: a checkpoint goes in, and text comes out."""
 
 import dataclasses
+import logging
 import operator
-import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wootz.checkpoint.adapter_config import CONFIG as ADAPTER_CONFIG
 from wootz.checkpoint.adapters import Adapter, Adapters
 from wootz.checkpoint.config import ModelConfig, read_config
-from wootz.checkpoint.files import SafetensorsFolder, locate
+from wootz.checkpoint.files import Repository, Source
 from wootz.checkpoint.schemes import ACTIVATIONS, check_cache_scheme, read_scheme
 from wootz.checkpoint.split import Split
+from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import WeightReader
-from wootz.generation import Generation, Sampling
+from wootz.generation import Generation
 from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
 from wootz.ops.collective import all_reduce
@@ -27,8 +29,9 @@ from wootz.ranks.launch import START_S
 from wootz.ranks.peers import Peers
 from wootz.record import suggest_check
 from wootz.runtime import DeviceLike, resolve_device
+from wootz.sampling import GenerationDefaults, Sampling
 from wootz.speculation import Speculation
-from wootz.text import TextStream, Tokenizer
+from wootz.text import TOKENIZER_FILES, TextStream, Tokenizer, has_tokenizer
 
 KV_CACHES = ("auto", "fp8")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -36,8 +39,8 @@ DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 MAX_REQUESTS = 256  # More prompts than this take turns.
 MAX_DRAFTS = 15
+NEW_TOKENS = 64  # Unless the caller or the checkpoint says.
 
-Source = str | os.PathLike[str]  # A folder, or a name on the hub.
 AdapterChoice = str | Sequence[str | None] | None
 
 
@@ -67,15 +70,22 @@ class Model:
         reader: Callable[[], WeightReader],
         folder: Path,
         max_context: int,
+        defaults: GenerationDefaults,
         adapters: Sequence[str] = (),
     ) -> None:
         self.network, self._reader, self.folder, self.max_context = network, reader, folder, max_context
         self.config, self.device, self.dtype = network.config, network.device, network.dtype
-        self.adapters, self.drafts = tuple(adapters), Drafts()
+        self.defaults, self.adapters, self.drafts = defaults, tuple(adapters), Drafts()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
+        return Tokenizer(self.folder, self.config.original)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those of the checkpoint's configs, and its tokenizer's."""
+        own = self.tokenizer.end_token if has_tokenizer(self.folder) else None
+        return self.defaults.end_tokens if own is None else self.defaults.end_tokens | {own}
 
     @cached_property
     def predictor(self) -> Predictor | None:
@@ -107,10 +117,14 @@ class Model:
         """float32 [tokens, vocabulary]."""
         tokens = self._checked(token_ids, room=0)
         state = Generation(self.network, [len(tokens)], 0, Sampling(), adapters=self._adapter_ids(adapter, 1))
-        spans = state.prefill([tokens])
-        logits = self.network.logits(torch.cat([hidden for _, hidden in spans]))
+        hidden, adapters = torch.cat([own for _, own in state.prefill([tokens])]), state.batch.adapters
+        logits = self.network.logits(hidden, None if adapters is None else adapters.repeat(len(tokens)))
         self.network.wait()
         return logits
+
+    def _not_finite(self, prompt: int) -> str:
+        overflow = "its values overflow float16, in which case load it in bfloat16, or " * (self.dtype == torch.float16)
+        return f"the logits of prompt {prompt} hold NaN or infinity: {overflow}the model's weights are damaged"
 
     def _random_seed(self) -> int:
         """The same on all ranks."""
@@ -123,29 +137,40 @@ class Model:
     def stream_tokens(
         self,
         prompts: Sequence[Sequence[int]],
-        max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
         *,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
         seed: int | None = None,
         draft_tokens: int = 0,
         adapter: AdapterChoice = None,
     ) -> Iterator[tuple[int, int]]:
-        """Gives (a prompt's index, its next token), until its end token, `max_new_tokens` or the context's end.
+        """Gives (a prompt's index, its next token), until an end token, `max_new_tokens` or the context's end.
 
-        The settings are those of `wootz.sample`. Prompt i uses `seed + i`, and the default seed is random.
+        The settings are those of `wootz.sample` and `wootz.penalize`. Any that is None comes from the checkpoint's
+        generation_config.json. Temperature 0 is greedy. Prompt i uses `seed + i`, and the default seed is random.
         With `draft_tokens`, each step also checks so many guesses: from the model's prediction layer, or else from
         n-grams of the text so far. That changes the speed, and not the tokens.
         `adapter` names one of `load`'s for all the prompts, or one or None for each.
         """
         prompts = [self._checked(prompt, room=1) for prompt in prompts]
-        adapters = self._adapter_ids(adapter, len(prompts))
+        adapters, end_tokens = self._adapter_ids(adapter, len(prompts)), self.end_tokens
+        if max_new_tokens is None:
+            max_new_tokens = self.defaults.max_new_tokens or NEW_TOKENS
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens is {max_new_tokens}, expected 0 or more")
         if not 0 <= draft_tokens <= MAX_DRAFTS:
             raise ValueError(f"draft_tokens is {draft_tokens}, expected 0 to {MAX_DRAFTS}")
-        sampling = Sampling(temperature, top_k, top_p, self._random_seed() if seed is None else seed % 2**62)
+        sampling = self.defaults.sampling(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
+            seed=self._random_seed() if seed is None else seed % 2**62,
+        )  # fmt: skip
         self.drafts = drafts = Drafts()
         for first in range(0, len(prompts) if max_new_tokens else 0, MAX_REQUESTS):
             group, ids = prompts[first : first + MAX_REQUESTS], adapters[first : first + MAX_REQUESTS]
@@ -165,7 +190,9 @@ class Model:
                         drafts.proposed += draft_tokens
                         drafts.accepted += len(tokens) - 1
                     for token in tokens:
-                        if token in self.config.end_tokens:
+                        if token < 0 and left[request]:
+                            raise RuntimeError(self._not_finite(first + request))
+                        if token in end_tokens:
                             left[request] = 0
                         if left[request]:
                             left[request] -= 1
@@ -186,30 +213,18 @@ class Model:
     def generate(
         self,
         prompts: str | Sequence[str],
-        max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
         *,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
         chat: bool = False,
-        draft_tokens: int = 0,
-        adapter: AdapterChoice = None,
+        **settings: Any,
     ) -> list[str]:
-        """The continuation of each prompt. With `chat`, a prompt is a user's message in the model's chat template."""
+        """The continuation of each prompt, with the `settings` of `stream_tokens`.
+
+        With `chat`, a prompt is a user's message in the model's chat template.
+        """
         texts = [""] * (1 if isinstance(prompts, str) else len(prompts))
-        pieces = self.stream(
-            prompts,
-            max_new_tokens,
-            temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            chat=chat,
-            draft_tokens=draft_tokens,
-            adapter=adapter,
-        )
-        for request, text in pieces:
+        for request, text in self.stream(prompts, max_new_tokens, temperature, chat=chat, **settings):
             texts[request] += text
         return texts
 
@@ -220,19 +235,22 @@ def _meet(peers: Peers | None) -> None:
         peers.group.meet(START_S)
 
 
-def _choose_dtype(dtype: torch.dtype | str | None, config: ModelConfig, device: torch.device) -> torch.dtype:
-    gpu = device.type == "cuda"
-    if dtype is None:
-        return torch.bfloat16 if gpu and config.dtype == torch.float32 else config.dtype
-    chosen = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
-    if chosen is None or chosen not in DTYPES.values() or (gpu and chosen == torch.float32):
+def _named_dtype(dtype: torch.dtype | str, device: torch.device) -> torch.dtype:
+    chosen = DTYPES.get(dtype.lower()) if isinstance(dtype, str) else dtype
+    if chosen is None or chosen not in DTYPES.values() or (device.type == "cuda" and chosen == torch.float32):
         raise ValueError(f"dtype is {dtype}, expected bfloat16, float16 or, on the CPU, float32")
     return chosen
+
+
+def _stored_dtype(config: ModelConfig, tensors: SafetensorsFolder, device: torch.device) -> torch.dtype:
+    stored = config.dtype or tensors.peek("model.norm.weight").dtype
+    return stored if stored == torch.float16 or (stored == torch.float32 and device.type == "cpu") else torch.bfloat16
 
 
 def load(
     name_or_folder: Source,
     *,
+    revision: str | None = None,
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
@@ -248,10 +266,11 @@ def load(
     """Loads a model from a folder or from the Hugging Face hub.
 
     Args:
+        revision: A branch, tag or commit on the hub.
         device: By default the GPU, if there is one.
         dtype: Of activations, the cache and unquantised weights. By default the checkpoint's.
         quantize: A format of `wootz.pack`, for the layers' 16-bit weights as they are read.
-        activations: "auto" quantises them where the checkpoint does and the device has tensor cores for it, "quantized"
+        activations: "auto" quantises them where the checkpoint does and a kernel that is on gains from it, "quantized"
             wherever the checkpoint does, and "16bit" nowhere.
         kv_cache: "fp8" halves the cache, with the checkpoint's scales or else 1. With "auto" it is in `dtype`.
         max_context: A limit below the model's own on the tokens of a prompt and its continuation.
@@ -271,25 +290,36 @@ def load(
     if peers and device != peers.device:
         raise ValueError(f"device is {device}, expected the peers' {peers.device}")
     peers = peers if peers and peers.ranks > 1 else None
-    split, folder = Split(peers.rank, peers.ranks, expert_parallel) if peers else Split(), locate(name_or_folder)
-    config, scheme = read_config(folder), read_scheme(folder)
+    split = Split(peers.rank, peers.ranks, expert_parallel) if peers else Split()
+    named_dtype = None if dtype is None else _named_dtype(dtype, device)
+    if not isinstance(adapters := adapters or {}, Mapping):
+        raise ValueError(f"adapters is {adapters!r}, expected a dict from names to folders")
+
+    # All that can be refused without the weights comes before their download.
+    repository = Repository(name_or_folder, revision)
+    config, scheme = read_config(repository), read_scheme(repository)
+    defaults = GenerationDefaults(repository, config.original.eos_token_id)
     if max_context is not None and not 0 < max_context <= config.max_context:
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
     if kv_cache == "fp8":
-        check_cache_scheme(folder)
-    chosen = _choose_dtype(dtype, config, device)
-    if not isinstance(adapters := adapters or {}, Mapping):
-        raise ValueError(f"adapters is {adapters!r}, expected a dict from names to folders")
-    opened = Adapters([Adapter(locate(source)) for source in adapters.values()])
+        check_cache_scheme(repository)
+    opened = Adapters([Adapter(source) for source in adapters.values()])
+    for name in TOKENIZER_FILES:
+        repository.file(name)
     if split.rank == 0:
         suggest_check(device, multicast=bool(peers and peers.multicast))
+        if not adapters and repository.file(ADAPTER_CONFIG).exists():  # transformers would apply it.
+            logging.getLogger("wootz").warning(
+                "wootz: %s also has an adapter, which needs `adapters=`", repository.name
+            )
 
     def reader() -> WeightReader:
+        tensors = SafetensorsFolder(repository, config.weights)
         return WeightReader(
-            SafetensorsFolder(folder), device, chosen, quantize, scheme, activations, kv_cache == "fp8",
-            batch_invariant, split=split,
+            tensors, device, named_dtype or _stored_dtype(config, tensors, device), quantize, scheme, activations,
+            kv_cache == "fp8", batch_invariant, split=split,
         )  # fmt: skip
 
     network = Transformer(config, dataclasses.replace(reader(), adapters=opened), progress, peers)
     _meet(peers)
-    return Model(network, reader, folder, max_context or config.max_context, list(adapters))
+    return Model(network, reader, repository.folder, max_context or config.max_context, defaults, list(adapters))

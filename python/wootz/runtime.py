@@ -1,8 +1,11 @@
 """Devices, and the settings that decide how ops run on them."""
 
 import contextlib
+import functools
 import json
+import operator
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +15,7 @@ from wootz._library import call, native
 
 DeviceLike = torch.device | str | None
 
-_current: dict[str, Any] = {
+_DEFAULTS: dict[str, Any] = {
     "disable": (),
     "max_sms": 0,
     "max_shared_memory": 0,
@@ -20,6 +23,16 @@ _current: dict[str, Any] = {
     "variant": 0,
     "batch_invariant": False,
 }
+
+
+class _OpenBlocks(threading.local):
+    """What each of a thread's `settings` blocks sets. Those of generators and coroutines can end in any order."""
+
+    def __init__(self) -> None:
+        self.values: dict[object, dict[str, Any]] = {}
+
+
+_blocks = _OpenBlocks()
 
 
 def resolve_device(device: DeviceLike = None) -> torch.device:
@@ -104,14 +117,14 @@ def summary(about: dict[str, Any]) -> str:
     )
 
 
-def has_feature(device: torch.device, name: str) -> bool:
-    return name in _describe(device_index(device))["features"]
+def current_settings() -> dict[str, Any]:
+    """This thread's, as `settings` takes them."""
+    return functools.reduce(operator.or_, _blocks.values.values(), dict(_DEFAULTS))
 
 
-def _apply(values: dict[str, Any]) -> None:
-    disabled, *others = values.values()
+def _configure() -> None:
+    disabled, *others = current_settings().values()
     call(native._configure, " ".join(disabled), *others)
-    _current.update(values)
 
 
 @contextlib.contextmanager
@@ -124,7 +137,7 @@ def settings(
     variant: int | None = None,
     batch_invariant: bool | None = None,
 ) -> Iterator[None]:
-    """Changes how ops are launched, on every thread, until the block ends. What is not given stays as it is.
+    """Changes how this thread's ops are launched, until the block ends. What is not given stays as it is.
 
     Args:
         disable: Features to do without, as `info` names them. `["pdl"]` stops kernels from overlapping.
@@ -145,27 +158,24 @@ def settings(
         "variant": variant,
         "batch_invariant": batch_invariant,
     }
-    before = dict(_current)
-    _apply(before | {name: value for name, value in given.items() if value is not None})
+    blocks, block = _blocks.values, object()
+    blocks[block] = {name: value for name, value in given.items() if value is not None}
     try:
+        _configure()
         yield
     finally:
-        _apply(before)
-
-
-@contextlib.contextmanager
-def invariant_here(wanted: bool) -> Iterator[None]:
-    """Adds `batch_invariant` to the settings of this thread alone, if it is `wanted`."""
-    before = native._exchange_invariant_here(wanted)
-    try:
-        yield
-    finally:
-        native._exchange_invariant_here(before)
+        del blocks[block]
+        _configure()
 
 
 def is_batch_invariant() -> bool:
-    """By the settings, or on this thread."""
-    return bool(native._is_batch_invariant())
+    return bool(current_settings()["batch_invariant"])
+
+
+def has_blackwell_kernel(about: dict[str, Any], op: str, precision: str) -> bool:
+    """Whether one is on for this op and these activations, on the device that `info` has described."""
+    names = (name for name in about["ops"].get(op, ()) if name not in about["off"])
+    return any(re.match(rf"sm1\d\d_{precision}_", name) for name in names)
 
 
 def fence(device: DeviceLike = None) -> None:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from wootz.drafters import Drafter, NgramDrafter, PredictorDrafter, Verdict
-from wootz.generation import Generation, Sampling
+from wootz.generation import Generation
 from wootz.models.batch import Batch, Span
 from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
+from wootz.sampling import Sampling
 
 
 class Speculation(Generation):
@@ -48,14 +49,14 @@ class Speculation(Generation):
         return hidden
 
     def _begin(self, hidden: Tensor) -> Tensor:
-        drawn = self._draw(hidden, self.batch.positions, self.sampling.seed)[:, None]
+        drawn = self._draw(hidden, self.batch, self.sampling.seed)[:, None]
         self._move_on(Verdict(self.batch, hidden, drawn, torch.zeros_like(drawn)))
         return self._report
 
     def step(self) -> None:
         batch = self.cache.following(self.positions, self.tokens.shape[1])
-        hidden = self.model.hidden_states(self.tokens.flatten(), batch, self.cache, self.cos_sin)
-        drawn = self._draw(hidden, batch.positions, self._seeds).view_as(self.tokens)
+        hidden = self._forward(batch)
+        drawn = self._draw(hidden, batch, self._seeds).view_as(self.tokens)
         accepted = (drawn[:, :-1] == self.tokens[:, 1:]).cumprod(1).sum(1, keepdim=True)
         self._move_on(Verdict(batch, hidden, drawn, accepted))
 

@@ -25,7 +25,7 @@ Quantizer quantizer_of(const Integers& recipe, const MaybeTensor& scales, const 
 /// From its integers, in their order.
 WeightSpec spec_of(const Integers& fields);
 
-/// This thread's context for the device, on torch's current stream and with the current settings.
+/// This thread's context for the device, on torch's current stream and with this thread's settings.
 Context& context_on(Device device);
 
 Context& context_of(const TorchTensor& tensor);

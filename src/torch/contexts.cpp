@@ -1,12 +1,10 @@
-// The contexts that ops run in, and the process-wide settings that they follow.
+// The contexts that ops run in, and the settings that they follow. Each thread has its own.
 
 #include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <atomic>
 #include <map>
-#include <mutex>
-#include <tuple>
 #include <utility>
 
 #include "core/runtime.h"
@@ -33,12 +31,9 @@ void* current_stream(int32_t device) {
   return stream;
 }
 
-std::mutex settings_mutex;
-Settings settings{.parallel_for = on_torch_threads};
-std::atomic<uint64_t> settings_version;
-
-/// A model asks for that on its own thread, where no other model's wishes can undo it.
-thread_local bool invariant_here = false;
+thread_local Settings settings{.parallel_for = on_torch_threads};
+thread_local std::map<std::pair<int32_t, void*>, Context> contexts;  ///< By device and stream.
+std::atomic<uint64_t> contexts_version;
 
 /// `disabled` is the names of features, between spaces.
 void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_memory, const std::string& kernel,
@@ -52,14 +47,9 @@ void configure(const std::string& disabled, int64_t max_sms, int64_t max_shared_
   std::istringstream names(disabled);
   for (std::string name; names >> name;) wanted.disabled |= feature_named(name);
   const Context checked(Device::cpu(), nullptr, wanted);
-  const std::scoped_lock lock(settings_mutex);
   settings = checked.settings();
-  renew_contexts();
+  contexts.clear();
 }
-
-bool exchange_invariant_here(bool wanted) { return std::exchange(invariant_here, wanted); }
-
-bool is_batch_invariant() { return context_on(Device::cpu()).info().batch_invariant; }
 
 void fence(int64_t device) { wootz::fence(context_on({static_cast<int32_t>(device)})); }
 
@@ -75,30 +65,25 @@ void late_copy(const std::vector<TorchTensor>& to, const std::vector<TorchTensor
 const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory, str kernel, int variant, bool "
                     "batch_invariant) -> ()",
                     WOOTZ_BOX(configure)},
-                   {"_exchange_invariant_here(bool wanted) -> bool", WOOTZ_BOX(exchange_invariant_here)},
-                   {"_is_batch_invariant() -> bool", WOOTZ_BOX(is_batch_invariant)},
                    {"_fence(int device) -> ()", WOOTZ_BOX(fence)},
                    {"_late_copy(Tensor(a!)[] to, Tensor[] sources) -> ()", WOOTZ_BOX(late_copy)}};
 
 }  // namespace
 
-void renew_contexts() { ++settings_version; }
+void renew_contexts() { ++contexts_version; }
 
 Context& context_on(Device device) {
-  thread_local std::map<std::tuple<int32_t, void*, bool>, Context> contexts;
   thread_local uint64_t version = 0;
-  if (const uint64_t current = settings_version; current != version) {
+  if (const uint64_t current = contexts_version; current != version) {
     contexts.clear();
     version = current;
   }
   void* const stream = device.is_cuda() ? current_stream(device.index) : nullptr;
-  const std::tuple key(device.index, stream, invariant_here);
+  const std::pair key(device.index, stream);
   if (const auto found = contexts.find(key); found != contexts.end()) return found->second;
   const Record record = record_of(device);
-  const std::scoped_lock lock(settings_mutex);
   Settings own = settings;
   own.record = &record, own.observe = observer();
-  own.batch_invariant |= invariant_here;
   return contexts.try_emplace(key, device, stream, own).first->second;
 }
 

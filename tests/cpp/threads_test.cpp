@@ -20,7 +20,8 @@ class Workload {
 
   /// Gives the contents of all its tensors.
   std::deque<Bytes> run() {
-    pointwise(), products(), experts(), attend(), attend_latent();
+    pointwise(), products(), experts();
+    for (const bool wild : {false, true}) attend(wild), attend_latent(wild), penalize_logits(wild);
     return std::move(memory_);
   }
 
@@ -50,6 +51,20 @@ class Workload {
     });
   }
 
+  /// For indices that the CPU refuses if they are `wild`. Others rise.
+  Tensor checked_indices(Shape shape, int32_t count, bool wild) {
+    if (wild) return indices(shape, count);
+    const Tensor made = filled<int32_t>(DType::int32, shape, [&] { return static_cast<int32_t>(random_() % count); });
+    std::sort(static_cast<int32_t*>(made.data), static_cast<int32_t*>(made.data) + made.elements());
+    return made;
+  }
+
+  template <class Args>
+  void run_or_refuse(bool wild, void (*op)(Context&, const Args&), const Args& args) {
+    const std::string error = error_of([&] { op(context_, args); });
+    EXPECT_TRUE(error == "no error" || (wild && error.find(", expected ") != std::string::npos)) << error;
+  }
+
   Tensor rows() { return reals({tokens_, width_}); }
 
   template <class Args>
@@ -69,6 +84,17 @@ class Workload {
                       .temperature = {1},
                       .top_k = {.rows = indices({tokens_}, 9)},
                       .top_p = {0.9}});
+  }
+
+  void penalize_logits(bool wild) {
+    run_or_refuse(wild, penalize,
+                  {.logits = rows(),
+                   .history = indices({tokens_, 9}, 8),
+                   .lengths = checked_indices({tokens_}, 10, wild),
+                   .prompt_lengths = checked_indices({tokens_}, 10, wild),
+                   .repetition_penalty = {1.5},
+                   .presence_penalty = {.rows = reals({tokens_})},
+                   .frequency_penalty = {0.5}});
   }
 
   void products() {
@@ -100,29 +126,32 @@ class Workload {
                                          .expert_map = indices({6}, 4)}));
   }
 
-  void attend() {
+  void attend(bool wild) {
     const Tensor q = reals({tokens_, 4, 10}), k_cache = reals({5, 4, 2, 10}), v_cache = reals({5, 4, 2, 10});
-    const Tensor pages = indices({3, 2}, 5), lengths = indices({3}, 8), starts = indices({4}, 7);
-    rope(context_, {.positions = indices({tokens_}, 9),
-                    .q = q,
-                    .k = reals({tokens_, 2, 10}),
-                    .cos_sin = reals({9, 6}),
-                    .v = reals({tokens_, 2, 10}),
-                    .k_cache = k_cache,
-                    .v_cache = v_cache,
-                    .slots = indices({tokens_}, 20)});
+    const Tensor pages = checked_indices({3, 2}, 5, wild), lengths = checked_indices({3}, 8, wild);
+    const Tensor starts = checked_indices({4}, static_cast<int32_t>(tokens_) + 1, wild);
+    run_or_refuse(wild, rope,
+                  {.positions = checked_indices({tokens_}, 9, wild),
+                   .q = q,
+                   .k = reals({tokens_, 2, 10}),
+                   .cos_sin = reals({9, 6}),
+                   .v = reals({tokens_, 2, 10}),
+                   .k_cache = k_cache,
+                   .v_cache = v_cache,
+                   .slots = indices({tokens_}, 20)});
     const Tensor plan = empty(DType::int64, {4}), out = reals({tokens_, 4, 10}), lse = reals({4, tokens_});
     attention_plan(context_, {.plan = plan, .kv_lens = lengths, .q_starts = starts});
-    attention(context_, with_workspace(AttentionArgs{.out = out,
-                                                     .lse = lse,
-                                                     .q = q,
-                                                     .k_cache = k_cache,
-                                                     .v_cache = v_cache,
-                                                     .page_table = pages,
-                                                     .kv_lens = lengths,
-                                                     .q_starts = starts,
-                                                     .scale = 0.3,
-                                                     .plan = plan}));
+    run_or_refuse(wild, attention,
+                  with_workspace(AttentionArgs{.out = out,
+                                               .lse = lse,
+                                               .q = q,
+                                               .k_cache = k_cache,
+                                               .v_cache = v_cache,
+                                               .page_table = pages,
+                                               .kv_lens = lengths,
+                                               .q_starts = starts,
+                                               .scale = 0.3,
+                                               .plan = plan}));
     merge_attn_states(context_, {.out = out, .a = out, .a_lse = lse, .b = q, .b_lse = reals({4, tokens_})});
     gather_cache(context_, {.out = reals({tokens_, 2, 10}),
                             .cache = k_cache,
@@ -131,22 +160,24 @@ class Workload {
                             .offsets = indices({3}, 4)});
   }
 
-  void attend_latent() {
+  void attend_latent(bool wild) {
     const Tensor q_rope = reals({tokens_, 3, 4}), cache = reals({5, 4, 14});
-    mla_rope(context_, {.positions = indices({tokens_}, 9),
-                        .q_rope = q_rope,
-                        .latent = reals({tokens_, 10}),
-                        .k_rope = reals({tokens_, 4}),
-                        .cos_sin = reals({9, 4}),
-                        .cache = cache,
-                        .slots = indices({tokens_}, 20)});
-    mla_attention(context_, with_workspace(MlaAttentionArgs{.out = reals({tokens_, 3, 10}),
-                                                            .q = reals({tokens_, 3, 10}),
-                                                            .q_rope = q_rope,
-                                                            .cache = cache,
-                                                            .page_table = indices({tokens_, 2}, 5),
-                                                            .kv_lens = indices({tokens_}, 8),
-                                                            .scale = 0.3}));
+    run_or_refuse(wild, mla_rope,
+                  {.positions = checked_indices({tokens_}, 9, wild),
+                   .q_rope = q_rope,
+                   .latent = reals({tokens_, 10}),
+                   .k_rope = reals({tokens_, 4}),
+                   .cos_sin = reals({9, 4}),
+                   .cache = cache,
+                   .slots = indices({tokens_}, 20)});
+    run_or_refuse(wild, mla_attention,
+                  with_workspace(MlaAttentionArgs{.out = reals({tokens_, 3, 10}),
+                                                  .q = reals({tokens_, 3, 10}),
+                                                  .q_rope = q_rope,
+                                                  .cache = cache,
+                                                  .page_table = checked_indices({tokens_, 2}, 5, wild),
+                                                  .kv_lens = checked_indices({tokens_}, 8, wild),
+                                                  .scale = 0.3}));
   }
 
   Context context_;

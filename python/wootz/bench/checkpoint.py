@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -76,7 +76,14 @@ class RandomTensors:
         return {"weight": (shape, torch.bfloat16), "e_score_correction_bias": ((n,), torch.bfloat16)}
 
     def __contains__(self, name: str) -> bool:
-        return name.rpartition(".")[2] in self._tensors(name)
+        is_tied = self._config.tied and name.startswith("lm_head.")
+        return not is_tied and name.rpartition(".")[2] in self._tensors(name)
+
+    def skip(self, layers: Iterable[str]) -> None:
+        pass
+
+    def unused(self) -> list[str]:
+        return []
 
     def peek(self, name: str) -> Tensor:
         shape, dtype = self._tensors(name)[name.rpartition(".")[2]]
@@ -133,6 +140,7 @@ def with_adapter(model: Transformer, rank: int = 16) -> Transformer:
         assert isinstance(own, Attention) and isinstance(mlp, Mlp)
         qkv = adapted(own.qkv, *(heads * c.head_dim for heads in (c.heads, c.kv_heads, c.kv_heads)))
         own = dataclasses.replace(own, qkv=qkv, out=adapted(own.out, c.hidden))
-        mlp = Mlp(adapted(mlp.gate_up, c.intermediate, c.intermediate), adapted(mlp.down, c.hidden))
+        gate_up = adapted(mlp.gate_up, c.intermediate, c.intermediate)
+        mlp = dataclasses.replace(mlp, gate_up=gate_up, down=adapted(mlp.down, c.hidden))
         model.layers[index] = dataclasses.replace(layer, attention=own, mlp=mlp)
     return model

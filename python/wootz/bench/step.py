@@ -17,21 +17,23 @@ from wootz.bench.case import Case, Row, expect_close
 from wootz.bench.checkpoint import random_model, with_adapter
 from wootz.bench.step_oracle import oracle_logits
 from wootz.checkpoint.config import LatentConfig, MixtureConfig, ModelConfig
-from wootz.generation import Generation, Sampling
+from wootz.checkpoint.rope import Rope
+from wootz.generation import Generation
 from wootz.models.mlp import Mlp
 from wootz.models.predictor import Predictor
 from wootz.models.transformer import Transformer
+from wootz.sampling import Sampling
 from wootz.speculation import Speculation
 
 CONTEXT, STEPS = 1024, 8
 
 LLAMA_8B = ModelConfig(
     vocabulary=128256, hidden=4096, intermediate=14336, layers=32, heads=32, kv_heads=8, head_dim=128,
-    max_context=131072, rope={"rope_theta": 500000.0},
+    max_context=131072, rope=Rope.unscaled(5e5, 128),
 )  # fmt: skip
 QWEN3_32B = ModelConfig(
     vocabulary=151936, hidden=5120, intermediate=25600, layers=64, heads=64, kv_heads=8, head_dim=128,
-    max_context=40960, rope={"rope_theta": 1000000.0}, eps=1e-6, qk_norm=True,
+    max_context=40960, rope=Rope.unscaled(1e6, 128), eps=1e-6, qk_norm=True,
 )  # fmt: skip
 QWEN3_4B = dataclasses.replace(QWEN3_32B, hidden=2560, intermediate=9728, layers=36, heads=32, tied=True)
 QWEN3_30B_A3B = dataclasses.replace(
@@ -41,7 +43,7 @@ QWEN3_30B_A3B = dataclasses.replace(
 # As a rank has it under tensor parallelism. Nothing is communicated.
 EIGHTH_OF_R1 = ModelConfig(
     vocabulary=16160, hidden=7168, intermediate=2304, layers=61, heads=16, kv_heads=1, head_dim=64,
-    max_context=163840, rope={"rope_theta": 10000.0}, eps=1e-6, predicts=True,
+    max_context=163840, rope=Rope.unscaled(1e4, 64), eps=1e-6, predicts=True,
     latent=LatentConfig(q_rank=1536, kv_rank=512, key_dim=128, value_dim=128),
     mixture=MixtureConfig(
         layers=range(3, 62), experts=256, width=256, top_k=8, shared_width=256, biased=True, scoring="sigmoid",

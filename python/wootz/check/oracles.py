@@ -193,10 +193,21 @@ def route(
     return weights * scale / (weights.sum(1, keepdim=True) if renormalize else 1), ids[:, :top_k], gaps.amin(1)
 
 
-def probabilities(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+def probabilities(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
     logits = logits.double()
     if top_k:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
     p = (logits / temperature).softmax(0)
     p = p * ((p * (p > p[:, None])).sum(1) < top_p)
+    p = p * (p >= min_p * p.max())
     return p / p.sum()
+
+
+def penalized(
+    logits: Tensor, prompt: Tensor, new: Tensor, repetition: float, presence: float, frequency: float
+) -> Tensor:
+    """One row."""
+    logits, tokens = logits.double(), torch.arange(len(logits))
+    seen, times = torch.isin(tokens, torch.cat([prompt, new])), (tokens[:, None] == new).sum(1).double()
+    logits = torch.where(seen, logits * repetition ** -logits.sign(), logits)
+    return logits - frequency * times - presence * times.sign()

@@ -24,14 +24,14 @@ def make_weight(
     format, _, activations = format.partition(" ")
     if format in ("plain", "dense"):
         weight = randn(n, k, dtype=dtype, layout=layout, scale=max(k, 1) ** -0.5)
-        return weight if format == "plain" else wootz.pack(weight, gated=gated), weight.double()
+        return weight if format == "plain" else wootz.pack(weight, gated=gated, copy=False), weight.double()
     if format == "nvfp4":
         layer = oracles.random_nvfp4(n, k)
         values = oracles.nvfp4_values(layer)
     else:
         layer, values = oracles.random_fp8(n, k, format == "blocks")
         layer["weight"] = laid_out(layer["weight"].view(torch.uint8), layout).view(torch.float8_e4m3fn)
-    return wootz.pack(layer, gated=gated, activations=activations or "16bit"), values
+    return wootz.pack(layer, gated=gated, activations=activations or "16bit", copy=False), values
 
 
 def multiplied(x: Tensor, w: Weight) -> Tensor:

@@ -70,11 +70,21 @@ def check_merge(sides: Tensor, lses: Tensor) -> None:
     assert_rounded(lse, lses.double().logsumexp(0), 4 * FLOAT32_STEP)
 
 
-def check_draws(logits: Tensor, tokens: Tensor, **settings: Any) -> None:
+def check_draws(logits: Tensor, tokens: Tensor, draws: int = 2000, **settings: Any) -> None:
     """Only the `tokens`, of which there are up to 30, have finite logits."""
-    draws = 2000
     counts = wootz.sample(logits.expand(draws, -1), seeds=11, **settings).bincount(minlength=len(logits))[tokens]
     expected = draws * oracles.probabilities(logits[tokens], **settings)
     expect(counts.sum() == draws and counts[expected == 0].sum() == 0, "a token was drawn that had no chance")
     # Chi-squared with at most 29 degrees of freedom passes 70 once in 30,000 tries.
     expect(((counts - expected).square() / expected)[expected > 0].sum() < 70, "the draws have another distribution")
+
+
+def check_penalties(logits: Tensor, history: Tensor, lengths: Tensor, prompts: Tensor, *penalties: float) -> None:
+    """`penalties` are those of repetition, presence and frequency."""
+    exact, rows = logits.double(), len(logits) // max(len(history), 1)
+    for row, length in enumerate(lengths.tolist()):
+        prompt, new = history[row // rows, :length].tensor_split([int(prompts[row // rows])])
+        exact[row] = oracles.penalized(logits[row], prompt, new, *penalties)
+    slack = 4 * FLOAT32_STEP * (exact.abs() + 2 * logits.abs() + abs(penalties[1]))
+    named = dict(zip(("repetition_penalty", "presence_penalty", "frequency_penalty"), penalties, strict=True))
+    assert_rounded(wootz.penalize(logits, history, lengths, prompt_lengths=prompts, **named), exact, slack)

@@ -2,36 +2,23 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from wootz.checkpoint.files import CheckpointError, SafetensorsFolder, read_json
+from wootz.checkpoint.adapter_config import CONFIG, AdapterConfig
+from wootz.checkpoint.files import CheckpointError, Repository, Source
 from wootz.checkpoint.split import Share
+from wootz.checkpoint.tensors import SafetensorsFolder, TensorSource, same_values
 from wootz.ops.parts import FLOATS
 
 MAX_RANK = 256
 RANK_STEP = 8  # Ranks are padded to what the kernel loads at once.
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-
-# Options that change what an adapter computes, by what they are known as.
-_UNSUPPORTED = {
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "BD-LoRA",
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow",
-    "lora_bias": "a bias in the adapter",
-    "fan_in_fan_out": "transposed weights",
-    "modules_to_save": "whole trained modules",
-    "trainable_token_indices": "trained tokens",
-    "target_parameters": "adapting parameters, such as experts",
-    "layer_replication": "replicated layers",
-}
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# PEFT saves the base's own weights of these beside an adapter of either.
+_COPY = re.compile(r"base_model\.model\.(lm_head|model\.embed_tokens)(\.base_layer)?\.weight")
 
 
 class Lora(NamedTuple):
@@ -39,31 +26,28 @@ class Lora(NamedTuple):
     b_slices: tuple[Tensor, ...]
 
 
-def _check_config(path: Path, config: dict[str, Any]) -> None:
-    if str(kind := config.get("peft_type")).upper() != "LORA":
-        raise CheckpointError(f"{path}: peft_type is {kind!r}, expected 'LORA'")
-    for option, name in _UNSUPPORTED.items():
-        if config.get(option):
-            raise CheckpointError(f"{path}: {option} is {config[option]!r}, and Wootz does not support {name}")
-    if str(bias := config.get("bias") or "none").lower() != "none":
-        raise CheckpointError(f"{path}: bias is {bias!r}, and Wootz does not support trained biases")
-    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
-        raise CheckpointError(f"{path}: init_lora_weights is {start!r}, which needs a changed base model")
-
-
 class Adapter:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._path = folder, folder / "adapter_config.json"
-        self._config = read_json(self._path)
-        _check_config(self._path, self._config)
-        self._tensors = SafetensorsFolder(folder, "adapter_model")
+    def __init__(self, source: Source) -> None:
+        repository = Repository(source, first=CONFIG)
+        self.folder, self._config = repository.folder, AdapterConfig(repository.file(CONFIG))
+        self._tensors = SafetensorsFolder(repository, "adapter_model.safetensors")
         self.layers: set[str] = set()
+        self._copies: dict[str, str] = {}
         for name in self._tensors:
-            if not (match := _TENSOR.fullmatch(name)):
+            if match := _TENSOR.fullmatch(name):
+                self.layers.add(match[1])
+            elif match := _COPY.fullmatch(name):
+                self._copies[match[1]] = name
+            else:
                 raise CheckpointError(
-                    f"{folder} has the tensor {name}, expected only lora_A and lora_B of linear layers"
+                    f"{self.folder} has the tensor {name}, expected only lora_A and lora_B of linear layers"
                 )
-            self.layers.add(match[1])
+        if not self.layers:
+            raise CheckpointError(f"{self.folder} has no tensors of an adapter, expected lora_A and lora_B of a layer")
+
+    def check_copy(self, layer: str, base: TensorSource, name: str) -> None:
+        if layer in self._copies and not same_values(self._tensors.read(self._copies[layer]), base.read(name)):
+            raise CheckpointError(f"{self.folder} has a {layer}.weight of its own, expected that of the base model")
 
     def rank(self, layer: str, n: int, k: int) -> int:
         """0 if it does not adapt this layer."""
@@ -76,6 +60,7 @@ class Adapter:
             raise CheckpointError(f"{self.folder} has {found} for {layer}, expected floats [rank, {k}] and [{n}, rank]")
         if rank > MAX_RANK:
             raise CheckpointError(f"{self.folder} has rank {rank} for {layer}, expected at most {MAX_RANK}")
+        self._config.check_layer(layer, rank)
         return rank
 
     def copy_to(self, a_stack: Tensor, b_stack: Tensor, layer: str, n: Share, k: Share) -> None:
@@ -83,23 +68,10 @@ class Adapter:
         a, b = k.cut(a, 1), n.cut(b)
         if rank := len(a):
             a_stack[:rank] = a
-            b_stack[:, :rank] = b.float() * (
-                self._alpha(layer) / rank ** (0.5 if self._config.get("use_rslora") else 1)
-            )
+            b_stack[:, :rank] = b.float() * self._config.scaling(layer, rank)
 
     def _names(self, layer: str) -> list[str]:
         return [f"base_model.model.{layer}.lora_{side}.weight" for side in "AB"]
-
-    def _alpha(self, layer: str) -> float:
-        try:
-            patterns = self._config.get("alpha_pattern") or {}
-            own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer, re.I))
-            alpha = next(own, self._config.get("lora_alpha"))
-        except (AttributeError, re.error) as error:
-            raise CheckpointError(f"{self._path}: alpha_pattern is malformed: {error}") from error
-        if not isinstance(alpha, int | float) or not abs(alpha) < 2**30:
-            raise CheckpointError(f"{self._path}: the alpha of {layer} is {alpha!r}, expected a number")
-        return float(alpha)
 
 
 class Adapters:
@@ -132,10 +104,15 @@ class Adapters:
                     adapter.copy_to(a[index], b[index], layer, rows[layer], k)
         return Lora(a_slices, b_slices)
 
+    def check_copies(self, layer: str, base: TensorSource, name: str) -> None:
+        """Any copy of the layer's weight must be the base's tensor of this name."""
+        for adapter in self._adapters:
+            adapter.check_copy(layer, base, name)
+
     def check_all_are_used(self) -> None:
         for adapter in self._adapters:
             if others := adapter.layers - self._asked:
                 raise CheckpointError(
-                    f"{adapter.folder} adapts {min(others)}, expected only this model's projections in attention and "
-                    "dense MLPs, apart from kv_b_proj"
+                    f"{adapter.folder} adapts {min(others)}, expected only this model's LM head and its projections in "
+                    "attention and dense MLPs, apart from kv_b_proj"
                 )

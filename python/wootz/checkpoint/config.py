@@ -1,20 +1,25 @@
 """The parts of config.json that the runner needs. transformers supplies the defaults and reads old spellings."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 
-from wootz.checkpoint.files import CheckpointError, read_json
+from wootz.checkpoint.files import CheckpointError, Repository, one_line, read_json
+from wootz.checkpoint.rope import Rope, read_rope
+from wootz.checkpoint.tensors import WEIGHTS
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 
 # Far beyond any model's. These are what memory is taken for before a tensor's shape can contradict them.
 MOST_LAYERS, MOST_HEAD_DIM = 4096, 4096
 _UNUSED = ("quantization_config", "num_labels", "id2label", "label2id")
+
+# From transformers' names to those of `linear` and `moe`.
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh")
 
 
 @dataclass(frozen=True)
@@ -56,30 +61,32 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     max_context: int
-    rope: dict[str, Any]
+    rope: Rope
     eps: float = 1e-5
-    dtype: torch.dtype = torch.bfloat16
+    activation: str = "silu"
+    dtype: torch.dtype | None = None
     tied: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
     windows: dict[int, int] = field(default_factory=dict)  # By layer, of those that slide.
-    end_tokens: frozenset[int] = frozenset()
     mixture: MixtureConfig | None = None
     latent: LatentConfig | None = None
     predicts: bool = False  # Whether a layer for multi-token prediction may follow the last.
+    weights: str = WEIGHTS  # Their file, or its index.
+    original: Any = field(default=None, repr=False)  # transformers' config.
 
 
 class _Fields:
     """A config whose values are checked as they are read."""
 
-    def __init__(self, path: Path, config: Any) -> None:
-        self.path, self.config = path, config
+    def __init__(self, config: Any) -> None:
+        self.config = config
 
     def expect(self, holds: bool, name: str, expected: str) -> None:
         if not holds:
-            raise CheckpointError(f"{self.path}: {name} is {getattr(self.config, name, None)!r}, expected {expected}")
+            raise ValueError(f"{name} is {getattr(self.config, name, None)!r}, expected {expected}")
 
     def size(self, name: str, default: int = 0, least: int = 1, most: int = 2**30) -> int:
         value = default if getattr(self.config, name, None) is None else getattr(self.config, name)
@@ -92,8 +99,10 @@ class _Fields:
         return float(value)  # type: ignore[arg-type]
 
 
-def _qwen_mixture(fields: _Fields, layers: int) -> MixtureConfig:
-    config, step, experts = fields.config, fields.size("decoder_sparse_step"), fields.size("num_experts", most=1024)
+def _qwen_mixture(fields: _Fields, layers: int) -> MixtureConfig | None:
+    config, step = fields.config, fields.size("decoder_sparse_step")
+    if not (experts := fields.size("num_experts", least=0, most=1024)):
+        return None
     return MixtureConfig(
         layers=range(step - 1, layers, step),
         dense_layers=frozenset(config.mlp_only_layers),
@@ -137,51 +146,57 @@ def _latent(fields: _Fields) -> LatentConfig:
     )
 
 
-def _end_tokens(path: Path, value: Any) -> frozenset[int]:
-    tokens = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(token, int) for token in tokens):
-        raise CheckpointError(f"{path}: eos_token_id is {value!r}, expected a token id or a list of them")
-    return frozenset(tokens)
+def _windows(fields: _Fields, layers: int) -> dict[int, int]:
+    config = fields.config
+    if config.model_type in ("llama", "deepseek_v3"):
+        return {}
+    kinds = None if config.model_type == "qwen3_moe" else getattr(config, "layer_types", None)
+    if kinds is None:
+        kinds = ["full_attention" if config.sliding_window is None else "sliding_attention"] * layers
+    known = len(kinds) == layers and all(kind in ("full_attention", "sliding_attention") for kind in kinds)
+    fields.expect(known, "layer_types", "'full_attention' or 'sliding_attention' for each layer")
+    return {layer: fields.size("sliding_window") for layer, kind in enumerate(kinds) if kind == "sliding_attention"}
 
 
-def _in_lower_case(value: Any, depth: int = 2) -> Any:
-    if depth and isinstance(value, dict):
-        return {key: _in_lower_case(own, depth - 1) for key, own in value.items()}
-    if depth and isinstance(value, list):
-        return [_in_lower_case(own, depth - 1) for own in value]
-    return value.lower() if isinstance(value, str) else value
-
-
-def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    stored = {key: value for key, value in _in_lower_case(read_json(path)).items() if key not in _UNUSED}
-    model_type = str(stored.pop("model_type", None))
-    if model_type not in MODEL_TYPES:
-        raise CheckpointError(f"{path}: the model type is {model_type!r}, expected one of {', '.join(MODEL_TYPES)}")
-    _Fields(path, SimpleNamespace(**stored)).size("num_hidden_layers", 1, most=MOST_LAYERS)  # transformers lists them.
+def _transformers_config(stored: dict[str, Any], name: str) -> Any:
+    given = {key: value for key, value in stored.items() if key not in _UNUSED} | {"name_or_path": name}
+    if (model_type := given.pop("model_type", None)) not in MODEL_TYPES:
+        raise ValueError(f"the model type is {model_type!r}, expected one of {', '.join(MODEL_TYPES)}")
+    for key in {"dtype", "torch_dtype"} & {key for key, value in given.items() if isinstance(value, str)}:
+        given[key] = given[key].lower().removeprefix("torch.")
+    _Fields(SimpleNamespace(**given)).size("num_hidden_layers", 1, most=MOST_LAYERS)  # transformers lists them.
     try:
-        config = AutoConfig.for_model(model_type, **stored)
+        config = AutoConfig.for_model(model_type, **given)
     except Exception as error:  # Its validators raise types of their own.
-        raise CheckpointError(f"{path}: {' '.join(str(error).split())}") from error
+        raise ValueError(one_line(error)) from error
 
-    fields = _Fields(path, config)
+    # transformers would take a default in place of a key whose letters are in another case.
+    known = {*vars(config), *(() if "rope_parameters" in stored else ("rope_theta", "rope_scaling"))}
+    if miscased := [key for key in stored if key.lower() in known and key.lower() not in stored]:
+        raise ValueError(f"there is a key {miscased[0]!r}, expected {miscased[0].lower()!r}")
+    return config
+
+
+def _model_config(config: Any) -> ModelConfig:
+    fields, model_type = _Fields(config), config.model_type
     size, deepseek = fields.size, model_type == "deepseek_v3"
-    fields.expect(config.hidden_act in ("silu", "swish"), "hidden_act", "'silu'")
+    fields.expect(config.hidden_act in _ACTIVATIONS, "hidden_act", f"one of {', '.join(_ACTIVATIONS)}")
+    fields.expect(bool(getattr(config, "is_causal", True)), "is_causal", "true")
+    if getattr(config, "is_heterogeneous", False):
+        raise ValueError("per_layer_config is set, expected layers that are alike")
+    weights = getattr(config, "transformers_weights", None) or WEIGHTS
+    is_safetensors = isinstance(weights, str) and weights.removesuffix(".index.json").endswith(".safetensors")
+    fields.expect(is_safetensors, "transformers_weights", "a safetensors file or its index")
+
     hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
     if heads % (kv_heads := 1 if deepseek else size("num_key_value_heads", heads)):
-        raise CheckpointError(f"{path}: {heads} attention heads cannot share {kv_heads} key-value heads")
-
-    windows = {}
-    if model_type not in ("llama", "deepseek_v3") and getattr(config, "sliding_window", None):
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
-        windows = {layer: size("sliding_window") for layer, kind in enumerate(kinds) if kind == "sliding_attention"}
-
-    end_tokens = _end_tokens(path, config.eos_token_id)
-    if (generation := folder / "generation_config.json").exists():
-        end_tokens = _end_tokens(generation, read_json(generation).get("eos_token_id")) or end_tokens
+        raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
+    head_dim = size("qk_rope_head_dim" if deepseek else "head_dim", hidden // heads, most=MOST_HEAD_DIM)
+    size("max_position_embeddings")
+    rope, max_context = read_rope(config, head_dim)
 
     biased = model_type not in ("mistral", "qwen2") and bool(config.attention_bias)
-    read_mixture = {"qwen3_moe": _qwen_mixture, "deepseek_v3": _deepseek_mixture}.get(model_type)
+    read_mixture: Any = {"qwen3_moe": _qwen_mixture, "deepseek_v3": _deepseek_mixture}.get(model_type)
     return ModelConfig(
         vocabulary=size("vocab_size"),
         hidden=hidden,
@@ -189,19 +204,29 @@ def read_config(folder: Path) -> ModelConfig:
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=size("qk_rope_head_dim" if deepseek else "head_dim", hidden // heads, most=MOST_HEAD_DIM),
-        max_context=size("max_position_embeddings"),
-        rope=dict(config.rope_parameters),
+        head_dim=head_dim,
+        max_context=max_context,
+        rope=rope,
         eps=fields.number("rms_norm_eps"),
-        dtype=config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16,
+        activation=_ACTIVATIONS[config.hidden_act],
+        dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16, torch.float32) else None,
         tied=bool(config.tie_word_embeddings),
         qkv_bias=biased or model_type == "qwen2",
         out_bias=biased,
         mlp_bias=model_type == "llama" and bool(config.mlp_bias),
         qk_norm=model_type in ("qwen3", "qwen3_moe"),
-        windows=windows,
-        end_tokens=end_tokens,
+        windows=_windows(fields, layers),
         mixture=read_mixture(fields, layers) if read_mixture else None,
         latent=_latent(fields) if deepseek else None,
         predicts=deepseek and size("num_nextn_predict_layers", least=0) > 0,
+        weights=weights,
+        original=config,
     )
+
+
+def read_config(repository: Repository) -> ModelConfig:
+    stored = read_json(path := repository.file("config.json"))
+    try:
+        return _model_config(_transformers_config(stored, repository.name))
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from error

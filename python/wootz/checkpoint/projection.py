@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from wootz.checkpoint.adapters import Lora
-from wootz.ops.activation import silu_and_mul
+from wootz.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from wootz.ops.collective import Reduction, all_reduce
 from wootz.ops.linear import linear
 from wootz.ops.lora import lora
 from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.quantize import Quantized, Quantizer
 from wootz.ops.weights import PackedWeight
+
+_GATES = {"silu": silu_and_mul, "gelu": gelu_and_mul, "gelu_tanh": gelu_tanh_and_mul}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +55,18 @@ class Projection:
         return self._adapted(torch.cat(parts, -1) if len(parts) > 1 else parts[0], x, adapters)
 
     def gated(
-        self, x: Tensor, norm: Norm | None, quantize: Quantizer | None, adapters: Tensor | None = None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        quantize: Quantizer | None,
+        adapters: Tensor | None = None,
+        activation: str = "silu",
     ) -> Tensor | Quantized:
-        """silu(the first layer's result) * the second's."""
+        """activation(the first layer's result) * the second's."""
         activated: Tensor | Quantized = (
-            linear(x, self.weights[0], bias=self.bias, activation="silu", norm=norm, quantize=quantize)
+            linear(x, self.weights[0], bias=self.bias, activation=activation, norm=norm, quantize=quantize)
             if self._fuses
-            else silu_and_mul(self(x, norm, adapters=adapters), quantize=quantize)
+            else _GATES[activation](self(x, norm, adapters=adapters), quantize=quantize)
         )
         return activated
 
@@ -74,4 +81,8 @@ class Projection:
         return all_reduce(y, **reduce._asdict()) if reduce else y
 
     def _adapted(self, y: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
-        return lora(y, x, *self.lora, adapters) if self.lora and adapters is not None else y
+        if not self.lora or adapters is None:
+            return y
+        if y.dtype != x.dtype:  # Logits are float32.
+            return y.add_(lora(x.new_zeros(y.shape), x, *self.lora, adapters))
+        return lora(y, x, *self.lora, adapters)

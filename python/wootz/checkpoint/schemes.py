@@ -5,12 +5,11 @@ for what they do not show: what happens to activations, and schemes that only lo
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-from wootz.checkpoint.files import CheckpointError, read_json
+from wootz.checkpoint.files import CheckpointError, Repository, read_json
 
 T = TypeVar("T")
 
@@ -32,6 +31,7 @@ _MODELOPT = {
     "FP8": STATIC,
     "FP8_PER_CHANNEL_PER_TOKEN": DYNAMIC,
     "FP8_PB_WO": WEIGHT_ONLY,
+    "FP8_BLOCK_SCALES": DYNAMIC,
     "NVFP4": STATIC,
     "W4A16_NVFP4": WEIGHT_ONLY,
 }
@@ -49,16 +49,29 @@ def _expect(name: str, value: Any, *allowed: Any) -> Any:
     raise ValueError(f"{name} is {value!r}, expected {' or '.join(map(repr, allowed))}")
 
 
+def _names_for(layer: str) -> Iterator[str]:
+    """Its own, those of the fused layers that it may be a part of, and then those of the modules around it."""
+    stacked = re.sub(r"\.experts\.\d+\.", ".experts.", layer)
+    for name in (layer, stacked):
+        yield from (name, re.sub("(gate|up)_proj$", "gate_up_proj", name), re.sub(r"\b[qkv]_proj$", "qkv_proj", name))
+    while layer := layer.rpartition(".")[0]:
+        yield layer
+
+
 def _modelopt(config: dict[str, Any]) -> Scheme:
     def of(entry: dict[str, Any], *others: str | None) -> Activations:
         algorithm = _expect("quant_algo", entry.get("quant_algo"), *_MODELOPT, *others)
         if "NVFP4" in str(algorithm):
             _expect("group_size", entry.get("group_size") or 16, 16)
+        if algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
+            _expect("group_size", entry.get("group_size") or 128, 128)
         return _MODELOPT.get(algorithm, WEIGHT_ONLY)
 
+    if not config.keys() & {"quant_algo", "kv_cache_quant_algo", "kv_cache_scheme"}:
+        raise ValueError("quant_algo is missing")
     default = of(config, "MIXED_PRECISION", None)
-    layers = {name.lower(): of(entry) for name, entry in (config.get("quantized_layers") or {}).items()}
-    return lambda layer: layers.get(layer.lower(), default)
+    entries = {name: of(entry) for name, entry in (config.get("quantized_layers") or {}).items()}
+    return lambda layer: next((entries[name] for name in _names_for(layer) if name in entries), default)
 
 
 def _compressed_group(group: dict[str, Any]) -> Activations:
@@ -88,13 +101,12 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
     _expect("the format of sparsity_config", (config.get("sparsity_config") or {}).get("format", "dense"), "dense")
     groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
     given = {target: _compressed_group(group) for group in groups for target in group["targets"]}
-    patterns = {re.compile(key[3:], re.I): found for key, found in sorted(given.items()) if key[:3].lower() == "re:"}
-    targets = {key.lower(): found for key, found in given.items()}
+    patterns = {re.compile(key[3:]): found for key, found in sorted(given.items()) if key.startswith("re:")}
 
     def of(layer: str) -> Activations:
         """A name comes before a pattern, and a pattern before the class."""
         matching = (found for pattern, found in patterns.items() if pattern.match(layer))
-        return targets.get(layer.lower()) or next(matching, None) or targets.get("linear", WEIGHT_ONLY)
+        return given.get(layer) or next(matching, None) or given.get("Linear", WEIGHT_ONLY)
 
     return of
 
@@ -115,11 +127,11 @@ _METHODS = {
 }
 
 
-def _read(folder: Path, interpret: Callable[[dict[str, Any]], T]) -> T | None:
-    if (path := folder / "hf_quant_config.json").exists():
+def _read(repository: Repository, interpret: Callable[[dict[str, Any]], T]) -> T | None:
+    if (path := repository.file("hf_quant_config.json")).exists():
         config: Any = read_json(path)
     else:
-        stored = read_json(path := folder / "config.json")
+        stored = read_json(path := repository.file("config.json"))
         config = stored.get("quantization_config") or stored.get("compression_config")
     try:
         return None if config is None else interpret(config)
@@ -129,7 +141,7 @@ def _read(folder: Path, interpret: Callable[[dict[str, Any]], T]) -> T | None:
         raise CheckpointError(f"{path}: the quantisation config is malformed: {error!r}") from error
 
 
-def read_scheme(folder: Path) -> Scheme:
+def read_scheme(repository: Repository) -> Scheme:
     """Refuses a scheme that Wootz lacks, by name."""
 
     def interpret(config: dict[str, Any]) -> Scheme:
@@ -140,10 +152,10 @@ def read_scheme(folder: Path) -> Scheme:
         )
         return _METHODS[method](config.get("quantization", config))
 
-    return _read(folder, interpret) or weight_only
+    return _read(repository, interpret) or weight_only
 
 
-def check_cache_scheme(folder: Path) -> None:
+def check_cache_scheme(repository: Repository) -> None:
     """Refuses a checkpoint whose cache scales are for another format than FP8."""
 
     def check(config: dict[str, Any]) -> None:
@@ -155,4 +167,4 @@ def check_cache_scheme(folder: Path) -> None:
             _expect("the type of kv_cache_scheme", scheme.get("type", "int"), "float")
             _expect("num_bits of kv_cache_scheme", scheme.get("num_bits", 8), 8)
 
-    _read(folder, check)
+    _read(repository, check)

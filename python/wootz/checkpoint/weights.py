@@ -13,11 +13,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from wootz.checkpoint.adapters import Adapters
-from wootz.checkpoint.files import CheckpointError, TensorSource
+from wootz.checkpoint.adapters import Adapters, Lora
+from wootz.checkpoint.files import CheckpointError
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.schemes import DYNAMIC, Activations, Scheme, weight_only
 from wootz.checkpoint.split import Extent, Share, Split
+from wootz.checkpoint.tensors import TensorSource
 from wootz.ops.experts import PackedExperts, pack_experts
 from wootz.ops.packing import pack
 from wootz.ops.parts import ALL_NAMES, FLOATS, FORMATS, NAMES, Part, read_part
@@ -165,7 +166,7 @@ class WeightReader:
         if precision == "quantized":
             precision = "nvfp4" if final == NVFP4 else "fp8"
         own = {"format": format if layer.stored == DENSE else None, "activations": precision}
-        return own | {"power_of_two": activations.power_of_two, "device": self.device}
+        return own | {"power_of_two": activations.power_of_two, "device": self.device, "copy": False}
 
     def _nbytes(self, layer: _Layer, format: str | None) -> int:
         return int(
@@ -184,6 +185,15 @@ class WeightReader:
                 )
         return w
 
+    def lora(self, rows: Mapping[str, Share], k: Share) -> Pending[Lora | None]:
+        """The adapters of layers that share an input."""
+        ranks = self.adapters.ranks(rows, k)
+        values = len(self.adapters) * sum(r * (n.size + k.size) for r, n in zip(ranks, rows.values(), strict=True))
+        return Pending(
+            values * self.dtype.itemsize,
+            lambda: self.adapters.read(rows, k, self.dtype, self.device) if values else None,
+        )
+
     def projection(
         self,
         extents: Mapping[str, Extent],
@@ -193,14 +203,13 @@ class WeightReader:
         unbiased: str = "",
         gated: bool = False,
         quantize: bool = True,
+        adapt: bool = True,
     ) -> Pending[Projection]:
         """The layers that `extents` names, fused if they are quantised alike. With `bias`, all but `unbiased` have one.
 
-        Without `quantize`, as for a router or the LM head, they take no adapters either. Of the ranks that share
-        `columns`, the first has the bias.
+        Of the ranks that share `columns`, the first has the bias.
         """
         rows, k = {name: Share.of(n) for name, n in extents.items()}, Share.of(columns)
-        bias = bias and k.start == 0
         layers, format = (
             [self._check_layer(name, n, k) for name, n in rows.items()],
             self.quantize if quantize else None,
@@ -210,19 +219,15 @@ class WeightReader:
             for name, n in rows.items()
             if bias
         ]
-        alike = len({layer.kind for layer in layers}) == 1
-        ranks = self.adapters.ranks(rows, k) if quantize else [0] * len(rows)
-        adapted = len(self.adapters) * sum(
-            rank * (n.size + k.size) for rank, n in zip(ranks, rows.values(), strict=True)
-        )
+        biases = biases if k.start == 0 else []
+        alike, lora = len({layer.kind for layer in layers}) == 1, self.lora(rows if adapt else {}, k)
 
         def read() -> Projection:
             groups = [layers] if alike else [[layer] for layer in layers]
             weights = tuple(self._pack(group, format, gated and alike) for group in groups)
-            lora = self.adapters.read(rows, k, self.dtype, self.device) if adapted else None
-            return Projection(weights, torch.cat([part.read() for part in biases]) if bias else None, lora)
+            return Projection(weights, torch.cat([part.read() for part in biases]) if biases else None, lora.read())
 
-        nbytes = sum(self._nbytes(layer, format) for layer in layers) + adapted * self.dtype.itemsize
+        nbytes = sum(self._nbytes(layer, format) for layer in layers) + lora.nbytes
         return Pending(nbytes + sum(part.nbytes for part in biases), read)
 
     def floats(self, name: str, n: Share, k: int) -> Pending[Tensor]:
@@ -250,7 +255,9 @@ class WeightReader:
         self, routed: str, count: Extent, hidden: int, width: Extent, shared: tuple[str, Extent] | None = None
     ) -> Pending[PackedExperts]:
         """`routed`.0 and on, and any shared expert by its name and width."""
-        _, start, end = Share.of(count)
+        whole, start, end = Share.of(count)
+        others = [*range(start), *range(end, whole)]
+        self.source.skip(f"{routed}.{index}.{role}_proj" for index in others for role in ("gate", "up", "down"))
         experts = [self._check_expert(f"{routed}.{index}", hidden, width) for index in range(start, end)]
         experts += [self._check_expert(shared[0], hidden, shared[1])] if shared else []
         layers = [layer for expert in experts for layer in expert]

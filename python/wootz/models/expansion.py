@@ -27,7 +27,7 @@ class Expansion(NamedTuple):
     @staticmethod
     def of(weight: Tensor, heads: int, key_dim: int) -> "Expansion":
         both = weight.unflatten(0, (heads, -1))
-        return Expansion(both, pack(both[:, :key_dim].mT.contiguous()), pack(both[:, key_dim:]))
+        return Expansion(both, pack(both[:, :key_dim].mT), pack(both[:, key_dim:], copy=False))
 
     def absorbed(
         self, q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scale: Tensor | None, plan: Tensor | None,

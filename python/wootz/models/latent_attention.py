@@ -12,7 +12,6 @@ from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.models.batch import Pass
 from wootz.models.expansion import EXPANDING_QUERIES, Expansion
 from wootz.models.hidden import Hidden
-from wootz.models.rope_table import yarn_gain
 from wootz.ops.norm import Norm
 from wootz.ops.rope import mla_rope
 from wootz.runtime import is_batch_invariant
@@ -42,11 +41,9 @@ class LatentAttention:
         first[f"{own}.kv_a_proj_with_mqa"] = m.kv_rank + c.head_dim
         both = reader.floats(f"{own}.kv_b_proj", heads.times(m.key_dim + m.value_dim), m.kv_rank)
         transposed_bytes = both.nbytes * m.key_dim // (m.key_dim + m.value_dim)
-        stretched = c.rope.get("rope_type", "default") != "default" and c.rope.get("mscale_all_dim")
-        gain = yarn_gain(c.rope["factor"], c.rope["mscale_all_dim"]) if stretched else 1
         return assemble(
             functools.partial(
-                LatentAttention, replace(c, heads=heads.size), m, (m.key_dim + c.head_dim) ** -0.5 * gain**2
+                LatentAttention, replace(c, heads=heads.size), m, (m.key_dim + c.head_dim) ** -0.5 * c.rope.score_gain
             ),
             norm=reader.tensor(f"model.layers.{layer}.input_layernorm.weight", c.hidden),
             first=reader.projection(first, c.hidden, bias=c.qkv_bias, unbiased=f"{own}.q_proj"),

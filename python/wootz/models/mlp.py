@@ -22,13 +22,14 @@ from wootz.ops.norm import Norm
 class Mlp:
     gate_up: Projection
     down: Projection
+    activation: str
 
     @staticmethod
     def name(reader: WeightReader, c: ModelConfig, own: str, whole: int) -> "Pending[Mlp]":
         width = reader.split.columns(whole, f"columns of {own}")
         gate_up = {f"{own}.gate_proj": width, f"{own}.up_proj": width}
         return assemble(
-            Mlp,
+            functools.partial(Mlp, activation=c.activation),
             gate_up=reader.projection(gate_up, c.hidden, bias=c.mlp_bias, gated=True),
             down=reader.projection({f"{own}.down_proj": c.hidden}, width, bias=c.mlp_bias),
         )
@@ -37,12 +38,14 @@ class Mlp:
         hidden.add(self.addend(*hidden.read(norm, self.gate_up.quantizer), adapters))
 
     def addend(self, x: Tensor, norm: Norm | None, adapters: Tensor | None) -> Callable[..., Any]:
-        return functools.partial(self.down.addend, self.gate_up.gated(x, norm, self.down.quantizer, adapters), adapters)
+        activated = self.gate_up.gated(x, norm, self.down.quantizer, adapters, self.activation)
+        return functools.partial(self.down.addend, activated, adapters)
 
 
 @dataclass(frozen=True)
 class Mixture:
     config: MixtureConfig
+    activation: str
     router: Projection
     experts: PackedExperts
     bias: Tensor | None = None
@@ -63,8 +66,8 @@ class Mixture:
             return places
 
         return assemble(
-            functools.partial(Mixture, m),
-            router=reader.projection({f"{own}.gate": m.experts}, c.hidden, quantize=False),
+            functools.partial(Mixture, m, c.activation),
+            router=reader.projection({f"{own}.gate": m.experts}, c.hidden, quantize=False, adapt=False),
             experts=reader.experts(
                 routed, count, c.hidden, width, (shared, width.times(m.shared_width // m.width)) if joined else None
             ),
@@ -84,6 +87,15 @@ class Mixture:
         def addend(residual: Tensor | None = None, **options: Any) -> Any:
             if self.shared:
                 residual = self.shared.addend(x, None, adapters)(residual=residual, out=residual)
-            return moe(x, self.experts, weights, ids, expert_map=self.expert_map, residual=residual, **options)
+            return moe(
+                x,
+                self.experts,
+                weights,
+                ids,
+                activation=self.activation,
+                expert_map=self.expert_map,
+                residual=residual,
+                **options,
+            )
 
         hidden.add(addend)

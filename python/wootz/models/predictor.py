@@ -35,7 +35,7 @@ class Predictor:
             functools.partial(Predictor, model),
             token_norm=reader.tensor(f"{own}.enorm.weight", c.hidden),
             state_norm=reader.tensor(f"{own}.hnorm.weight", c.hidden),
-            join=reader.projection({f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False),
+            join=reader.projection({f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False, adapt=False),
             layer=Layer.name(reader, c, c.layers),
             norm=reader.tensor(f"{own}.shared_head.norm.weight", c.hidden),
         )

@@ -1,5 +1,6 @@
 """A decoder of any supported family. Its config says which attention and which MLP each layer has."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from wootz.checkpoint.config import ModelConfig
+from wootz.checkpoint.leftovers import check_leftovers
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.memory import require_memory
 from wootz.models.attention import Attention
@@ -16,11 +18,10 @@ from wootz.models.batch import Batch, PagedCache, Pass
 from wootz.models.hidden import Hidden
 from wootz.models.latent_attention import LatentAttention
 from wootz.models.mlp import Mixture, Mlp
-from wootz.models.rope_table import RopeTable
 from wootz.models.vocabulary import Vocabulary
 from wootz.ops.norm import Norm
 from wootz.ranks.peers import Peers
-from wootz.runtime import invariant_here
+from wootz.runtime import settings
 
 T = TypeVar("T")
 
@@ -56,20 +57,19 @@ class Transformer:
         """With `peers`, it is the share that `reader.split` names."""
         self.config, self.device, self.dtype = config, reader.device, reader.dtype
         self.cache_dtype = torch.float8_e4m3fn if reader.fp8_cache else self.dtype
-        self.rope_table, self.batch_invariant = RopeTable(config), reader.batch_invariant
-        self.peers = peers
+        self.batch_invariant, self.peers = reader.batch_invariant, peers
         self.cache_config = replace(config, kv_heads=reader.split.heads(config.heads, config.kv_heads)[1].size)
 
         layers = [Layer.name(reader, config, index) for index in range(config.layers)]
         vocabulary = Vocabulary.name(reader, config, peers)
         norm = reader.tensor("model.norm.weight", config.hidden)
         reader.adapters.check_all_are_used()
+        check_leftovers(reader.source.unused(), config)
         self.nbytes = sum(layer.nbytes for layer in layers) + vocabulary.nbytes + norm.nbytes
         require_memory("the model", self.nbytes, self.device)
 
-        with tqdm(
-            desc="Loading", total=self.nbytes, unit="B", unit_scale=True, leave=False, disable=not progress
-        ) as bar:
+        bar = tqdm(desc="Loading", total=self.nbytes, unit="B", unit_scale=True, leave=False, disable=not progress)
+        with bar, self._settings():  # They decide which kernels are on, and so the precision of activations.
 
             def read(part: Pending[T]) -> T:
                 weights = part.read()
@@ -80,17 +80,20 @@ class Transformer:
             self.layers = [read(layer) for layer in layers]
             self.vocabulary, self.norm = read(vocabulary), read(norm)
 
+    def _settings(self) -> contextlib.AbstractContextManager[None]:
+        return settings(batch_invariant=True) if self.batch_invariant else contextlib.nullcontext()
+
     def hidden_states(self, tokens: Tensor, batch: Batch, cache: PagedCache, cos_sin: Tensor) -> Tensor:
         """Runs the layers, and writes the tokens' keys and values to the cache."""
         hidden, step = self.vocabulary.embed(tokens), Pass(batch, cos_sin)
-        with invariant_here(self.batch_invariant):
+        with self._settings():
             for index, layer in enumerate(self.layers):
                 layer.add_to(hidden, cache.layers[index], step)
             return hidden.settled()
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        with invariant_here(self.batch_invariant):
-            return self.vocabulary.logits(hidden, Norm(self.norm, self.config.eps))
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        with self._settings():
+            return self.vocabulary.logits(hidden, Norm(self.norm, self.config.eps), adapters)
 
     def wait(self, event: Any = None) -> None:
         """For a CUDA event, if there is one. On several ranks, it raises if what has run since may be wrong."""

@@ -5,15 +5,32 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from wootz.checkpoint.adapters import Lora
 from wootz.checkpoint.config import ModelConfig
 from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.split import Share
+from wootz.checkpoint.tensors import same_values
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.models.hidden import Hidden
 from wootz.ops.collective import all_reduce
 from wootz.ops.norm import Norm
 from wootz.ops.packing import pack
 from wootz.ranks.peers import Peers
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def _stored_names(reader: WeightReader, c: ModelConfig) -> tuple[str, str]:
+    """Of the embedding and the head. As in transformers, a file that has two different ones unties them."""
+    source = reader.source
+    if c.tied and HEAD not in source:
+        return EMBEDDING, EMBEDDING
+    if c.tied and EMBEDDING not in source:
+        return HEAD, HEAD
+    alike = source.peek(EMBEDDING).shape == source.peek(HEAD).shape
+    if c.tied and alike and same_values(source.read(EMBEDDING), source.read(HEAD)):
+        return EMBEDDING, EMBEDDING
+    return EMBEDDING, HEAD
 
 
 @dataclass(frozen=True)
@@ -27,19 +44,25 @@ class Vocabulary:
     @staticmethod
     def name(reader: WeightReader, c: ModelConfig, peers: Peers | None) -> "Pending[Vocabulary]":
         own = reader.split.columns(c.vocabulary, "tokens")
+        embedding, head = _stored_names(reader, c)
+        reader.adapters.check_copies("model.embed_tokens", reader.source, embedding)
+        reader.adapters.check_copies("lm_head", reader.source, head)
 
-        def build(embedding: Tensor, head: Projection | None = None) -> Vocabulary:
+        def build(embedding: Tensor, head: Projection | None = None, lora: Lora | None = None) -> Vocabulary:
             rows = None
             if peers:
                 embedding = torch.nn.functional.pad(embedding, (0, 0, 0, 1))
                 rows = torch.full((own.whole,), own.size, device=embedding.device)
                 own.cut(rows).copy_(torch.arange(own.size))
-            return Vocabulary(own, peers, embedding, head or Projection((pack(embedding[: own.size]),)), rows)
+            head = head or Projection((pack(embedding[: own.size], copy=False),), lora=lora)
+            return Vocabulary(own, peers, embedding, head, rows)
 
+        shared = embedding == head
         return assemble(
             build,
-            embedding=reader.tensor("model.embed_tokens.weight", own, c.hidden),
-            head=None if c.tied else reader.projection({"lm_head": own}, c.hidden, quantize=False),
+            embedding=reader.tensor(embedding, own, c.hidden),
+            head=None if shared else reader.projection({"lm_head": own}, c.hidden, quantize=False),
+            lora=reader.lora({"lm_head": own}, Share.of(c.hidden)) if shared else None,
         )
 
     def embed(self, tokens: Tensor) -> Hidden:
@@ -50,8 +73,8 @@ class Vocabulary:
         hidden.add(lambda reduce: all_reduce(part, **reduce._asdict()))
         return hidden
 
-    def logits(self, states: Tensor, norm: Norm | None = None) -> Tensor:
-        logits, own = self.head(states, norm, torch.float32), self.own
+    def logits(self, states: Tensor, norm: Norm | None = None, adapters: Tensor | None = None) -> Tensor:
+        logits, own = self.head(states, norm, torch.float32, adapters=adapters), self.own
         if self.peers:
             logits = torch.nn.functional.pad(logits, (own.start, own.whole - own.end))
             all_reduce(logits, self.peers, out=logits)

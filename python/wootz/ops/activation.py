@@ -18,6 +18,7 @@ FUNCTIONS = {
     "silu_and_mul": 1, "gelu_and_mul": 2, "gelu_tanh_and_mul": 3, "fatrelu_and_mul": 4, "mul_and_silu": 5,
     "swigluoai_and_mul": 6, "gelu_new": 7, "gelu_fast": 8, "gelu_quick": 9,
 }  # fmt: skip
+ALPHA = 1.702  # swigluoai's default. No other activation takes another.
 
 
 class Output(TypedDict, total=False):
@@ -29,8 +30,8 @@ class Output(TypedDict, total=False):
 def _activate(
     name: str,
     x: Tensor,
-    alpha: float,
-    limit: float,
+    alpha: float = ALPHA,
+    limit: float = 0,
     *,
     quantize: str | Quantizer | None = None,
     scale: Tensor | None = None,
@@ -45,44 +46,44 @@ def _activate(
 
 def silu_and_mul(x: Tensor, **output: Unpack[Output]) -> Any:
     """silu(first half) * second half."""
-    return _activate("silu_and_mul", x, 0, 0, **output)
+    return _activate("silu_and_mul", x, **output)
 
 
 def mul_and_silu(x: Tensor, **output: Unpack[Output]) -> Any:
     """first half * silu(second half)."""
-    return _activate("mul_and_silu", x, 0, 0, **output)
+    return _activate("mul_and_silu", x, **output)
 
 
 def gelu_and_mul(x: Tensor, **output: Unpack[Output]) -> Any:
     """gelu(first half) * second half."""
-    return _activate("gelu_and_mul", x, 0, 0, **output)
+    return _activate("gelu_and_mul", x, **output)
 
 
 def gelu_tanh_and_mul(x: Tensor, **output: Unpack[Output]) -> Any:
     """As `gelu_and_mul`, with gelu's tanh form."""
-    return _activate("gelu_tanh_and_mul", x, 0, 0, **output)
+    return _activate("gelu_tanh_and_mul", x, **output)
 
 
 def fatrelu_and_mul(x: Tensor, threshold: float = 0.0, **output: Unpack[Output]) -> Any:
     """The first half, or 0 where that is at most `threshold`, times the second half."""
-    return _activate("fatrelu_and_mul", x, 0, threshold, **output)
+    return _activate("fatrelu_and_mul", x, ALPHA, threshold, **output)
 
 
-def swigluoai_and_mul(x: Tensor, alpha: float = 1.702, limit: float = 7.0, **output: Unpack[Output]) -> Any:
+def swigluoai_and_mul(x: Tensor, alpha: float = ALPHA, limit: float = 7.0, **output: Unpack[Output]) -> Any:
     """(u + 1) * g * sigmoid(alpha * g), rounded once, for g = min(even columns, limit), u = odd ones within +-limit."""
     return _activate("swigluoai_and_mul", x, alpha, limit, **output)
 
 
 def gelu_new(x: Tensor, **output: Unpack[Output]) -> Any:
     """gelu's tanh form, rounded once."""
-    return _activate("gelu_new", x, 0, 0, **output)
+    return _activate("gelu_new", x, **output)
 
 
 def gelu_fast(x: Tensor, **output: Unpack[Output]) -> Any:
     """Another spelling of `gelu_new`'s formula."""
-    return _activate("gelu_fast", x, 0, 0, **output)
+    return _activate("gelu_fast", x, **output)
 
 
 def gelu_quick(x: Tensor, **output: Unpack[Output]) -> Any:
     """x * sigmoid(1.702 * x), rounded once."""
-    return _activate("gelu_quick", x, 0, 0, **output)
+    return _activate("gelu_quick", x, **output)

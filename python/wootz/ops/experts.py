@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from wootz.ops.packing import Packer, aliased, in_format
+from wootz.ops.packing import Packer, in_format
 from wootz.ops.parts import NAMES, Layer, Part, read_part, unstack
 from wootz.ops.quantize import Quantizer
 from wootz.ops.weights import DENSE, PackedWeight, WeightSpec
@@ -124,6 +124,7 @@ def pack_experts(
     power_of_two: bool = False,
     device: DeviceLike = None,
     out: PackedExperts | None = None,
+    copy: bool = True,
 ) -> PackedExperts:
     """Prepares experts for `moe`. They are ready on every stream when this returns. Other arguments are as for `pack`.
 
@@ -161,16 +162,16 @@ def pack_experts(
     if out is not None and out.spec.shared != len(downs) - routed:
         raise ValueError(f"pack_experts: out has {out.spec.shared} shared experts, expected {len(downs) - routed}")
 
+    plain = Packer(activations, False, power_of_two, device, copy, "moe")
     jobs = (
-        (Packer(activations, True, power_of_two, device), gate_up, gate_ups, out.gate_up if out else None),
-        (Packer(activations, False, power_of_two, device), down, [[part] for part in downs], out.down if out else None),
+        (replace(plain, gated=True), gate_up, gate_ups, out.gate_up if out else None),
+        (plain, down, [[part] for part in downs], out.down if out else None),
     )
     for packer, _, entries, into in jobs:
         packer.check_stack(entries, into)
     as_given = out is None and format is None and shared is None
     one, other = (
-        (as_given and aliased(given, packer.gated, device)) or packer.stack(entries, into)
-        for packer, given, entries, into in jobs
+        (as_given and packer.borrowed(given)) or packer.stack(entries, into) for packer, given, entries, into in jobs
     )
-    jobs[0][0].settle()
+    plain.settle()
     return out or PackedExperts(one.tensors + other.tensors, ExpertsSpec(one.spec, other.spec, len(downs) - routed))

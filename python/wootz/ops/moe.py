@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wootz._library import call, native
 from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
-from wootz.ops.activation import FUNCTIONS
+from wootz.ops.activation import ALPHA, FUNCTIONS
 from wootz.ops.collective import Reduction
 from wootz.ops.experts import PackedExperts
 from wootz.ops.linear import Operand, quantized_operand
@@ -71,7 +71,7 @@ def moe(
     ids: Tensor,
     *,
     activation: str = "silu",
-    alpha: float = 1.702,
+    alpha: float = ALPHA,
     limit: float | None = None,
     expert_map: Tensor | None = None,
     residual: Tensor | None = None,
@@ -90,7 +90,7 @@ def moe(
         ids: [..., top_k] int32 or int64. One that names no expert, as -1, adds nothing.
         activation: "silu", "gelu", "gelu_tanh", "fatrelu", "swigluoai" or "mul_and_silu".
         alpha: swigluoai's.
-        limit: swigluoai's clamp, by default 7, or fatrelu's threshold, by default 0.
+        limit: swigluoai's clamp, by default 7, or fatrelu's threshold, by default 0. Other activations refuse both.
         expert_map: int32 [ids]: each id's place among these experts, or -1 if another rank has it.
         residual: Shaped as `x`, and added to the sum. It may be `out`.
         reduce: The sum is this rank's part of that `all_reduce`, whose result is returned. The kernel that adds up a

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -12,40 +13,18 @@ from wootz._library import call, native
 from wootz.ops._tensors import dense
 from wootz.ops.parts import FLOATS, FORMATS, NAMES, Layer, Part, quantize_part, read_part, unstack
 from wootz.ops.quantize import FP8, FP8_BLOCK, NVFP4_GROUP
-from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4, PRECISIONS, PackedWeight, WeightSpec
-from wootz.runtime import DeviceLike, fence, has_feature, resolve_device
+from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4, PRECISIONS, PackedWeight, WeightSpec, at_rest
+from wootz.runtime import DeviceLike, fence, has_blackwell_kernel, info, is_batch_invariant, resolve_device
 
 _NATIVE_PRECISION = {DENSE: "16bit", NVFP4: "nvfp4", FP8_ROWS: "fp8", FP8_BLOCKS: "fp8"}
-_TENSOR_CORES = {"16bit": (), "fp8": ("fp8_mma",), "nvfp4": ("tcgen05", "block_scaled_mma")}
 
 
-def _precision(activations: str, part: Part, device: torch.device) -> int:
-    own = _NATIVE_PRECISION[part.format]
-    if activations == "auto":
-        # Four bits cost accuracy, so they are only for a layer that was calibrated for them.
-        wanted = own != "nvfp4" or part.input_scale is not None
-        activations = own if wanted and any(has_feature(device, name) for name in _TENSOR_CORES[own]) else "16bit"
-    if activations not in ("16bit", own):
-        expected = " or ".join(map(repr, dict.fromkeys(("auto", "16bit", own))))
-        raise ValueError(f"pack: activations is {activations!r}, expected {expected} for this weight")
-    return PRECISIONS.index(activations)
-
-
-def _spec_of(
-    parts: Sequence[Part], gated: bool, activations: str, power_of_two: bool, device: torch.device
-) -> WeightSpec:
-    if len({part.k for part in parts}) != 1:
-        raise ValueError(f"pack: the parts have shapes {[[part.n, part.k] for part in parts]}, expected one K")
-    if len({(part.format, part.values.dtype) for part in parts}) != 1:
-        raise ValueError("pack: the parts have different formats or dtypes, expected one")
-    *starts, n = accumulate((part.n for part in parts), initial=0)
-    if gated and n % 2:
-        raise ValueError(f"pack: the gated weight has {n} rows, expected an even number")
-    format = parts[0].format
-    precision = _precision(activations, parts[0], device)
-    block_rows = math.gcd(FP8_BLOCK, *starts) if format == FP8_BLOCKS else FP8_BLOCK
-    rounds = power_of_two and PRECISIONS[precision] == "fp8" and parts[0].input_scale is None
-    return WeightSpec(format, n, parts[0].k, int(gated), precision, block_rows, int(rounds))
+def _gainful_precisions(op: str, device: torch.device) -> list[str]:
+    """The activations that some kernel of the op that is on multiplies faster than 16-bit ones."""
+    about = info(device)
+    gainful = [own for own in PRECISIONS if has_blackwell_kernel(about, op, own) and not is_batch_invariant()]
+    # Beside `tcgen05`, the portable kernels' FP8 instruction goes through float16.
+    return gainful + ["fp8"] * ("fp8_mma" in about["features"] and "tcgen05" not in about["features"])
 
 
 def _input_scale(parts: Sequence[Part], device: torch.device) -> Tensor | None:
@@ -60,8 +39,8 @@ def _input_scale(parts: Sequence[Part], device: torch.device) -> Tensor | None:
     return torch.tensor([[max(scales)]], dtype=torch.float32, device=device)
 
 
-def _joined(pieces: Sequence[Tensor], device: torch.device, into: Tensor | None = None) -> Tensor:
-    if into is None and len(pieces) == 1:
+def _joined(pieces: Sequence[Tensor], device: torch.device, into: Tensor | None = None, copy: bool = False) -> Tensor:
+    if into is None and len(pieces) == 1 and not copy:
         return dense(pieces[0].to(device))
     sizes = [len(piece) for piece in pieces]
     into = pieces[0].new_empty((sum(sizes), *pieces[0].shape[1:]), device=device) if into is None else into
@@ -123,10 +102,40 @@ class Packer:
     gated: bool
     power_of_two: bool
     device: torch.device
+    copy: bool
+    op: str = "linear"  # That takes the weights.
+
+    @cached_property
+    def _gainful(self) -> list[str]:
+        return _gainful_precisions(self.op, self.device)
+
+    def _precision(self, part: Part) -> str:
+        own = _NATIVE_PRECISION[part.format]
+        if self.activations == "auto":
+            # Four bits cost accuracy, so they are only for a layer that was calibrated for them.
+            wanted = own == "fp8" or (own == "nvfp4" and part.input_scale is not None)
+            return own if wanted and own in self._gainful else "16bit"
+        if self.activations not in ("16bit", own):
+            expected = " or ".join(map(repr, dict.fromkeys(("auto", "16bit", own))))
+            raise ValueError(f"pack: activations is {self.activations!r}, expected {expected} for this weight")
+        return self.activations
+
+    def _spec_of(self, parts: Sequence[Part]) -> WeightSpec:
+        if len({part.k for part in parts}) != 1:
+            raise ValueError(f"pack: the parts have shapes {[[part.n, part.k] for part in parts]}, expected one K")
+        if len({(part.format, part.values.dtype) for part in parts}) != 1:
+            raise ValueError("pack: the parts have different formats or dtypes, expected one")
+        *starts, n = accumulate((part.n for part in parts), initial=0)
+        if self.gated and n % 2:
+            raise ValueError(f"pack: the gated weight has {n} rows, expected an even number")
+        format, precision = parts[0].format, self._precision(parts[0])
+        block_rows = math.gcd(FP8_BLOCK, *starts) if format == FP8_BLOCKS else FP8_BLOCK
+        rounds = self.power_of_two and precision == "fp8" and parts[0].input_scale is None
+        return WeightSpec(format, n, parts[0].k, int(self.gated), PRECISIONS.index(precision), block_rows, int(rounds))
 
     def plan(self, parts: Sequence[Part]) -> tuple[WeightSpec, list[Tensor]]:
         """The spec, and the scales that are kept beside the values."""
-        spec = _spec_of(parts, self.gated, self.activations, self.power_of_two, self.device)
+        spec = self._spec_of(parts)
         floats = [_fp8_scales(parts, spec, self.device)] if spec.format in (FP8_ROWS, FP8_BLOCKS) else []
         if spec.activations and (input_scale := _input_scale(parts, self.device)) is not None:
             floats.append(input_scale)
@@ -148,7 +157,7 @@ class Packer:
             values = _pack_nvfp4(parts, spec, self.device, into)
         else:
             pieces = [p.values if spec.format == DENSE else p.values.view(torch.uint8) for p in parts]
-            values = _joined(pieces, self.device, into)
+            values = _joined(pieces, self.device, into, self.copy)
         out = out or PackedWeight((values, *map(_as_bytes, floats)), spec)
         for own, given in zip(out.tensors[1:], floats, strict=True):
             own.view(torch.float32).copy_(given)
@@ -157,7 +166,7 @@ class Packer:
     def check_stack(self, entries: Sequence[Sequence[Part]], out: PackedWeight | None) -> None:
         if not entries:
             raise ValueError("pack: the stack is empty, expected at least one weight")
-        specs = [_spec_of(parts, self.gated, self.activations, self.power_of_two, self.device) for parts in entries]
+        specs = [self._spec_of(parts) for parts in entries]
         for index, (spec, parts) in enumerate(zip(specs, entries, strict=True)):
             if (spec, parts[0].values.dtype) != (specs[0], entries[0][0].values.dtype):
                 raise ValueError(
@@ -175,6 +184,12 @@ class Packer:
             self.one(parts, out[index])
         return out
 
+    def borrowed(self, stack: object) -> PackedWeight | None:
+        """A stack of floats as it is, if no copy is wanted or needed."""
+        if self.copy or not (isinstance(stack, Tensor) and stack.device == self.device and stack.dtype in FLOATS):
+            return None
+        return at_rest(dense(stack.detach()), self.gated)
+
     def settle(self) -> None:
         """Makes what was packed ready on every stream."""
         if self.device.type == "cuda":
@@ -189,13 +204,6 @@ def _is_stack(weight: Layer | Sequence[Layer]) -> bool:
     return isinstance(weight, Tensor) and weight.dim() == 3
 
 
-def aliased(stack: object, gated: bool, device: torch.device) -> PackedWeight | None:
-    """A stack of floats as it is, if it needs no copy."""
-    if isinstance(stack, Tensor) and stack.device == device and stack.dtype in FLOATS:
-        return PackedWeight((dense(stack.detach()),), WeightSpec(DENSE, stack.shape[1], stack.shape[2], int(gated)))
-    return None
-
-
 def pack(
     weight: Layer | Sequence[Layer],
     format: str | None = None,
@@ -205,22 +213,24 @@ def pack(
     power_of_two: bool = False,
     device: DeviceLike = None,
     out: PackedWeight | None = None,
+    copy: bool = True,
 ) -> PackedWeight:
     """Prepares a weight for `linear`. It is ready on every stream when this returns.
 
     Args:
         weight: An [N, K] tensor, a layer's tensors under their names in the checkpoint, or a list of those to fuse
-            along N, where each keeps its own scales. One 16-bit or FP8 tensor is aliased rather than copied.
+            along N, where each keeps its own scales.
             [heads, N, K] gives a weight for each head, whose activations stay 16-bit.
         format: Quantises floats: "fp8" with a scale for each row, "fp8-tensor" with one for each part, "fp8-block"
             with one for each 128 by 128, or "nvfp4".
         activations: The precision that `x` is multiplied in: "16bit", or the weight's own, "fp8" or "nvfp4". "auto"
-            takes the weight's own if the device has tensor cores for it, but NVFP4 only with an `input_scale`. FP8
+            takes the weight's own if a kernel that is on gains from it, but NVFP4 only with an `input_scale`. FP8
             activations use that, or else get a scale for each token, or with block scales for each 128 of its values.
         gated: Whether the first N / 2 rows are a gate for the others, as `linear(activation=)` needs.
         power_of_two: Round the scales that are measured for FP8 activations up to powers of two.
         device: Where the result goes; by default, where `weight` is.
         out: A weight of the same spec to overwrite, so that captured graphs see the new values.
+        copy: Without it, one 16-bit or FP8 tensor on the device is used where it lies, and `out=` writes there.
     """
     layers = [weight] if isinstance(weight, Tensor | Mapping) else weight
     per_head = _is_stack(weight)
@@ -230,11 +240,11 @@ def pack(
     device = out.device if out is not None else resolve_device(device or parts[0].values.device)
     if per_head and activations not in ("auto", "16bit"):
         raise ValueError(f"pack: activations is {activations!r}, expected '16bit' for a weight per head")
-    packer = Packer("16bit" if per_head else activations, gated, power_of_two, device)
+    packer = Packer("16bit" if per_head else activations, gated, power_of_two, device, copy)
     if per_head:
         heads = [[part] for part in in_format(parts, format, device)]
         packer.check_stack(heads, out)
-        out = (out is None and format is None and aliased(weight, gated, device)) or packer.stack(heads, out)
+        out = (out is None and format is None and packer.borrowed(weight)) or packer.stack(heads, out)
     else:
         quantized = in_format(parts, format, device)
         if out is not None:

@@ -73,6 +73,18 @@ def _fp8(values: Tensor, name: str, scales: Tensor) -> Part:
     raise ValueError(f"pack: {name} has shape {list(scales.shape)}, expected [1], [{n}, 1] or {list(blocks)}")
 
 
+def _check_scales(part: Part) -> Part:
+    if part.values.is_meta or (part.values.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return part
+    for name, scales in (("weight_scale", part.scales), ("the global weight scale", part.global_scale)):
+        if scales is not None and scales.numel():
+            # NaN has FP8's largest code, and bytes are quicker to search than floats.
+            finite = (scales.view(torch.uint8) & 0x7F).max() < 0x7F if scales.dtype == FP8 else scales.isfinite().all()
+            if not finite:
+                raise ValueError(f"pack: {name} holds NaN or infinity, expected finite numbers")
+    return part
+
+
 def read_part(layer: Layer | Part) -> Part:
     if isinstance(layer, Part):
         return layer
@@ -99,6 +111,7 @@ def read_part(layer: Layer | Part) -> Part:
         (name, scales), k = find("scales"), 2 * values.shape[1]
         expect_shape("pack", name, _expect_dtype(name, scales, FP8), (values.shape[0], -(-k // NVFP4_GROUP)))
         part = Part(NVFP4, k, values.view(torch.uint8), scales, _scalar(*find("global_scale")))
+    part = _check_scales(part)
     return part._replace(input_scale=_scalar(*find("input_scale"))) if set(named) & set(NAMES["input_scale"]) else part
 
 

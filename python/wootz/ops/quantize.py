@@ -45,6 +45,10 @@ class Quantizer:
             raise ValueError(f"quantize: format is {self.format!r}, expected one of {', '.join(FORMATS)}")
         if self.group < 1:
             raise ValueError(f"quantize: group is {self.group}, expected 32, 64 or 128")
+        if self.group != FP8_BLOCK and self.format != "fp8-block":
+            raise ValueError(f"quantize: group is {self.group}, expected it only with 'fp8-block'")
+        if self.limit is not None and (self.scale is not None or self.format not in ("fp8", "fp8-block")):
+            raise ValueError("quantize: limit is given, expected it only for FP8 scales of tokens or groups")
 
 
 @dataclass(frozen=True, eq=False)

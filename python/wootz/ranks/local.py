@@ -10,9 +10,14 @@ import torch
 from wootz.graphs import capture
 from wootz.ranks.partition import partition
 from wootz.ranks.peers import Peers
-from wootz.runtime import info, settings
+from wootz.runtime import current_settings, info, settings
 
 T = TypeVar("T")
+
+
+def _under(inherited: dict[str, Any], work: Callable[[Peers], T], peers: Peers) -> T:
+    with settings(**inherited):
+        return work(peers)
 
 
 class LocalRanks:
@@ -61,7 +66,7 @@ class LocalRanks:
             results.append(work(self.peers[0]))
         elif self.device.type == "cpu":
             with ThreadPoolExecutor(self.count) as threads:
-                results += threads.map(work, self.peers)
+                results += threads.map(functools.partial(_under, current_settings(), work), self.peers)
         else:
             (replay := self.capture(lambda own: results.append(work(own))))()
             torch.cuda.synchronize(self.device)

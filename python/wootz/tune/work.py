@@ -18,9 +18,10 @@ STOCK_LAYERS = 6
 
 
 def of_model(model: "Model") -> Work:
-    from wootz.generation import Generation, Sampling
+    from wootz.generation import Generation
     from wootz.model import MAX_REQUESTS
     from wootz.models.batch import Span
+    from wootz.sampling import Sampling
 
     def work(tokens: int) -> None:
         lengths = [min(PROMPT_TOKENS, tokens - first) for first in range(0, tokens, PROMPT_TOKENS)]

@@ -1,5 +1,6 @@
 #include "core/table.h"
 #include "ops/activation/kernels.h"
+#include "ops/activation/options.h"
 #include "ops/quantize/recipe.h"
 
 namespace wootz {
@@ -24,6 +25,7 @@ void activate(Context& context, const ActivationArgs& given) {
   const auto args = upgrade(given);
   const Check check(name_of(args.activation), context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
+  check_activation_options(check, args);
   const Inputs inputs = inputs_of(args.activation);
   check.that(inputs == Inputs::one || args.x.shape[1] % 2 == 0, "x has width ", args.x.shape[1],
              ", expected an even one");

@@ -1,3 +1,4 @@
+#include "ops/activation/options.h"
 #include "ops/collective/kernels.h"
 #include "ops/linear/checks.h"
 #include "ops/linear/codes.h"
@@ -93,6 +94,7 @@ MoeArgs checked(const Check& check, const MoeArgs& given) {
   check.writes("out", {"residual"});
   check.that(inputs_of(args.activation) != Inputs::one && args.activation > Activation::none, "activation is ",
              static_cast<int64_t>(args.activation), ", expected a gated one");
+  check_activation_options(check, args);
   // Experts of no width add nothing.
   if (args.down.weight.elements() == 0 || args.down.spec.k == 0) args.ids.shape[1] = args.shared = 0;
   for (ExpertWeights* w : {&args.gate_up, &args.down}) nvfp4::open(w->weight, w->weight_scales, w->spec);

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __shared__ Scratch scratch;
   BlockTeam<Values> team(logits.row(blockIdx.x), params.vocabulary, scratch);
   pdl::release_and_wait();
-  const uint32_t token = sample_row<T>(team, params, blockIdx.x);
+  const int64_t token = sample_row<T>(team, params, blockIdx.x);
   if (threadIdx.x == 0) params.out[blockIdx.x] = token;
 }
 

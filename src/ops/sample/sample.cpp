@@ -22,10 +22,12 @@ void sample(Context& context, const SampleArgs& given) {
   check.optional("temperature", args.temperature.rows, DType::float32, {rows});
   check.optional("top_k", args.top_k.rows, kIndices, {rows});
   check.optional("top_p", args.top_p.rows, DType::float32, {rows});
+  check.optional("min_p", args.min_p.rows, DType::float32, {rows});
   check.optional("seeds", args.seeds.rows, kIndices, {rows});
   check.optional("offsets", args.offsets.rows, kIndices, {rows});
   check.that(args.temperature.all >= 0, "temperature is ", args.temperature.all, ", expected 0 or more");
   check.that(args.top_p.all >= 0 && args.top_p.all <= 1, "top_p is ", args.top_p.all, ", expected 0 to 1");
+  check.that(args.min_p.all >= 0 && args.min_p.all <= 1, "min_p is ", args.min_p.all, ", expected 0 to 1");
   check.writes("out");
   if (rows) kKernels.run(context, args);
 }

@@ -4,8 +4,7 @@
 // total weight pass a target? A radix search answers it in a pass over the row for each 11 bits of the key.
 #pragma once
 
-#include "core/view.h"
-#include "wootz/sample.h"
+#include "ops/sample/setting.h"
 
 namespace wootz {
 
@@ -33,38 +32,24 @@ WOOTZ_INLINE uint32_t rank_of(float logit) {
 WOOTZ_INLINE float logit_of(uint32_t rank) { return bit_cast<float>(rank >> 31 ? rank ^ 1U << 31 : -rank); }
 
 struct SampleParams {
-  template <class T, class Rows>
-  struct Setting {
-    T all;
-    Rows rows;
-    bool per_row;
-
-    WOOTZ_INLINE T operator[](int64_t row) const { return per_row ? rows[row] : all; }
-  };
-  using Real = Setting<float, const float*>;
-  using Whole = Setting<int64_t, Indices>;
-
-  Real temperature, top_p;
-  Whole top_k, seeds, offsets;
+  RealSetting temperature, top_p, min_p;
+  WholeSetting top_k, seeds, offsets;
   int64_t* out;
   uint32_t vocabulary;
   int index_bits;
+  bool strict;
 
   explicit SampleParams(const SampleArgs& args)
-      : temperature(real(args.temperature)),
-        top_p(real(args.top_p)),
-        top_k(whole(args.top_k)),
-        seeds(whole(args.seeds)),
-        offsets(whole(args.offsets)),
+      : temperature(args.temperature),
+        top_p(args.top_p),
+        min_p(args.min_p),
+        top_k(args.top_k),
+        seeds(args.seeds),
+        offsets(args.offsets),
         out(data_of<int64_t>(args.out)),
         vocabulary(static_cast<uint32_t>(args.logits.shape[1])),
-        index_bits(static_cast<int>(std::bit_width(vocabulary))) {}
-
- private:
-  static Real real(const PerRow<double>& given) {
-    return {static_cast<float>(given.all), data_of<const float>(given.rows), static_cast<bool>(given.rows)};
-  }
-  static Whole whole(const PerRow<int64_t>& given) { return {given.all, given.rows, static_cast<bool>(given.rows)}; }
+        index_bits(static_cast<int>(std::bit_width(vocabulary))),
+        strict(args.strict != 0) {}
 };
 
 struct Weighted {
@@ -98,14 +83,17 @@ WOOTZ_INLINE uint32_t search(Team& team, int bits, Weigh weigh, Target target_of
 }
 
 template <class T, class Team>
-WOOTZ_INLINE uint32_t sample_row(Team& team, const SampleParams& p, int64_t row) {
+WOOTZ_INLINE int64_t sample_row(Team& team, const SampleParams& p, int64_t row) {
+  const float instead_of_nan = p.strict ? INFINITY : NAN;  // `fminf` gives it for NaN, and any other logit as it is.
   uint32_t best_rank = 0, best_index = 0;
   team.for_each([&](uint32_t index, float logit) {
-    if (const uint32_t rank = rank_of(logit); rank > best_rank) best_rank = rank, best_index = index;
+    const uint32_t rank = rank_of(fminf(logit, instead_of_nan));
+    if (rank > best_rank) best_rank = rank, best_index = index;
   });
   const uint64_t best = team.max(uint64_t{best_rank} << 32 | ~best_index);
   const float largest = logit_of(best >> 32), temperature = p.temperature[row], top_p = p.top_p[row];
   const int64_t top_k = p.top_k[row];
+  if (p.strict && fabsf(largest) == INFINITY) return -1;
   if (!(temperature > 0) || top_k == 1 || fabsf(largest) == INFINITY) return ~static_cast<uint32_t>(best);
 
   // Odds against the likeliest token, in steps of 2^-31. Tokens below the rank `least` have none.
@@ -137,13 +125,15 @@ WOOTZ_INLINE uint32_t sample_row(Team& team, const SampleParams& p, int64_t row)
   // Any order serves for the draw. With the index's low bits first, neighbours add to different digits.
   const uint64_t seed = p.seeds[row] + (p.seeds.per_row ? 0 : static_cast<uint64_t>(row));
   const double uniform = static_cast<double>(philox(seed, p.offsets[row]) >> 12) * 0x1p-52;
+  const auto least_odds = static_cast<uint32_t>(fminf(fmaxf(p.min_p[row], 0), 1) * static_cast<float>(odds(largest)));
   const int high_bits = p.index_bits > kDigitBits ? p.index_bits - kDigitBits : 0;
   constexpr int kRest = 32 - kDigitBits;
   auto key_of = [&](uint32_t index) { return index << kRest | index >> kDigitBits << (kRest - high_bits); };
   const uint32_t key = search(
       team, p.index_bits,
       [&](uint32_t index, float logit) {
-        return Weighted{key_of(index), odds(logit)};
+        const uint32_t own = odds(logit);
+        return Weighted{key_of(index), own < least_odds ? 0 : own};
       },
       [&](uint64_t total) { return static_cast<uint64_t>(share_of(total, uniform)); });
   return key >> kRest | (key & ((1U << kRest) - 1)) >> (kRest - high_bits) << kDigitBits;

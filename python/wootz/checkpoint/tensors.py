@@ -1,0 +1,140 @@
+"""A checkpoint's tensors, under one set of names however they were saved."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from wootz.checkpoint.files import CheckpointError, Repository, one_line, read_json
+from wootz.ops.parts import FLOATS
+
+WEIGHTS = "model.safetensors"
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv)")
+_MOST_EXPERTS = 4096
+
+
+class TensorSource(Protocol):
+    """Named tensors, read one at a time."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def peek(self, name: str) -> Tensor:
+        """Its shape and dtype, as a meta tensor. It then counts as used."""
+
+    def read(self, name: str) -> Tensor: ...
+
+    def skip(self, layers: Iterable[str]) -> None:
+        """Counts their tensors as used, for another rank has them."""
+
+    def unused(self) -> list[str]: ...
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Whether either is the other, perhaps rounded to another dtype."""
+    floats = a.dtype in FLOATS and b.dtype in FLOATS
+    return floats and (a.to(b.dtype).equal(b) or a.equal(b.to(a.dtype)))
+
+
+class _Place(NamedTuple):
+    shard: Any
+    key: str
+    part: tuple[int | slice, ...] = ()
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except FileNotFoundError:
+        raise CheckpointError(f"the shard {path} is missing") from None
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"the shard {path} is cut off or damaged: {one_line(error)}") from error
+
+
+def _beside(repository: Repository, name: Any, named_in: str, expected: bool = False) -> Path:
+    if not isinstance(name, str) or Path(name).name != name or name in ("", "..") or "\0" in name:
+        raise CheckpointError(f"{repository.folder / named_in} names the shard {name!r}, expected a file beside it")
+    return repository.file(name, expected)
+
+
+def _shards_by_key(repository: Repository, weights: str) -> dict[str, Any]:
+    whole = weights.removesuffix(".index.json")
+    if whole == weights and (single := _beside(repository, whole, "config.json")).exists():
+        shard = _open(single)
+        return dict.fromkeys(shard.keys(), shard)
+    if not (index := _beside(repository, f"{whole}.index.json", "config.json")).exists():
+        raise CheckpointError(f"neither {whole} nor {index.name} came from {repository.name}; pickles are never loaded")
+    if not isinstance(files := read_json(index).get("weight_map"), dict):
+        raise CheckpointError(f"{index} has no weight_map")
+
+    found: dict[str, Any] = {}
+    for file in {str(own): own for own in files.values()}.values():
+        shard = _open(_beside(repository, file, index.name, expected=True))
+        # Of a tensor's copies the index names the right one. What it leaves out is read too, as in transformers.
+        found |= {key: shard for key in shard.keys() if key not in found or files.get(key) == file}  # noqa: SIM118
+    return found
+
+
+def _unstacked(name: str, place: _Place) -> Iterator[tuple[str, _Place]]:
+    """transformers can save all of a layer's experts in two tensors."""
+    match = _STACKED_EXPERTS.fullmatch(name)
+    shape = place.shard.get_slice(place.key).get_shape() if match else []
+    if not match or len(shape) != 3 or shape[0] > _MOST_EXPERTS:
+        yield name, place
+        return
+    half = shape[1] // 2
+    rows = {"down": slice(None)} if match[2] == "down" else {"gate": slice(half), "up": slice(half, None)}
+    for expert in range(shape[0]):
+        for role, own in rows.items():
+            yield f"{match[1]}.{expert}.{role}_proj.weight{match[3]}", place._replace(part=(expert, own))
+
+
+class SafetensorsFolder:
+    """The tensors of a checkpoint, sharded or not. Opening it checks that every shard is there and whole."""
+
+    def __init__(self, repository: Repository, weights: str = WEIGHTS) -> None:
+        self._folder, shards = repository.folder, _shards_by_key(repository, weights)
+        headless = "embed_tokens.weight" in shards  # Saved from the model within, whose names have no prefix.
+        self._places: dict[str, _Place] = {}
+        for key, shard in shards.items():
+            name = f"model.{key}" if headless and not key.startswith("lm_head.") else key
+            self._places.update(_unstacked(name, _Place(shard, key)))
+        self._used: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def peek(self, name: str) -> Tensor:
+        if name not in self._places:
+            raise CheckpointError(f"{self._folder} has no tensor {name}")
+        self._used.add(name)
+        shard, key, part = self._places[name]
+        header = shard.get_slice(key)
+        if (dtype := header.get_dtype()) not in _DTYPES:
+            raise CheckpointError(f"the tensor {name} has dtype {dtype}, expected one of {', '.join(_DTYPES)}")
+        whole = torch.empty(header.get_shape(), dtype=_DTYPES[dtype], device="meta")
+        return whole[part] if part else whole
+
+    def read(self, name: str) -> Tensor:
+        shard, key, part = self._places[name]
+        whole: Tensor = shard.get_tensor(key)  # It maps the file.
+        return whole[part] if part else whole
+
+    def skip(self, layers: Iterable[str]) -> None:
+        self._used.update(layers)
+
+    def unused(self) -> list[str]:
+        return [
+            name
+            for name, (shard, key, _) in self._places.items()
+            if self._used.isdisjoint((name, name.rpartition(".")[0])) and all(shard.get_slice(key).get_shape())
+        ]
