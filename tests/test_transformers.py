@@ -2,16 +2,19 @@
 
 import collections
 import copy
+import shutil
 
+import accelerate
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import producers
 import wootz
-from checkpoints import DEEPSEEK, QWEN3_MOE, reference, tiny_by_kind, write_nvfp4
+from checkpoints import DEEPSEEK, QWEN3_MOE, edit_json, edit_tensors, reference, tiny_by_kind, write_nvfp4
 from wootz.integrations.transformers import ModelOptConfig
 
 KINDS = {
@@ -163,6 +166,144 @@ def test_parameters_stay_the_users(tiny, tmp_path):
     assert_matches(change(copy.deepcopy(model)), tiny("llama"), logits, change)
     assert_matches(change(model), tiny("llama"), logits, change)
     assert_matches(model.bfloat16(), tiny("llama"), logits, change)
+
+
+def save_state(model, folder):
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.prepare_model(model, device_placement=False)
+    accelerator.save_state(folder)
+
+
+SAVERS = {
+    "save_model": lambda model, folder: accelerate.Accelerator(cpu=True).save_model(model, folder),
+    "save_state": save_state,
+    "safetensors": lambda model, folder: safetensors.torch.save_model(model, folder / "model.safetensors"),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_every_tensor_is_saved(device, tiny, tmp_path, saver):
+    model = wootz.patch(reference(tiny("qwen2"), dtype_on(device)))
+    SAVERS[saver](model, tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors", device.type)
+    torch.testing.assert_close(saved, reference(tiny("qwen2"), model.dtype).state_dict(), rtol=0, atol=0)
+    assert not any(safetensors.torch.load_model(model, tmp_path / "model.safetensors"))
+    assert all(own.data_ptr() == model.get_parameter(name).data_ptr() for name, own in model.state_dict().items())
+    with Calls() as calls:
+        logits(model)
+    assert calls["wootz::linear"] == 4 * model.config.num_hidden_layers + 1
+
+
+def hooking(name, change=lambda out: -out):
+    return lambda model: model.get_submodule(name).register_forward_hook(lambda module, args, out: change(out))
+
+
+CHANGES = {
+    "a hook on an activation": hooking("model.layers.1.mlp.act_fn"),
+    "a hook on the experts' activation": hooking("model.layers.0.mlp.experts.act_fn"),
+    "a hook on the rope": hooking("model.rotary_emb", lambda both: both[::-1]),
+    "another activation": lambda model: model.set_submodule("model.layers.1.mlp.act_fn", torch.nn.Tanh()),
+    "another epsilon": lambda model: setattr(model.model.layers[0].self_attn.k_norm, "variance_epsilon", 3.0),
+    "one bias": lambda model: setattr(
+        model.model.layers[0].self_attn.v_proj, "bias", torch.nn.Parameter(torch.ones(128))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_users_change_takes_effect(tiny, name):
+    plain, model = reference(tiny("qwen3_moe")), wootz.patch(reference(tiny("qwen3_moe")))
+    before = logits(plain)
+    CHANGES[name](plain), CHANGES[name](model)
+    assert not torch.allclose(logits(plain), before, atol=1e-3)
+    assert_as_close(logits(model), logits(plain), logits(plain))
+
+
+def test_hooks_on_every_module_see_every_module(tiny):
+    def called(model):
+        names = []
+        with torch.nn.modules.module.register_module_forward_hook(lambda own, *_: names.append(type(own).__name__)):
+            logits(model)
+        return names
+
+    assert called(wootz.patch(reference(tiny("qwen3")))) == called(reference(tiny("qwen3")))
+
+
+def test_hooks_on_packed_layers_run(tiny, tmp_path):
+    def change(model):
+        for name in ("self_attn.k_proj", "mlp.up_proj"):
+            hooking(f"model.layers.0.{name}")(model)
+        hooking("model.layers.1.mlp.act_fn")(model)
+        return model
+
+    model, plain = open_nvfp4(tiny("qwen3"), tmp_path, torch.device("cpu"))
+    assert_matches(change(model), plain, logits, change)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_gives_the_plain_models_dtypes(device, tiny, dtype):
+    def dtypes(model):
+        found = []
+        for layer in model.model.layers:
+            for module in (layer.self_attn, layer.mlp, layer.input_layernorm):
+                module.register_forward_hook(lambda _, args, out: found.append(out[0].dtype))
+        with torch.autocast(device.type, torch.bfloat16):
+            return logits(model).dtype, found
+
+    assert dtypes(wootz.patch(reference(tiny("qwen3"), dtype))) == dtypes(reference(tiny("qwen3"), dtype))
+
+
+def test_attentions_weights_come_from_an_eager_model_and_are_refused_by_another(tiny):
+    def weights(model):
+        return model(tokens(), output_attentions=True).attentions
+
+    plain, model = (
+        transformers.AutoModelForCausalLM.from_pretrained(tiny("qwen3"), attn_implementation="eager") for _ in range(2)
+    )
+    assert len(weights(plain)) == 2
+    torch.testing.assert_close(weights(wootz.patch(model)), weights(plain))
+    with pytest.raises(ValueError, match="set_attn_implementation"):
+        weights(wootz.patch(reference(tiny("qwen3"))))
+
+
+def test_generate_batch(tiny):
+    def generated(model):
+        settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+        room = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+        results = model.generate_batch(
+            [[1, 2, 3], [9] * 20], settings, continuous_batching_config=room, progress_bar=False
+        )
+        return [own.generated_tokens for own in results.values()]
+
+    model = wootz.patch(reference(tiny("qwen3")))
+    expected = generated(reference(tiny("qwen3")))
+    assert generated(model) == expected and [*map(len, expected)] == [6, 6]
+    with Calls() as calls:
+        logits(model)
+    assert calls["wootz::attention"] == 2
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_fp8_codes_that_were_loaded_without_their_scales_are_refused(tiny, tmp_path, monkeypatch, declared):
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            tensors[f"{name}_scale"] = scale = tensors[name].abs().max() / 448
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+
+    edit_tensors(folder := shutil.copytree(tiny("qwen3"), tmp_path / "fp8"), quantize)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    if declared:  # As before the import that registers the quantizer.
+        edit_json(folder / "config.json", quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"})
+        monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "modelopt")
+    with pytest.raises(ValueError, match="was loaded without its scales"):
+        wootz.patch(reference(folder))
+
+
+def test_the_quantizer_drops_no_tensor_of_a_packed_layer(tiny, tmp_path):
+    source = shutil.copytree(tiny("qwen3"), tmp_path / "source")
+    edit_tensors(source, lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.bias": torch.ones(192)}))
+    with pytest.raises(ValueError, match=r"has model\.layers\.0\.mlp\.up_proj\.bias"):
+        open_nvfp4(source, tmp_path, torch.device("cpu"))
 
 
 def test_gradients_take_the_original_code(tiny):

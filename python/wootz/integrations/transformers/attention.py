@@ -18,10 +18,12 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 
 
 def takes(dtype: torch.dtype, device: torch.device) -> bool:
-    """The kernels have no gradients."""
+    """The kernels have no gradients, and autocast does not reach them."""
     halves = dtype in (torch.bfloat16, torch.float16)
     known = halves or dtype == torch.float32 if device.type == "cpu" else halves and device.type == "cuda"
-    return known and not torch.is_grad_enabled()
+    if not known or torch.is_grad_enabled():
+        return False
+    return not torch.is_autocast_enabled(device.type) or torch.get_autocast_dtype(device.type) == dtype
 
 
 def is_ranges(mask: object) -> bool:
@@ -94,9 +96,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor, scale: float, window
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> Any:
+    if given.get("output_attentions"):
+        raise ValueError("output_attentions is set, expected it only after model.set_attn_implementation('eager')")
     if not is_ranges(mask):
         return sdpa_attention_forward(module, q, k, v, mask, **given)
-    q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, rope leaves them wider.
     return attend(q.transpose(1, 2), k, v, mask, given["scaling"], given.get("sliding_window")), None
 
 

@@ -9,16 +9,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 import wootz
 from wootz.ops.weights import at_rest
 
 
-def join(parameters: Sequence[nn.Parameter]) -> None:
-    if len({(p.dtype, p.device) for p in parameters}) == 1 and _whole(parameters) is None:
-        parts = torch.cat([p.data for p in parameters]).split([len(p) for p in parameters])
-        for parameter, part in zip(parameters, parts, strict=True):
-            parameter.data = part
+def _part_storages(layer: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """Gives each tensor a storage of its own, over the same memory. Savers keep only one tensor of each storage."""
+    for name in (f"{prefix}weight", f"{prefix}bias"):
+        tensor = state.get(name)
+        if type(tensor) is Tensor and not tensor.is_meta and tensor.nbytes < tensor.untyped_storage().nbytes():
+            state[name] = from_dlpack(tensor)
+
+
+def join(layers: Sequence[nn.Module]) -> None:
+    for layer in layers:
+        if _part_storages not in layer._state_dict_hooks.values():
+            layer.register_state_dict_post_hook(_part_storages)
+    for role in ("weight", "bias"):
+        parameters = [getattr(layer, role) for layer in layers]
+        if any(type(p) is not nn.Parameter for p in parameters) or len({(p.dtype, p.device) for p in parameters}) > 1:
+            continue
+        if len(set(parameters)) == len(parameters) and _whole(parameters) is None:
+            parts = torch.cat([p.data for p in parameters]).split([len(p) for p in parameters])
+            for parameter, part in zip(parameters, parts, strict=True):
+                parameter.data = part
 
 
 def _whole(parts: Sequence[Tensor]) -> Tensor | None:

@@ -3,11 +3,13 @@
 import functools
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from wootz.integrations.transformers import layers
 from wootz.integrations.transformers.attention import FAMILIES, NAME
 from wootz.integrations.transformers.fusion import join
+from wootz.ops.quantize import FP8, FP8_RANGE
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -15,6 +17,25 @@ Model = TypeVar("Model", bound=nn.Module)
 def check_family(config: Any) -> None:
     if (family := getattr(config, "model_type", None)) not in FAMILIES:
         raise ValueError(f"patch: the model's type is {family!r}, expected one of {', '.join(FAMILIES)}")
+
+
+def _holds_fp8_codes(weight: Tensor) -> bool:
+    """Trained floats are not all exact in FP8, and are far from its range."""
+    if weight.dim() < 2 or weight.is_meta or not weight.is_floating_point() or not weight.numel():
+        return False
+    first_row = weight[(0,) * (weight.dim() - 1)].float()
+    return first_row.to(FP8).float().equal(first_row) and bool(weight.float().abs().max() > FP8_RANGE / 4)
+
+
+@torch.no_grad()
+def _check_scales_were_read(model: nn.Module, config: Any) -> None:
+    """Without a quantizer for a checkpoint, transformers takes its FP8 codes for weights, and drops their scales."""
+    unread = isinstance(getattr(config, "quantization_config", None), dict)  # A quantizer makes it an object.
+    if unread or (not hasattr(config, "quantization_config") and any(map(_holds_fp8_codes, model.parameters()))):
+        raise ValueError(
+            "patch: the model is of a quantised checkpoint, and was loaded without its scales. For ModelOpt's, import "
+            "ModelOptConfig from wootz.integrations.transformers, and load it with quantization_config=ModelOptConfig()"
+        )
 
 
 def mixin_for(module: nn.Module, config: Any) -> Any:
@@ -26,7 +47,7 @@ def mixin_for(module: nn.Module, config: Any) -> Any:
         return layers.Linear
     if not kind.__module__.startswith(f"transformers.models.{config.model_type}."):
         return None
-    mixins: dict[str, Any] = {"RMSNorm": layers.Norm}
+    mixins: dict[str, Any] = {"RMSNorm": layers.Norm, "ForCausalLM": layers.Generating}
     if config.hidden_act in ("silu", "swish"):
         mixins |= {"MLP": layers.Mlp, "Experts": layers.Experts}
     if config.model_type != "deepseek_v3":
@@ -47,6 +68,7 @@ def patch(model: Model) -> Model:
     """
     config: Any = getattr(model, "config", None)
     check_family(config)
+    _check_scales_were_read(model, config)
     mixins = {module: mixin_for(module, config) for module in model.modules()}
     # Only our attention understands what our rotary embedding gives.
     whole = all(mixin for module, mixin in mixins.items() if hasattr(module, "o_proj"))
@@ -57,8 +79,8 @@ def patch(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, layers.Fusing):
             linears = [getattr(module, name) for name in module.fused]
-            for role in ("weight", "bias"):
-                if all(isinstance(own, layers.Linear) and type(getattr(own, role)) is nn.Parameter for own in linears):
-                    join([getattr(own, role) for own in linears])
-    model.set_attn_implementation(NAME)  # type: ignore[operator]
+            if all(isinstance(own, layers.Linear) for own in linears):
+                join(linears)
+    if config._attn_implementation != "eager":  # That alone gives attention's weights, which is why it is asked for.
+        model.set_attn_implementation(NAME)  # type: ignore[operator]
     return model

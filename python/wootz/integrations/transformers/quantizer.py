@@ -3,24 +3,25 @@
 Quantised layers are taken out of the model before transformers loads it, and are then read as the runner reads them.
 """
 
-import contextlib
 import dataclasses
 import functools
 import re
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from wootz.checkpoint.files import SafetensorsFolder
+from wootz.checkpoint.files import Repository
+from wootz.checkpoint.leftovers import refuse_leftovers
 from wootz.checkpoint.schemes import ACTIVATIONS, read_scheme
+from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import Pending, WeightReader
 from wootz.integrations.transformers import layers
 from wootz.integrations.transformers.packed import Columns, PackedLinear, PackedMixture
@@ -47,6 +48,12 @@ class _Place:
     weights: Callable[[WeightReader], Pending[Any]]
 
 
+def _download_options() -> dict[str, Any]:
+    """The token, cache, revision and subfolder that `from_pretrained` was given. It passes none to a quantizer."""
+    callers = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "from_pretrained")
+    return dict(next((own["download_kwargs"] for own in callers if "download_kwargs" in own), {}))
+
+
 class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable, is_compileable = False, True
 
@@ -55,18 +62,19 @@ class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
         check_family(model.config)
-        folder = Path(checkpoint_files[0]).parent
-        if not Path(name := model.config.name_or_path).is_dir():
-            with contextlib.suppress(EntryNotFoundError):  # transformers does not know of it.
-                hf_hub_download(name, "hf_quant_config.json", revision=folder.name)
-        self._scheme, self._source = read_scheme(folder), SafetensorsFolder(folder)
+        cached_file(  # transformers does not know of this one.
+            model.config.name_or_path, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False, **_download_options(),
+        )  # fmt: skip
+        repository = Repository(Path(checkpoint_files[0]).parent)
+        self._scheme, self._source = read_scheme(repository), SafetensorsFolder(repository)
         self._prefix = "model." if model.base_model is model else ""
         self._places: list[_Place] = []
-        taken: list[str] = []
+        self._taken: list[str] = []
         for name, module in list(model.named_modules()):
-            if name not in taken:
-                taken += self._take_out(model, name, module)
-        ignored = [r"\.[kv]_scale$", *(rf"{re.escape(name)}\." for name in taken)]
+            if name not in self._taken:
+                self._taken += self._take_out(model, name, module)
+        ignored = [r"\.[kv]_scale$", *(rf"{re.escape(name)}\." for name in self._taken)]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
 
     def _is_quantized(self, layer: str) -> bool:
@@ -107,7 +115,9 @@ class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
                 activations=self.quantization_config.activations,
             )  # fmt: skip
             place.module.take(place.weights(reader).read())
-        del self._source, self._scheme, self._places
+        taken = tuple(f"{self._prefix}{name}." for name in self._taken)
+        refuse_leftovers(name for name in self._source.unused() if name.startswith(taken))
+        del self._source, self._scheme, self._places, self._taken
         return patch(model)
 
 
