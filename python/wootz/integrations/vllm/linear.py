@@ -80,7 +80,7 @@ class PackedMethod(_Dense, LinearMethodBase):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         parts = _parts(checkpoint_tensors(layer, self.options), layer.logical_widths)
-        packed = wootz.pack(parts, **self.options)
+        packed = wootz.pack(parts, copy=False, **self.options)
         self.spec = packed.spec
         self.names = store(layer, packed.tensors, "weight", [name for name in ALL_NAMES if hasattr(layer, name)])
 

@@ -13,7 +13,7 @@ from vllm.platforms import PlatformEnum
 import wootz
 from wootz.integrations.vllm import attention, collective, linear, lora, mla, moe, pointwise
 from wootz.integrations.vllm.plugin import SWITCH, logger
-from wootz.integrations.vllm.takeover import Change, Left, leave_if
+from wootz.integrations.vllm.takeover import Change, Left, leave_if, leave_unless_native
 from wootz.runtime import resolve_device
 
 TAKERS: dict[str, Callable[[Any, Any], Change | None]] = {
@@ -43,11 +43,13 @@ def take_over(model: nn.Module, config: Any, parts: frozenset[str]) -> None:
     changes, taken, left = [], collections.Counter[str](), collections.Counter[tuple[str, str]]()
     try:
         leave_if(_obstacles(config))
+        about = wootz.info(config.device_config.device_type)
         for part, take in TAKERS.items():
             for module in model.modules():
                 try:
                     if change := take(module, config):
                         leave_if({f"{SWITCH} says so": part not in parts})
+                        leave_unless_native(part, module, about)
                         changes.append(change)
                         taken[part] += 1
                 except Left as reason:

@@ -63,7 +63,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
                     tensors[name] = tensor[layer.expert_map >= 0]
             return tensors if len(tensors) > 1 else tensors["weight"]
 
-        packed = wootz.pack_experts(*map(stack, STACKS), **self.options)
+        packed = wootz.pack_experts(*map(stack, STACKS), copy=False, **self.options)
         replaced = [prefix + name for prefix in STACKS for name in ALL_NAMES if hasattr(layer, prefix + name)]
         self.spec, self.names = packed.spec, store(layer, packed.tensors, "w13_weight", replaced)
 

@@ -18,7 +18,7 @@ logger = logging.getLogger("vllm.wootz")  # vLLM shows only its own.
 
 
 def read_switch(text: str) -> tuple[frozenset[str], bool]:
-    """The parts that are on, and whether to try a release of vLLM that Wootz does not know."""
+    """The parts that are on, and whether to try a release of vLLM, or a card, that Wootz is not known to suit."""
     words = {word.strip().lower() for word in text.split(",")} - {"", "1", "on"}
     if unknown := words - {"0", "off", "force", *(f"-{part}" for part in PARTS)}:
         expected = f"off, force, or some of {', '.join(f'-{part}' for part in PARTS)}"
@@ -41,6 +41,6 @@ def register() -> None:
     try:
         from wootz.integrations.vllm.loader import install
 
-        install(parts, cache_key=f"{wootz.__version__} {wootz.info('cpu')['build']} {sorted(parts)}")
+        install(parts, cache_key=f"{wootz.__version__} {wootz.info('cpu')['build']} {sorted(parts)} {forced}")
     except (ImportError, AttributeError) as error:
         logger.warning("Wootz leaves vLLM %s its own kernels, because a hook has moved: %s", version, error)

@@ -1,12 +1,17 @@
 """What the parts of the plugin share."""
 
 import functools
+import os
+import re
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from wootz.integrations.vllm.plugin import SWITCH, read_switch
+from wootz.runtime import has_blackwell_kernel
 
 # A part looks at a module. It gives None if the module is not its kind, and raises `Left` if it cannot take it.
 # Otherwise it gives the change, which is made only when all the modules have been seen.
@@ -26,6 +31,24 @@ def leave_if(reasons: Mapping[str, object]) -> None:
 def leave_unless_multiplied(dtype: torch.dtype, config: Any) -> None:
     on_cpu = config.device_config.device_type == "cpu"
     leave_if({f"the dtype is {dtype}": dtype not in (torch.bfloat16, torch.float16, *[torch.float32] * on_cpu)})
+
+
+def _precision_of(module: Any) -> str:
+    """Of the activations of a linear layer or of experts, if a kernel for that is on."""
+    layer = getattr(module, "routed_experts", module)
+    named = {name.removeprefix("w13_"): tensor for name, tensor in layer.named_parameters(recurse=False)}
+    weight = named.get("weight", named.get("weight_packed"))
+    scheme = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+    if weight is None or re.search("A16|Wo", type(scheme).__name__) or getattr(scheme, "use_a16", False):
+        return "16bit"
+    return {torch.float8_e4m3fn: "fp8", torch.uint8: "nvfp4"}.get(weight.dtype, "16bit")
+
+
+def leave_unless_native(part: str, module: Any, about: dict[str, Any]) -> None:
+    """`about` is the device's `wootz.info`. The portable kernels are not known to be faster than vLLM's."""
+    native = {"cpu", "wgmma"} & {*about["features"]} or has_blackwell_kernel(about, part, _precision_of(module))
+    _, forced = read_switch(os.environ.get(SWITCH, ""))
+    leave_if({f"no kernel of Wootz's own for {about['arch']} is on": not native and not forced})
 
 
 def setting(module: nn.Module, **values: Any) -> Change:
