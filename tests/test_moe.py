@@ -10,10 +10,10 @@ from wootz.check.tensors import HALVES, assert_rounded, assert_same_bits, int32,
 
 
 def check(x, mixture, weights, ids, **options):
-    exact, slack = expected(x, mixture, weights, ids, **options)
+    expectation = expected(x, mixture, weights, ids, **options)
     for kernel, got in on_every_kernel(lambda: wootz.moe(x, mixture.packed, weights, ids, **options)).items():
         try:
-            assert_rounded(got, exact, slack)
+            expectation.check(got)
         except AssertionError as error:
             raise AssertionError(f"{kernel}: {error}") from None
 
@@ -87,8 +87,8 @@ def test_blocks_that_share_weights(gpu, format, sms, hidden, width):
 @pytest.mark.parametrize("activation", GATES)
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_activations(device, format, activation):
-    mixture = random_mixture(format, 4, 128, 64)
-    check(randn(9, 128), mixture, *random_routing(9, 4, 2), activation=activation, limit=0.6)
+    mixture, limit = random_mixture(format, 4, 128, 64), 0.6 if activation in ("fatrelu", "swigluoai") else None
+    check(randn(9, 128), mixture, *random_routing(9, 4, 2), activation=activation, limit=limit)
 
 
 def test_swigluoai_clamps(device):
@@ -177,14 +177,14 @@ def test_activations_that_are_quantised_beforehand_give_the_same_bits(device, fo
 def test_out_may_be_strided_and_the_residual(device, layout):
     mixture, x, routing = random_mixture("dense", 4, 72, 64), randn(6, 72), random_routing(6, 4, 2)
     residual = randn(6, 72)
-    exact, slack = expected(x, mixture, *routing, residual=residual)
+    expectation = expected(x, mixture, *routing, residual=residual)
 
     def run():
         out = laid_out(residual, layout)
         return wootz.moe(x, mixture.packed, *routing, residual=out, out=out)
 
     for out in on_every_kernel(run).values():
-        assert_rounded(out, exact, slack)
+        expectation.check(out)
         assert_surroundings_untouched(out)
 
 
@@ -237,10 +237,10 @@ def test_one_graph_serves_any_routing(gpu, format, tokens):
     graphs = on_every_kernel(capture)
     for routing in (random_routing(tokens, 16, 2)[1], int32([5, -1]), int32([15, 15]), int32([-1, -1])):
         ids.copy_(routing)
-        exact, slack = expected(x, mixture, weights, ids)
+        expectation = expected(x, mixture, weights, ids)
         for graph, out in graphs.values():
             graph.replay()
-            assert_rounded(out, exact, slack)
+            expectation.check(out)
 
 
 @pytest.mark.graphs
@@ -263,6 +263,12 @@ def test_bad_arguments(device):
         ((x, experts, weights[:5], ids[:5]), {}, r"ids has shape \[5, 2\]"),
         ((x, experts, weights[:, :1], ids), {}, r"weights has shape \[6, 1\]"),
         ((x, experts, weights, ids), {"activation": "gelu_new"}, "activation is 'gelu_new'"),
+        ((x, experts, weights, ids), {"limit": 1}, "limit is 1, expected it only with swigluoai or fatrelu"),
+        (
+            (x, experts, weights, ids),
+            {"activation": "fatrelu", "alpha": 2},
+            "alpha is 2, expected it only with swigluoai",
+        ),
         ((wootz.quantize(x, "fp8"), experts, weights, ids), {}, "x is quantised"),
     ):
         with pytest.raises(ValueError, match="^moe: " + message):

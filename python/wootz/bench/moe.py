@@ -66,6 +66,7 @@ def mixture(format: str, count: int, width: int, tokens: int) -> Case:
             expected[own] += weights[own, choice, None] * (hidden @ experts.down[expert].dequantize().T)
         # Where a sum's last bit moves a group's scale, all its FP8 codes are rounded anew.
         expect_close(call(0), expected, 2**-5 if experts.quantizer else 2**-7)
+        expect_close(out.flatten(), expected.flatten(), 2**-6)  # FP8's near ties go wrong in only a few rows.
 
     chosen = sum(len(ids.unique()) for _, ids in routings) / ROUTINGS
     flops = 6 * tokens * TOP_K * width * HIDDEN / (H100_FP8_GAIN if experts.quantizer else 1)

@@ -67,7 +67,9 @@ def quantize() -> Cases:
 
     def nvfp4(x: torch.Tensor, swizzled: bool) -> None:
         exact = oracles.quantize_nvfp4(torch.nn.functional.pad(x, (0, -x.shape[1] % 16)))
-        codes, scales = wootz.quantize(x, wootz.Quantizer("nvfp4", swizzled=swizzled))
+        codes, scales = got = wootz.quantize(x, wootz.Quantizer("nvfp4", swizzled=swizzled))
+        assert got.global_scale is not None
+        assert_same_bits(got.global_scale.reshape(()), exact["weight_scale_2"].reshape(()))
         assert_same_bits(codes, exact["weight"])
         assert_same_bits(scales, oracles.swizzled(exact["weight_scale"]) if swizzled else exact["weight_scale"])
 
@@ -169,7 +171,7 @@ def moe() -> Cases:
         x, residual = randn(2, tokens, 384)
         routing = mixtures.random_routing(tokens, 6, 2)
         got = wootz.moe(x, mixture.packed, *routing, residual=residual)
-        assert_rounded(got, *mixtures.expected(x, mixture, *routing, residual=residual))
+        mixtures.expected(x, mixture, *routing, residual=residual).check(got)
 
     for format in mixtures.FORMATS:
         mixture = mixtures.random_mixture(format, 6, 384, 128, shared=True)
@@ -224,3 +226,14 @@ def sample() -> Cases:
     tokens = torch.randperm(2500)[:30]
     sparse = torch.full((2500,), -torch.inf).index_put((tokens,), torch.randn(30))
     yield partial(rowwise.check_draws, sparse, tokens, temperature=1.3, top_k=12, top_p=0.8)
+    yield partial(rowwise.check_draws, sparse, tokens, temperature=0.8, min_p=0.2)
+    # Enough draws to show a temperature that is 2% off.
+    yield partial(rowwise.check_draws, torch.linspace(-4, 4, 30), torch.arange(30), 400_000, temperature=1)
+
+
+@cases_of_op
+def penalize() -> Cases:
+    history = torch.randperm(20_000)[torch.randint(300, (2, 1500))]
+    for dtype in FLOATS:
+        given = randn(4, 20_000, dtype=dtype), history, int32([1499, 1500, 0, 70]), int32([600, 9])
+        yield partial(rowwise.check_penalties, *given, 1.3, 0.4, 0.1)

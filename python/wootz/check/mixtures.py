@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import wootz
 from wootz.check import oracles
-from wootz.check.tensors import FLOAT32_STEP, laid_out, randn
+from wootz.check.tensors import FLOAT32_STEP, assert_rounded, expect, laid_out, randn
 
 # A format of weights, then any precision of activations, then whether their scale is static.
 FORMATS = [
@@ -28,6 +28,24 @@ GATES: dict[str, Callable[[Tensor, Tensor, Any], Tensor]] = {
         (up.clamp(-limit, limit) + 1) * g.clamp(max=limit) * (1.702 * g.clamp(max=limit)).sigmoid()
     ),
 }
+
+
+# FP8 tensor cores cut each product about 13 bits below the largest of its sum. At worst the cuts come to this share of
+# the products' magnitudes. They add up at random, though: on an H200, to an eighth of the second share of their norm.
+FP8_WORST_ERROR, FP8_LIKELY_ERROR = 2**-11, 2**-10
+
+
+class Expectation(NamedTuple):
+    """The exact result, and the errors that the number formats allow."""
+
+    exact: Tensor
+    slack: Tensor  # Of each value.
+    norm: float  # Of all together, which is far less than that of the slack.
+
+    def check(self, got: Tensor) -> None:
+        assert_rounded(got, self.exact, self.slack)
+        error = float((got.double() - self.exact).norm())
+        expect(error <= self.norm, f"the error's norm is {error:.3g}, over {self.norm:.3g}")
 
 
 class Projection(NamedTuple):
@@ -113,29 +131,45 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
     return x.double()
 
 
-def _product(inputs: Tensor, weight: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """The exact sums, and the error that adding may give them."""
-    step = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP + (2**-11 if inputs.is_cuda and " fp8" in format else 0)
-    return inputs @ weight.T, step * (inputs.abs() @ weight.abs().T)
+def _product(inputs: Tensor, weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The exact sums, the most error that adding may give them, and a bound that it seldom passes."""
+    size = inputs.abs() @ weight.abs().T
+    worst = likely = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP * size
+    if inputs.is_cuda and " fp8" in format:
+        worst = worst + FP8_WORST_ERROR * size
+        likely = likely + FP8_LIKELY_ERROR * (inputs.square() @ weight.square().T).sqrt()
+    return inputs @ weight.T, worst, likely
 
 
 def _expert(
     x: Tensor, gate_up: Projection, down: Projection, format: str, gate: Callable[[Tensor, Tensor], Tensor]
-) -> tuple[Tensor, Tensor]:
-    sums, slack = _product(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
-    (first, second), (first_slack, second_slack) = sums.chunk(2, 1), slack.chunk(2, 1)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The exact result and each value's slack. Then each token's squared error, if all its near ties round wrongly."""
+    sums, worst, likely = _product(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
+    first, second = sums.chunk(2, 1)
     exact = gate(first, second)
-    corners = [gate(first + a * first_slack, second + b * second_slack) for a in (-1, 1) for b in (-1, 1)]
-    slack = (torch.stack(corners) - exact).abs().amax(0) + 16 * FLOAT32_STEP * (first * second).abs()
+    inputs = in_precision(exact.to(x.dtype), exact.to(x.dtype), format, down.input_scale)
 
-    # Within that slack a value may round to a neighbour, and so may the largest, which sets the others' scale.
-    near = [(exact + side * exact.sign() * slack).to(x.dtype) for side in (0, -1, 1)]
-    rounded = [in_precision(value, ruler, format, down.input_scale) for value, ruler in itertools.product(near, near)]
-    spread = (torch.stack(rounded) - rounded[0]).abs().amax(0)
-    sums, slack = _product(rounded[0], down.values, format)
-    slack += spread @ down.values.abs().T
-    steps = torch.finfo(x.dtype)
-    return sums, slack + steps.eps / 2 * (sums.abs() + slack + steps.smallest_normal)
+    def spread_of(error: Tensor) -> Tensor:
+        first_slack, second_slack = error.chunk(2, 1)
+        corners = [gate(first + a * first_slack, second + b * second_slack) for a in (-1, 1) for b in (-1, 1)]
+        slack = (torch.stack(corners) - exact).abs().amax(0) + 16 * FLOAT32_STEP * (first * second).abs()
+        # Within that slack a value may round to a neighbour, and so may the largest, which sets the others' scale.
+        near = [(exact + side * exact.sign() * slack).to(x.dtype) for side in (0, -1, 1)]
+        rounded = [in_precision(own, ruler, format, down.input_scale) for own, ruler in itertools.product(near, near)]
+        return (torch.stack(rounded) - inputs).abs().amax(0)
+
+    spread = spread_of(worst)
+    likely_spread = spread if likely is worst else spread_of(likely)
+    sums, slack, likely = _product(inputs, down.values, format)
+    squares = (likely.square() + likely_spread.square() @ down.values.square().T).sum(1)
+    slack = slack + spread @ down.values.abs().T
+    return sums, slack + _half_step(sums.abs() + slack, x.dtype), squares
+
+
+def _half_step(values: Tensor, dtype: torch.dtype) -> Tensor:
+    format = torch.finfo(dtype)
+    return format.eps / 2 * (values.abs() + format.smallest_normal)
 
 
 def expected(
@@ -148,10 +182,10 @@ def expected(
     limit: float | None = None,
     expert_map: Tensor | None = None,
     residual: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The exact result, and the error that the number formats allow."""
+) -> Expectation:
     exact = torch.zeros_like(x, dtype=torch.float64) if residual is None else residual.double()
     slack, size = torch.zeros_like(exact), exact.abs()
+    ties, roundings = exact.new_zeros(len(x)), exact.new_zeros(())  # Squares of errors.
     routed = len(mixture.downs) - mixture.packed.spec.shared
     if expert_map is not None:
         ids = torch.where((ids >= 0) & (ids < len(expert_map)), expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
@@ -159,8 +193,19 @@ def expected(
         shares = torch.where(ids == expert, weights, 0).double() if expert < routed else torch.ones(len(x), 1)
         tokens = (ids == expert).any(1) if expert < routed else torch.ones(len(x), dtype=torch.bool)
         if tokens.any() and projections[1].values.numel():
-            sums, own = _expert(x[tokens], *projections, mixture.format, lambda a, b: GATES[activation](a, b, limit))
+            sums, own_slack, own_squares = _expert(
+                x[tokens], *projections, mixture.format, lambda a, b: GATES[activation](a, b, limit)
+            )
+            weight = shares[tokens].abs().sum(1, keepdim=True)
             exact[tokens] += shares[tokens].sum(1, keepdim=True) * sums
-            slack[tokens] += shares[tokens].abs().sum(1, keepdim=True) * own
-            size[tokens] += shares[tokens].abs().sum(1, keepdim=True) * sums.abs()
-    return exact, slack + (ids.shape[1] + 2) * FLOAT32_STEP * size
+            slack[tokens] += weight * own_slack
+            size[tokens] += weight * sums.abs()
+            ties[tokens] += weight[:, 0].square() * own_squares
+            roundings += (weight * _half_step(sums, x.dtype)).square().sum()
+
+    adding = (ids.shape[1] + 2) * FLOAT32_STEP * size
+    roundings += (adding + _half_step(exact, x.dtype)).square().sum()
+    # Errors are mostly far inside their bounds, so under a 16th of the near ties go wrong. Two tokens may be unlucky.
+    squares = roundings + ties.sum() / 16 + ties.topk(min(len(x), 2)).values.sum()
+    # The errors have random signs, which in a narrow row may agree.
+    return Expectation(exact, slack + adding, float(squares.sqrt()) * (1 + 4 / max(x.shape[1], 1) ** 0.5))
