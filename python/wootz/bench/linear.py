@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 
 import wootz
-from wootz.bench.case import H100_FP8_GAIN, Case, Row, expect_close, random, sets_for
+from wootz.bench import humming_rival
+from wootz.bench.case import H100_FP8_GAIN, Call, Case, Row, expect_close, random, sets_for
 
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 DEEPSEEK = ((2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048))
@@ -46,13 +47,17 @@ def product(format: str | None, tokens: int, n: int, k: int) -> Case:
         else:
             torch.mm(floats, w.tensors[0].T, out=out)
 
-    has_rival = format is None or (format == "fp8-tensor" and "fp8_mma" in wootz.info()["features"])
+    rivals: dict[str, Call] = {}
+    if format is None or (format == "fp8-tensor" and "fp8_mma" in wootz.info()["features"]):
+        rivals["cublas"] = cublas
+    if format == "nvfp4" and humming_rival.is_installed():
+        rivals["humming"] = humming_rival.nvfp4_product(floats, out, len(weights))
     return Case(
         call,
         check,
         nbytes=weights[0].nbytes + x.data.nbytes + out.nbytes,
         flops=2 * tokens * n * k / (H100_FP8_GAIN if isinstance(x, wootz.Quantized) else 1),
-        rivals={"cublas": cublas} if has_rival else {},
+        rivals=rivals,
     )
 
 
