@@ -60,9 +60,11 @@ def test_experts_are_outermost_and_can_be_moved_and_overwritten(device, format):
     assert_same_bits(wootz.moe(x, experts, shares, ids), wootz.moe(x, wootz.pack_experts(*others, format), shares, ids))
 
 
-def test_16_bit_stacks_are_aliased(device):
+@pytest.mark.parametrize("copy", [False, True])
+def test_16_bit_stacks_are_aliased_only_if_asked(device, copy):
     given = randn(2, 16, 8), randn(2, 8, 8)
-    assert [t.data_ptr() for t in wootz.pack_experts(*given).tensors] == [t.data_ptr() for t in given]
+    packed = wootz.pack_experts(*given, copy=copy).tensors
+    assert [own.data_ptr() != t.data_ptr() for own, t in zip(packed, given, strict=True)] == [copy, copy]
 
 
 @pytest.mark.parametrize("format", ["dense", "nvfp4", "rows", "blocks"])

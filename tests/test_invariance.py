@@ -136,7 +136,7 @@ def logits_by_step(network, prompts, monkeypatch, drafts=None):
     job = network, [len(prompt) for prompt in prompts], STEPS + 1, Sampling()
     state = Generation(*job) if drafts is None else Speculation(*job, drafts.shape[1], None)
     with monkeypatch.context() as patch:
-        patch.setattr(network, "logits", lambda hidden: seen.append(logits(hidden)) or seen[-1])
+        patch.setattr(network, "logits", lambda *given: seen.append(logits(*given)) or seen[-1])
         state._begin(torch.stack([h[-1] for span, h in state.prefill(prompts) if span.end == job[1][span.request]]))
         if drafts is not None:
             state.tokens[:, 1:] = drafts

@@ -191,7 +191,9 @@ def _model_config(config: Any) -> ModelConfig:
     hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
     if heads % (kv_heads := 1 if deepseek else size("num_key_value_heads", heads)):
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
-    head_dim = size("qk_rope_head_dim" if deepseek else "head_dim", hidden // heads, most=MOST_HEAD_DIM)
+    head_dim = size("head_dim", hidden // heads, most=MOST_HEAD_DIM)  # transformers sizes rope by it in every family.
+    if deepseek:
+        head_dim = size("qk_rope_head_dim", most=MOST_HEAD_DIM)
     size("max_position_embeddings")
     rope, max_context = read_rope(config, head_dim)
 
