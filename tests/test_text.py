@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 
 import wootz
-from checkpoints import write_tiny
+from checkpoints import edit_json, write_tiny
 from wootz.text import TextStream
 
 
@@ -72,3 +72,9 @@ def test_other_files_beside_the_tokenizer_are_ignored(tmp_path, byte_level):
     (write_tiny(tmp_path) / "._tokenizer.json").write_bytes(b"\0\5\26\7\xff\xfe")
     (tmp_path / "old.model").mkdir()
     assert wootz.load(tmp_path, device="cpu").tokenizer.encode("Hé", chat=True) == byte_level.encode("Hé", chat=True)
+
+
+@pytest.mark.parametrize("limit", [2, "4096", None])
+def test_the_tokenizers_own_limit_has_no_effect(tmp_path, byte_level, limit):
+    edit_json(write_tiny(tmp_path) / "tokenizer_config.json", model_max_length=limit)
+    assert wootz.load(tmp_path, device="cpu").tokenizer.encode("Hello") == byte_level.encode("Hello")

@@ -1,5 +1,6 @@
 """Between text and tokens."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ class Tokenizer:
             raise CheckpointError(f"{folder} has no tokenizer.json")
         try:
             self._inner = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False, mistral_format=False
+                folder, config=config, trust_remote_code=False, mistral_format=False, model_max_length=sys.maxsize
             )
             self.backend = self._inner.backend_tokenizer
         except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -57,7 +58,7 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid UTF-8, at character {error.start + 1}") from None
         text = self._as_message(prompt) if chat else prompt
-        return list(self._inner.encode(text, add_special_tokens=not chat, verbose=False))
+        return list(self._inner.encode(text, add_special_tokens=not chat))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=True))
