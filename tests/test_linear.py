@@ -192,7 +192,7 @@ def test_repacked_weights_are_used_at_once_and_by_graphs(gpu, format):
 
 def test_fence_orders_a_callers_own_write(gpu):
     x, weight, later = randn(1, 512), randn(256, 512), randn(256, 512)
-    w, wanted = wootz.pack(weight), wootz.linear(x, later)
+    w, wanted = wootz.pack(weight, copy=False), wootz.linear(x, later)
     torch.ops.wootz._late_copy([weight], [later])
     wootz.fence()
     assert_same_bits(wootz.linear(x, w), wanted)
