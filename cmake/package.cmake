@@ -15,7 +15,7 @@ add_library(wootz::wootz ALIAS wootz)
 target_link_libraries(wootz PRIVATE wootz_objects)
 target_compile_features(wootz INTERFACE cxx_std_20)
 target_include_directories(wootz INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-set_target_properties(wootz PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(wootz PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION})
 wootz_link_sealed(wootz)
 
 set(folder ${CMAKE_INSTALL_LIBDIR}/cmake/wootz)

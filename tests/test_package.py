@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -45,11 +44,10 @@ def example(prefix, tmp_path_factory):
 def test_the_library_is_versioned_exports_its_api_and_needs_only_the_system(prefix):
     [library] = prefix.glob(f"lib*/libwootz.so.{wootz.__version__}")
     dynamic = output_of("readelf", "--dynamic", library)
-    assert re.findall(r"SONAME.*\[(.*)\]", dynamic) == [f"libwootz.so.{wootz.__version__.split('.')[0]}"]
+    assert re.findall(r"SONAME.*\[(.*)\]", dynamic) == [library.name]
     assert not re.search("torch|c10|python|cuda|cublas|PATH", dynamic)
-    surface = runpy.run_path(str(ROOT / "scripts/surface.py"))
-    recorded = re.findall("^symbol (.*)", surface["RECORD"].read_text(), re.MULTILINE)
-    assert set(surface["symbols"](library)) == set(recorded)
+    symbols = output_of("nm", "-DC", "--defined-only", "--just-symbols", library).splitlines()
+    assert symbols and all(re.match(r"((typeinfo|typeinfo name|vtable) for )?wootz::", name) for name in symbols)
     assert not [path for path in prefix.rglob("*") if re.search("torch|python", path.name)]
 
 

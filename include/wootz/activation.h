@@ -20,7 +20,6 @@ enum class Activation : int64_t {
 };
 
 struct ActivationArgs {
-  size_t size = sizeof(ActivationArgs);
   Tensor out;  ///< [tokens, width], or as `quantizer` says.
   Tensor x;    ///< [tokens, width], or twice as wide with a gate: float32, float16 or bfloat16.
   Activation activation = Activation::silu;

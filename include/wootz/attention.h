@@ -5,7 +5,6 @@
 namespace wootz {
 
 struct AttentionArgs {
-  size_t size = sizeof(AttentionArgs);
   Tensor out;      ///< [tokens, heads, value_dim]. A query with no keys, or of no request, gets 0.
   Tensor lse;      ///< Optional out: [heads, tokens] float32, the log-sum-exp in base e. No keys give -inf.
   Tensor q;        ///< [tokens, heads, dim], dim <= 256: float16 or bfloat16; on the CPU, float32 too.
@@ -38,7 +37,6 @@ WOOTZ_API int64_t workspace_size(const Context& context, const AttentionArgs& ar
 WOOTZ_API void attention(Context& context, const AttentionArgs& args);
 
 struct AttentionPlanArgs {
-  size_t size = sizeof(AttentionPlanArgs);
   Tensor plan;  ///< Out: [batch + 1] int64.
   Tensor kv_lens;
   Tensor q_starts;
@@ -49,7 +47,6 @@ struct AttentionPlanArgs {
 WOOTZ_API void attention_plan(Context& context, const AttentionPlanArgs& args);
 
 struct MergeStatesArgs {
-  size_t size = sizeof(MergeStatesArgs);
   Tensor out;    ///< [tokens, heads, dim]: float32, float16 or bfloat16. It may be `a` or `b`.
   Tensor lse;    ///< Optional out: [heads, tokens] float32. It may be `a_lse` or `b_lse`.
   Tensor a;      ///< Attention over some keys.

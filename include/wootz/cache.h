@@ -5,7 +5,6 @@
 namespace wootz {
 
 struct GatherCacheArgs {
-  size_t size = sizeof(GatherCacheArgs);
   Tensor out;         ///< [tokens, heads, dim]: float32, float16 or bfloat16. A token of no request or page gets 0.
   Tensor cache;       ///< [pages, page_size, heads, dim], in the dtype of `out` or float8_e4m3.
   Tensor page_table;  ///< [batch, pages per request] int32.

@@ -29,7 +29,6 @@ struct Peers {
 WOOTZ_API int64_t peer_buffer_size(int64_t message_bytes);
 
 struct AllReduceArgs {
-  size_t size = sizeof(AllReduceArgs);
   Peers peers;
   Tensor sum;       ///< [tokens, width], which may be `x` or `residual`.
   Tensor x;         ///< [tokens, width]: float32, float16 or bfloat16. This rank's part.

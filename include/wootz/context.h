@@ -37,7 +37,6 @@ struct Record;
 
 /// All that the choice of a kernel and of its tiles depends on, besides the arguments.
 struct DeviceInfo {
-  size_t size = sizeof(DeviceInfo);
   Features features = feature::cpu;  ///< Those that both the card and this build's code for it have.
   int64_t arch = 0;                  ///< 90 for sm_90; 0 for the CPU.
   int64_t sms = 0;
@@ -51,7 +50,6 @@ using ParallelFor = void (*)(int64_t count, void (*task)(const void* closure, in
                              const void* closure);
 
 struct Settings {
-  size_t size = sizeof(Settings);
   Features disabled = 0;               ///< Act as a card without these. `feature::pdl` turns overlapped launches off.
   int64_t max_sms = 0;                 ///< Plan for at most so many SMs; 0 is all.
   int64_t max_shared_memory = 0;       ///< Give a block at most so many bytes; 0 is the card's limit.

@@ -37,7 +37,6 @@ struct WeightSpec {
 WOOTZ_API int64_t packed_size(const WeightSpec& spec);
 
 struct PackArgs {
-  size_t size = sizeof(PackArgs);
   Tensor out;  ///< [packed_size] uint8, aligned to 16 bytes.
   WeightSpec spec;
   Tensor codes;       ///< [n, 8 * groups] uint8, as `quantize` writes them.
@@ -49,7 +48,6 @@ struct PackArgs {
 WOOTZ_API void pack(Context& context, const PackArgs& args);
 
 struct DequantizeArgs {
-  size_t size = sizeof(DequantizeArgs);
   Tensor out;     ///< [n, k] float32.
   Tensor weight;  ///< Of a quantised format.
   WeightSpec spec;
@@ -60,7 +58,6 @@ struct DequantizeArgs {
 WOOTZ_API void dequantize(Context& context, const DequantizeArgs& args);
 
 struct LinearArgs {
-  size_t size = sizeof(LinearArgs);
   Tensor out;  ///< [tokens, n], or [tokens, n / 2] with an activation. float32, or the layer's dtype.
   /// [tokens, k] in the layer's dtype: float16 or bfloat16; on the CPU, float32 too. For `Precision::fp8`, float8_e4m3.
   Tensor x;

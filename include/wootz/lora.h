@@ -13,7 +13,6 @@ struct LoraSlice {
 };
 
 struct LoraArgs {
-  size_t size = sizeof(LoraArgs);
   Tensor y;  ///< In and out: [tokens, the slices' widths together].
   Tensor x;  ///< [tokens, k]: float16 or bfloat16; on the CPU, float32 too. All but `ids` have its dtype.
   const LoraSlice* slices = nullptr;

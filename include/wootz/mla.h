@@ -6,7 +6,6 @@ namespace wootz {
 
 /// The fields with no comment are as in `AttentionArgs`.
 struct MlaAttentionArgs {
-  size_t size = sizeof(MlaAttentionArgs);
   Tensor out;  ///< [tokens, heads, latent], latent <= 512.
   Tensor lse;
   Tensor q;       ///< [tokens, heads, latent], with the keys' projection folded in.
@@ -33,7 +32,6 @@ WOOTZ_API int64_t workspace_size(const Context& context, const MlaAttentionArgs&
 WOOTZ_API void mla_attention(Context& context, const MlaAttentionArgs& args);
 
 struct MlaRopeArgs {
-  size_t size = sizeof(MlaRopeArgs);
   Tensor positions;  ///< As in `RopeArgs`.
   Tensor q_rope;     ///< [tokens, heads, rope]: float32, float16 or bfloat16.
   Tensor latent;     ///< [tokens, latent]

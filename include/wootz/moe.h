@@ -15,7 +15,6 @@ struct ExpertWeights {
 };
 
 struct MoeArgs {
-  size_t size = sizeof(MoeArgs);
   Tensor out;  ///< [tokens, hidden]: float16 or bfloat16; on the CPU, float32 too.
   /// Shaped as `out`, and in its dtype. It is quantised on the way if the experts ask for that, unless it comes with
   /// `x_scales`. Then both are as for `linear`.

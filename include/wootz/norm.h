@@ -5,7 +5,6 @@
 namespace wootz {
 
 struct RmsNormArgs {
-  size_t size = sizeof(RmsNormArgs);
   Tensor out;       ///< [tokens, width], which may be `x`; or as `quantizer` says.
   Tensor x;         ///< [tokens, width]: float32, float16 or bfloat16.
   Tensor weight;    ///< Optional [width].

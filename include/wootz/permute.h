@@ -5,7 +5,6 @@
 namespace wootz {
 
 struct PermuteColumnsArgs {
-  size_t size = sizeof(PermuteColumnsArgs);
   Tensor out;      ///< [tokens, width]
   Tensor x;        ///< [tokens, any]: float32, float16 or bfloat16.
   Tensor columns;  ///< [width], int32 or int64. One outside `x` gives zeros.

@@ -32,7 +32,6 @@ struct Quantizer {
 };
 
 struct QuantizeArgs {
-  size_t size = sizeof(QuantizeArgs);
   Tensor out;
   Tensor x;  ///< [tokens, width]: float32, float16 or bfloat16.
   Quantizer quantizer;
@@ -41,7 +40,6 @@ struct QuantizeArgs {
 WOOTZ_API void quantize(Context& context, const QuantizeArgs& args);
 
 struct TensorScaleArgs {
-  size_t size = sizeof(TensorScaleArgs);
   Tensor out;          ///< [1, 1] float32.
   Tensor x;            ///< [tokens, width]: float32, float16 or bfloat16.
   double range = 448;  ///< The format's largest value: 448 for FP8, 6 * 448 for NVFP4.
@@ -51,7 +49,6 @@ struct TensorScaleArgs {
 WOOTZ_API void tensor_scale(Context& context, const TensorScaleArgs& args);
 
 struct WidenNvfp4Args {
-  size_t size = sizeof(WidenNvfp4Args);
   Tensor out;     ///< [tokens, width]: float32, float16 or bfloat16.
   Tensor codes;   ///< As `quantize` wrote them.
   Tensor scales;  ///< Likewise.

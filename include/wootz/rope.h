@@ -6,7 +6,6 @@ namespace wootz {
 
 /// To write a cache and no more, leave out `q`, `positions` and `cos_sin`.
 struct RopeArgs {
-  size_t size = sizeof(RopeArgs);
   Tensor positions;         ///< [tokens], int32 or int64: rows of `cos_sin`. A GPU clamps others, and the CPU throws.
   Tensor q;                 ///< [tokens, heads, dim]: float32, float16 or bfloat16.
   Tensor k;                 ///< Optional [tokens, kv_heads, dim].

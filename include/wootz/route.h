@@ -7,7 +7,6 @@ namespace wootz {
 enum class Scoring : int64_t { softmax, sigmoid };
 
 struct RouteArgs {
-  size_t size = sizeof(RouteArgs);
   Tensor weights;  ///< Out: [tokens, top_k] float32.
   Tensor ids;      ///< Out: [tokens, top_k] int32, best first.
   Tensor logits;   ///< [tokens, experts]: float32, float16 or bfloat16. At most 1,024 experts.

@@ -12,7 +12,6 @@ struct PerRow {
 };
 
 struct SampleArgs {
-  size_t size = sizeof(SampleArgs);
   Tensor out;                      ///< [rows] int64.
   Tensor logits;                   ///< [rows, vocabulary]: float32, float16 or bfloat16. NaN counts as -inf.
   PerRow<double> temperature;      ///< 0 takes the largest logit, and of equals the first.
@@ -28,7 +27,6 @@ struct SampleArgs {
 WOOTZ_API void sample(Context& context, const SampleArgs& args);
 
 struct PenalizeArgs {
-  size_t size = sizeof(PenalizeArgs);
   Tensor logits;  ///< In and out: [rows, vocabulary] float32, float16 or bfloat16.
   /// [requests, capacity] int32 or int64: a request's prompt, and then its new tokens. Those outside the vocabulary are
   /// padding. Each request has rows / requests consecutive rows, as it has when drafts are checked.

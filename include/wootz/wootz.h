@@ -1,7 +1,4 @@
 /// The whole C++ API. Every op is `void op(Context&, const OpArgs&)` and throws `wootz::Error`.
-///
-/// Argument structs start with their own size and grow only at the end, in multiples of 8 bytes, so a program built
-/// against an older header keeps working. Leave `size` at its default.
 #pragma once
 
 #include "wootz/activation.h"

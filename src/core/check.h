@@ -1,7 +1,6 @@
 // Argument checks. A message names the op, the argument, what came and what was expected.
 #pragma once
 
-#include <cstring>
 #include <string_view>
 #include <vector>
 
@@ -9,20 +8,6 @@
 #include "wootz/tensor.h"
 
 namespace wootz {
-
-/// This version of a struct that the caller may know an older version of: the fields it lacks take their defaults.
-template <class Struct>
-Struct upgrade(const Struct& given) {
-  static_assert(std::is_trivially_copyable_v<Struct>);
-  if (given.size < sizeof(given.size) || given.size > sizeof(Struct)) {
-    fail(Error::Kind::argument, "a struct's size field is ", given.size, ", expected at most ", sizeof(Struct),
-         ": is the library older than the headers?");
-  }
-  Struct current;
-  std::memcpy(static_cast<void*>(&current), &given, given.size);
-  current.size = sizeof(Struct);
-  return current;
-}
 
 /// A set of dtypes.
 struct DTypes {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/common.h"
 #include "core/runtime.h"
 #include "core/table.h"
 
@@ -39,7 +39,7 @@ struct Context::State {
 };
 
 Context::Context(Device device, void* stream, const Settings& settings) {
-  State state{device, stream, upgrade(settings), device.is_cuda() ? query_gpu(device.index) : DeviceInfo{}};
+  State state{device, stream, settings, device.is_cuda() ? query_gpu(device.index) : DeviceInfo{}};
   state.info = limited(state.info, state.settings);
   if (state.settings.kernel) state.settings.kernel = kernel_named(state.settings.kernel).name;
   if (state.settings.record) state.record = *state.settings.record;

@@ -23,16 +23,6 @@ TEST(Api, NamesTheOpTheArgumentWhatCameAndWhatWasExpected) {
   EXPECT_EQ(out, Floats(8, 7));
 }
 
-TEST(Api, FieldsThatAnOlderHeaderLacksTakeTheirDefaults) {
-  Context context;
-  Floats x = {3, -3}, out(2);
-  RmsNormArgs args{.size = offsetof(RmsNormArgs, eps), .out = floats(out, {1, 2}), .x = floats(x, {1, 2}), .eps = -1};
-  rms_norm(context, args);
-  EXPECT_FLOAT_EQ(out[1], -1);
-  args.size = sizeof(args) + 8;
-  EXPECT_TRUE(error_of([&] { rms_norm(context, args); }).ends_with("is the library older than the headers?"));
-}
-
 TEST(Api, QuantisesPacksAndMultiplies) {
   constexpr int64_t kRows = 2050, kColumns = 1024;  // Enough for the kernels to start threads.
   Context context;

@@ -21,8 +21,7 @@ const char* name_of(Activation activation) {
 
 }  // namespace
 
-void activate(Context& context, const ActivationArgs& given) {
-  const auto args = upgrade(given);
+void activate(Context& context, const ActivationArgs& args) {
   const Check check(name_of(args.activation), context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   check_activation_options(check, args);

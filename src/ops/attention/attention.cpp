@@ -48,8 +48,8 @@ const Table<AttentionPlanArgs> kPlanners("attention_plan",
                                          {{"cuda_attention_plan", feature::cuda, WOOTZ_IF_CUDA(cuda_attention_plan)},
                                           {"cpu_attention_plan", feature::cpu, cpu_attention_plan}});
 
-Attention checked(const Check& check, const AttentionArgs& given) {
-  const Attention a{upgrade(given)};
+Attention checked(const Check& check, const AttentionArgs& args) {
+  const Attention a{args};
   check.tensor("q", a.q, check.matrix_dtypes(), {kAny, kAny, kAny});
   check.tensor("k_cache", a.k_cache, DTypes(a.q.dtype) | DType::float8_e4m3, {kAny, kAny, kAny, a.q.shape[2]});
   check.tensor("v_cache", a.v_cache, a.k_cache.dtype, {a.k_cache.shape[0], a.k_cache.shape[1], a.kv_heads(), kAny});
@@ -76,8 +76,7 @@ void attention(Context& context, const AttentionArgs& args) {
   if (check_outputs(check, a, context.info())) kKernels.run(context, a);
 }
 
-void attention_plan(Context& context, const AttentionPlanArgs& given) {
-  const auto args = upgrade(given);
+void attention_plan(Context& context, const AttentionPlanArgs& args) {
   const Check check("attention_plan", context.device());
   check_lengths(check, args.kv_lens, args.q_starts, kAny, args.window);
   check.tensor("plan", args.plan, DType::int64, {args.kv_lens.shape[0] + 1});

@@ -30,8 +30,7 @@ const Table<MergeStatesArgs> kKernels("merge_attn_states",
 
 }  // namespace
 
-void merge_attn_states(Context& context, const MergeStatesArgs& given) {
-  const auto args = upgrade(given);
+void merge_attn_states(Context& context, const MergeStatesArgs& args) {
   const Check check("merge_attn_states", context.device());
   check.tensor("a", args.a, kFloats, {kAny, kAny, kAny});
   const int64_t tokens = args.a.shape[0], heads = args.a.shape[1], dim = args.a.shape[2];

@@ -29,8 +29,7 @@ const Table<GatherCacheArgs> kKernels("gather_cache",
 
 }  // namespace
 
-void gather_cache(Context& context, const GatherCacheArgs& given) {
-  const auto args = upgrade(given);
+void gather_cache(Context& context, const GatherCacheArgs& args) {
   const Check check("gather_cache", context.device());
   check.tensor("out", args.out, kFloats, {kAny, kAny, kAny});
   const int64_t heads = args.out.shape[1], rows = args.out.shape[0] * heads;

@@ -85,7 +85,7 @@ void check_health(const Peers& peers, bool failed) {
 
 std::optional<AllReduceArgs> checked_reduce(const Check& check, const AllReduceArgs* given, const Tensor& out) {
   if (!given) return std::nullopt;
-  AllReduceArgs args = upgrade(*given);
+  AllReduceArgs args = *given;
   args.x = out;
   check_reduce(check.afresh(), args);
   return args;
@@ -108,8 +108,7 @@ void finish_reduce(Context& context, AllReduceArgs args, bool sent) {
   }
 }
 
-void all_reduce(Context& context, const AllReduceArgs& given) {
-  const auto args = upgrade(given);
+void all_reduce(Context& context, const AllReduceArgs& args) {
   check_reduce(Check("all_reduce", context.device()), args);
   finish_reduce(context, args, /*sent=*/false);
 }

@@ -246,8 +246,7 @@ int64_t packed_size(const WeightSpec& spec) {
   return nvfp4::row_scales_offset(spec) + strips_of(spec) * 2 * kStripPairs * static_cast<int64_t>(sizeof(float));
 }
 
-void pack(Context& context, const PackArgs& given) {
-  const auto args = upgrade(given);
+void pack(Context& context, const PackArgs& args) {
   const Check check("pack", context.device());
   const int64_t n = args.spec.n, groups = ceil_div(args.spec.k, kNvfp4Group);
   check_spec(check, args.spec);
@@ -261,7 +260,7 @@ void pack(Context& context, const PackArgs& given) {
 }
 
 void dequantize(Context& context, const DequantizeArgs& given) {
-  auto args = upgrade(given);
+  auto args = given;
   const Check check("dequantize", context.device());
   check_spec(check, args.spec);
   check.that(is_quantized(args.spec), "the weight is not quantised, expected FP8 or NVFP4");
@@ -275,7 +274,7 @@ void dequantize(Context& context, const DequantizeArgs& given) {
 int64_t workspace_size(const Context& context, const LinearArgs& given) {
   // Most calls end here, and cost the host nothing.
   if (!has_codes(given) && !(blackwell::kAnyIsBuilt && blackwell::has_products(context.info()))) return 0;
-  auto args = upgrade(given);
+  auto args = given;
   if (args.x.dims == 3) return 0;
   const Check check("linear", context.device());
   check_product(check, args);
@@ -286,7 +285,7 @@ int64_t workspace_size(const Context& context, const LinearArgs& given) {
 }
 
 void linear(Context& context, const LinearArgs& given) {
-  auto args = upgrade(given);
+  auto args = given;
   const Check check("linear", context.device());
   if (args.x.dims == 3) return linear_per_head(context, check, args);
   check_product(check, args);

@@ -10,8 +10,7 @@ namespace {
 const Table<LoraArgs> kKernels("lora", {{"cuda_lora", feature::cuda, WOOTZ_IF_CUDA(cuda_lora)},
                                         {"cpu_lora", feature::cpu, cpu_lora}});
 
-LoraArgs checked(const Check& check, const LoraArgs& given) {
-  const auto args = upgrade(given);
+void check_args(const Check& check, const LoraArgs& args) {
   check.tensor("x", args.x, check.matrix_dtypes(), {kAny, kAny});
   check.that(args.slices && args.slice_count > 0, "slices is empty, expected at least one");
   const int64_t tokens = args.x.shape[0];
@@ -26,7 +25,6 @@ LoraArgs checked(const Check& check, const LoraArgs& given) {
   check.tensor("y", args.y, args.x.dtype, {tokens, width});
   check.tensor("ids", args.ids, kIndices, {tokens});
   check.writes("y");
-  return args;
 }
 
 int64_t bytes_needed(const Context& context, const LoraArgs& args) {
@@ -40,12 +38,13 @@ int64_t bytes_needed(const Context& context, const LoraArgs& args) {
 }  // namespace
 
 int64_t workspace_size(const Context& context, const LoraArgs& args) {
-  return bytes_needed(context, checked(Check("lora", context.device()), args));
+  check_args(Check("lora", context.device()), args);
+  return bytes_needed(context, args);
 }
 
-void lora(Context& context, const LoraArgs& given) {
+void lora(Context& context, const LoraArgs& args) {
   const Check check("lora", context.device());
-  const LoraArgs args = checked(check, given);
+  check_args(check, args);
   check.workspace(args.workspace, bytes_needed(context, args));
   if (args.y.elements() && args.x.elements()) kKernels.run(context, args);
 }

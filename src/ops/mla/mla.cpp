@@ -37,8 +37,7 @@ Tensor one_head(Tensor rows, int64_t first, int64_t width) {
   return rows;
 }
 
-Attention checked(const Check& check, const MlaAttentionArgs& given) {
-  const auto args = upgrade(given);
+Attention checked(const Check& check, const MlaAttentionArgs& args) {
   check.tensor("q", args.q, check.matrix_dtypes(), {kAny, kAny, kAny});
   check.tensor("q_rope", args.q_rope, args.q.dtype, {args.q.shape[0], args.q.shape[1], kAny});
   const int64_t latent = args.q.shape[2], dim = latent + args.q_rope.shape[2];
@@ -82,8 +81,7 @@ void mla_attention(Context& context, const MlaAttentionArgs& args) {
   if (check_outputs(check, a, context.info())) kKernels.run(context, a);
 }
 
-void mla_rope(Context& context, const MlaRopeArgs& given) {
-  const auto args = upgrade(given);
+void mla_rope(Context& context, const MlaRopeArgs& args) {
   const Check check("mla_rope", context.device());
   check.tensor("q_rope", args.q_rope, kFloats, {kAny, kAny, kAny});
   const DType dtype = args.q_rope.dtype;

@@ -76,7 +76,7 @@ void check_experts(const Check& check, const MoeArgs& args) {
 }
 
 MoeArgs checked(const Check& check, const MoeArgs& given) {
-  MoeArgs args = upgrade(given);
+  MoeArgs args = given;
   const int64_t tokens = args.x.shape[0], hidden = args.down.spec.n;
   if (args.x_scales || args.x_group_scales) {
     check_x(check, args.x, args.x_scales, args.gate_up.spec, args.x_group_scales, args.x_swizzled != 0);

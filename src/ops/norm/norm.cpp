@@ -11,8 +11,7 @@ const Table<RmsNormArgs> kKernels("rms_norm", {{"cuda_rms_norm", feature::cuda, 
 
 }  // namespace
 
-void rms_norm(Context& context, const RmsNormArgs& given) {
-  const auto args = upgrade(given);
+void rms_norm(Context& context, const RmsNormArgs& args) {
   const Check check("rms_norm", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   const int64_t tokens = args.x.shape[0], width = args.x.shape[1];

@@ -16,8 +16,7 @@ const Table<PermuteColumnsArgs> kKernels("permute_cols",
 
 }  // namespace
 
-void permute_columns(Context& context, const PermuteColumnsArgs& given) {
-  const auto args = upgrade(given);
+void permute_columns(Context& context, const PermuteColumnsArgs& args) {
   const Check check("permute_cols", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   check.tensor("columns", args.columns, kIndices, {kAny});

@@ -57,8 +57,7 @@ void check_output(const Check& check, const Tensor& out, const Quantizer& q, int
   check.optional("scale", q.scale, DType::float32, {1, 1});
 }
 
-void quantize(Context& context, const QuantizeArgs& given) {
-  const auto args = upgrade(given);
+void quantize(Context& context, const QuantizeArgs& args) {
   const Check check("quantize", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   check_output(check, args.out, args.quantizer, args.x.shape[0], args.x.shape[1], args.x.dtype);
@@ -66,8 +65,7 @@ void quantize(Context& context, const QuantizeArgs& given) {
   kQuantizeKernels.run(context, args);
 }
 
-void tensor_scale(Context& context, const TensorScaleArgs& given) {
-  const auto args = upgrade(given);
+void tensor_scale(Context& context, const TensorScaleArgs& args) {
   const Check check("tensor_scale", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   check.tensor("out", args.out, DType::float32, {1, 1});
@@ -76,8 +74,7 @@ void tensor_scale(Context& context, const TensorScaleArgs& given) {
   kScaleKernels.run(context, args);
 }
 
-void widen_nvfp4(Context& context, const WidenNvfp4Args& given) {
-  const auto args = upgrade(given);
+void widen_nvfp4(Context& context, const WidenNvfp4Args& args) {
   const Check check("widen_nvfp4", context.device());
   check.tensor("out", args.out, kFloats, {kAny, kAny});
   check_nvfp4(check, "codes", args.codes, args.scales, args.swizzled != 0, args.out.shape[0], args.out.shape[1]);

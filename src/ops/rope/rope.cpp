@@ -48,8 +48,7 @@ void check_cache_write(const Check& check, const RopeArgs& args) {
 
 }  // namespace
 
-void rope(Context& context, const RopeArgs& given) {
-  const auto args = upgrade(given);
+void rope(Context& context, const RopeArgs& args) {
   const bool writes =
       args.v || args.k_cache || args.v_cache || args.slots || args.v_weight || args.k_scale || args.v_scale;
   const bool rotates = args.q || args.positions || args.cos_sin || !writes;

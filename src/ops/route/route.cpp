@@ -10,8 +10,7 @@ const Table<RouteArgs> kKernels("route", {{"cuda_route", feature::cuda, WOOTZ_IF
 
 }  // namespace
 
-void route(Context& context, const RouteArgs& given) {
-  const auto args = upgrade(given);
+void route(Context& context, const RouteArgs& args) {
   const Check check("route", context.device());
   check.tensor("logits", args.logits, kFloats, {kAny, kAny});
   const int64_t tokens = args.logits.shape[0], experts = args.logits.shape[1];

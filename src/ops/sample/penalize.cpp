@@ -38,8 +38,7 @@ const Table<PenalizeArgs> kKernels("penalize", {{"cuda_penalize", feature::cuda,
 
 }  // namespace
 
-void penalize(Context& context, const PenalizeArgs& given) {
-  const auto args = upgrade(given);
+void penalize(Context& context, const PenalizeArgs& args) {
   const Check check("penalize", context.device());
   check.tensor("logits", args.logits, kFloats, {kAny, kAny});
   check.tensor("history", args.history, kIndices, {kAny, kAny});

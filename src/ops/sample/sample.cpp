@@ -12,8 +12,7 @@ const Table<SampleArgs> kKernels("sample", {{"cuda_sample", feature::cuda, WOOTZ
 
 }  // namespace
 
-void sample(Context& context, const SampleArgs& given) {
-  const auto args = upgrade(given);
+void sample(Context& context, const SampleArgs& args) {
   const Check check("sample", context.device());
   check.tensor("logits", args.logits, kFloats, {kAny, kAny});
   const int64_t rows = args.logits.shape[0], vocabulary = args.logits.shape[1];
