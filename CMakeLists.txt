@@ -33,7 +33,8 @@ wootz_find_cutlass()
 find_package(Threads REQUIRED)
 
 # Objects rather than an archive, because kernel tables register themselves as they load.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/torch/[^/]*$")
 if(WOOTZ_CUDA_TARGETS)
   list(FILTER sources EXCLUDE REGEX "/no_cuda\\.cpp$")
 endif()

@@ -38,7 +38,7 @@ else()
     message(STATUS "Wootz: building for ${WOOTZ_CUDA_TARGETS} with CUDA ${WOOTZ_CUDA_VERSION}")
     # Finding the header is not enough, because it may belong to another version of CUDA.
     check_source_compiles(CUDA "#include <cublasLt.h>\nint main() {}" WOOTZ_WITH_CUBLAS)
-    set_property(SOURCE src/core/cuda_cublas.cu PROPERTY
+    set_property(SOURCE src/device/cuda_cublas.cu PROPERTY
       COMPILE_DEFINITIONS WOOTZ_WITH_CUBLAS=$<BOOL:${WOOTZ_WITH_CUBLAS}>)
     if(NOT WOOTZ_WITH_CUBLAS)
       message(WARNING "Wootz: building without cuBLASLt, because there is no cublasLt.h for CUDA ${WOOTZ_CUDA_VERSION}")

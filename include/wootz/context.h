@@ -18,7 +18,7 @@ inline constexpr Features cpu = 1 << 0;
 inline constexpr Features cuda = 1 << 1;       ///< The instructions of sm_80: `mma.sync`, `cp.async` and `mbarrier`.
 inline constexpr Features pdl = 1 << 2;        ///< Programmatic dependent launch.
 inline constexpr Features clusters = 1 << 3;   ///< Thread block clusters and their shared memory.
-inline constexpr Features bulk_copy = 1 << 4;  ///< The copy engine (TMA).
+inline constexpr Features bulk_copy = 1 << 4;  ///< TMA (TMA).
 inline constexpr Features wgmma = 1 << 5;
 inline constexpr Features fp8_mma = 1 << 6;            ///< FP8 tensor cores.
 inline constexpr Features wide_access = 1 << 7;        ///< Loads and stores of 256 bits.
@@ -50,7 +50,7 @@ using ParallelFor = void (*)(int64_t count, void (*task)(const void* closure, in
                              const void* closure);
 
 struct Settings {
-  Features disabled = 0;               ///< Act as a card without these. `feature::pdl` turns overlapped launches off.
+  Features disabled = 0;               ///< Act as a card without these. `feature::pdl` turns PDL off.
   int64_t max_sms = 0;                 ///< Plan for at most so many SMs; 0 is all.
   int64_t max_shared_memory = 0;       ///< Give a block at most so many bytes; 0 is the card's limit.
   const char* kernel = nullptr;        ///< The op that has a kernel of this name runs it or throws. Not kept.

@@ -14,7 +14,7 @@ struct SmallFloat {
   static constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
   static constexpr uint32_t kMinNormal = kRebias + (1 << 23);
 
-  WOOTZ_INLINE static float widen(uint32_t code) {
+  WOOTZ_INLINE static float upcast(uint32_t code) {
     // A subnormal is what the same mantissa would be under exponent 1, less the leading one.
     const uint32_t bits = (code << kShift) + kRebias;
     const float subnormal = bit_cast<float>(bits + (1 << 23)) - bit_cast<float>(uint32_t{kMinNormal});
@@ -22,7 +22,7 @@ struct SmallFloat {
   }
 
   /// `magnitude` must be finite and in range.
-  WOOTZ_INLINE static uint32_t narrow(float magnitude) {
+  WOOTZ_INLINE static uint32_t downcast(float magnitude) {
     const auto bits = bit_cast<uint32_t>(magnitude);
     if (bits < kMinNormal) {
       // Adding a number whose last place is the format's smallest step makes the hardware round.
@@ -66,7 +66,8 @@ struct Float16 {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
 #else
     // Clamped to 2^16, whose code is that of infinity.
-    bits = std::isnan(value) ? 0x7FFF : sign_of(value) << 15 | SmallFloat<10, 15>::narrow(fminf(fabsf(value), 0x1p16f));
+    bits =
+        std::isnan(value) ? 0x7FFF : sign_of(value) << 15 | SmallFloat<10, 15>::downcast(fminf(fabsf(value), 0x1p16f));
 #endif
   }
 
@@ -77,7 +78,7 @@ struct Float16 {
     return value;
 #else
     const uint32_t code = bits & 0x7FFF;
-    const float magnitude = code < 0x7C00 ? SmallFloat<10, 15>::widen(code) : bit_cast<float>(0x7F800000 | code << 13);
+    const float magnitude = code < 0x7C00 ? SmallFloat<10, 15>::upcast(code) : bit_cast<float>(0x7F800000 | code << 13);
     return with_sign(magnitude, bits >> 15);
 #endif
   }
@@ -92,11 +93,11 @@ struct E4M3 {
   E4M3() = default;
 
   WOOTZ_INLINE explicit E4M3(float value)
-      : bits(value != value ? kNan : sign_of(value) << 7 | SmallFloat<3, 7>::narrow(fminf(fabsf(value), kMax))) {}
+      : bits(value != value ? kNan : sign_of(value) << 7 | SmallFloat<3, 7>::downcast(fminf(fabsf(value), kMax))) {}
 
   WOOTZ_INLINE explicit operator float() const {
     const uint32_t code = bits & 0x7F;
-    return code == kNan ? NAN : with_sign(SmallFloat<3, 7>::widen(code), bits >> 7);
+    return code == kNan ? NAN : with_sign(SmallFloat<3, 7>::upcast(code), bits >> 7);
   }
 };
 
@@ -108,9 +109,9 @@ struct E2M1 {
   E2M1() = default;
 
   WOOTZ_INLINE explicit E2M1(float value)
-      : bits(sign_of(value) << 3 | SmallFloat<1, 1>::narrow(fminf(fabsf(value), kMax))) {}
+      : bits(sign_of(value) << 3 | SmallFloat<1, 1>::downcast(fminf(fabsf(value), kMax))) {}
 
-  WOOTZ_INLINE explicit operator float() const { return with_sign(SmallFloat<1, 1>::widen(bits & 7), bits >> 3); }
+  WOOTZ_INLINE explicit operator float() const { return with_sign(SmallFloat<1, 1>::upcast(bits & 7), bits >> 3); }
 };
 
 /// The columns that share a scale in NVFP4.

@@ -11,7 +11,7 @@ Features usable_features(int64_t arch);
 DeviceInfo query_gpu(int index);
 
 /// For tests of kernels' launch order. Lets the next kernel start, sleeps, and only then copies each of `from` to its
-/// place in `to`, so a kernel that reads an input before its dependency wait sees the old bytes.
+/// place in `to`, so a kernel that reads an input before its PDL wait sees the old bytes.
 void late_copy(Context& context, const std::vector<Tensor>& to, const std::vector<Tensor>& from);
 
 }  // namespace wootz

@@ -7,16 +7,16 @@ namespace wootz {
 
 /// `__syncthreads` for `threads` of the block's threads, in whole warps. Each kind of meeting has its own kName.
 template <int kName = 1>
-WOOTZ_DEVICE void sync_some(int threads) {
+WOOTZ_DEVICE void sync_named(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
 }
 
 /// The same for a name that varies, and its half that does not wait.
-WOOTZ_DEVICE void sync_some(int name, int threads) {
+WOOTZ_DEVICE void sync_named(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-WOOTZ_DEVICE void arrive_for_some(int name, int threads) {
+WOOTZ_DEVICE void arrive_named(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 

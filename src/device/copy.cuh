@@ -11,8 +11,8 @@ enum class Eviction : uint64_t {
   first = 0x12F0000000000000,  ///< For data that is read once.
 };
 
-/// Starts to copy one aligned piece. If `bytes` is 0, it becomes zeros instead.
-WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kPieceBytes) {
+/// Starts to copy one aligned vector. If `bytes` is 0, it becomes zeros instead.
+WOOTZ_DEVICE void copy_async(SharedAddress to, const void* from, int bytes = kVectorBytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -35,7 +35,7 @@ WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Ev
                :                                                                                       \
                : "r"(to), "l"(from), "r"(int{real}), "n"(kBytes), "l"(static_cast<uint64_t>(eviction)) \
                : "memory")
-  if constexpr (kBytes < kPieceBytes) {
+  if constexpr (kBytes < kVectorBytes) {
     WOOTZ_COPY("ca.shared.global", "");
   } else {
 #if __CUDA_ARCH__ == 900
@@ -50,25 +50,25 @@ WOOTZ_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool real, Ev
 WOOTZ_DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory"); }
 
 /// `copy_async` for any address and any `bytes`. Unless both are `aligned`, it is slow, and done on return.
-WOOTZ_DEVICE void copy_piece(SharedAddress to, const void* from, int bytes, bool aligned) {
+WOOTZ_DEVICE void copy_vector(SharedAddress to, const void* from, int bytes, bool aligned) {
   if (aligned) return copy_async(to, from, bytes);
 #pragma unroll 1
-  for (int i = 0; i < kPieceBytes; ++i) shared<char>(to + i) = i < bytes ? static_cast<const char*>(from)[i] : 0;
+  for (int i = 0; i < kVectorBytes; ++i) shared<char>(to + i) = i < bytes ? static_cast<const char*>(from)[i] : 0;
 }
 
 WOOTZ_DEVICE void copy_float(SharedAddress to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-/// An aligned piece of global memory, or else four times `otherwise`. It costs no branch, and nothing waits for it
+/// An aligned vector of global memory, or else four times `otherwise`. It costs no branch, and nothing waits for it
 /// here.
-WOOTZ_DEVICE uint4 load_piece_if(bool wanted, const void* from, uint32_t otherwise) {
-  uint4 piece = {otherwise, otherwise, otherwise, otherwise};
+WOOTZ_DEVICE uint4 load_vector_if(bool wanted, const void* from, uint32_t otherwise) {
+  uint4 vector = {otherwise, otherwise, otherwise, otherwise};
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-               : "+r"(piece.x), "+r"(piece.y), "+r"(piece.z), "+r"(piece.w)
+               : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w)
                : "r"(int{wanted}), "l"(from)
                : "memory");
-  return piece;
+  return vector;
 }
 
 /// A store of up to 16 bytes to global memory. The compiler would make a branch of it, which costs a lone warp some 40
@@ -105,5 +105,16 @@ WOOTZ_DEVICE void await_copies() {
 
 /// Waits for all the copies that this thread has started.
 WOOTZ_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// From byte `at` of a row of `bytes`, with zeros past its end. It passes L1.
+WOOTZ_DEVICE uint4 load_vector(const char* row, int64_t at, int64_t bytes, bool aligned) {
+  if (aligned && at + kVectorBytes <= bytes) return __ldcg(reinterpret_cast<const uint4*>(row + at));
+  uint64_t low = 0, high = 0;
+#pragma unroll 1
+  for (int i = static_cast<int>(clamp<int64_t>(bytes - at, 0, kVectorBytes)) - 1; i >= 0; --i) {
+    high = high << 8 | low >> 56, low = low << 8 | static_cast<uint8_t>(__ldcg(row + at + i));
+  }
+  return bit_cast<uint4>(ulonglong2{low, high});
+}
 
 }  // namespace wootz

@@ -1,4 +1,4 @@
-// `mma.sync` on 16-bit values, and the arithmetic on pairs of them that feeds it.
+// `mma.sync` on 16-bit values, and the arithmetic on pairs of them that producers it.
 //
 // Lane 4 * g + t holds, two values to a register:
 //   A, 16 x 16: rows g, g + 8, g, g + 8 at columns 2t, 2t, 2t + 8, 2t + 8 and the next
@@ -85,7 +85,7 @@ WOOTZ_DEVICE uint16_t make_e4m3_pair(float low, float high) {
 
 /// `value(0)` to `value(7)`, rounded to T.
 template <class T, class Value>
-WOOTZ_DEVICE uint4 make_piece(Value value) {
+WOOTZ_DEVICE uint4 make_vector(Value value) {
   auto pair = [&](int i) { return make_pair<T>(value(i), value(i + 1)); };
   return {pair(0), pair(2), pair(4), pair(6)};
 }

@@ -8,7 +8,7 @@ namespace wootz {
 inline constexpr int kWarp = 32;
 
 /// The unit of asynchronous copies and of the widest loads.
-inline constexpr int kPieceBytes = 16;
+inline constexpr int kVectorBytes = 16;
 
 using SharedAddress = uint32_t;
 
@@ -41,9 +41,9 @@ WOOTZ_DEVICE void store_four(SharedAddress to, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }
 
-/// The byte offset of a 16-byte piece of a row, in the copy engine's 128-byte swizzle. The same piece of 8 rows then
+/// The byte offset of a 16-byte vector of a row, in TMA's 128-byte swizzle. The same vector of 8 rows then
 /// falls on 8 different banks.
-WOOTZ_DEVICE int swizzled(int row, int piece) { return row * 128 + (piece ^ (row & 7)) * kPieceBytes; }
+WOOTZ_DEVICE int swizzled(int row, int vector) { return row * 128 + (vector ^ (row & 7)) * kVectorBytes; }
 
 /// Tells the compiler that all lanes agree on a value, and keeps it from working that out anew at each use.
 template <class T>

@@ -101,13 +101,13 @@ bool vectors_fit(int count, int bytes, int64_t width, const Tensors&... tensors)
 }
 
 /// Calls `body.operator()<Vector>()` with the widest, up to kMostBytes, that all the tensors' rows allow.
-template <int kMostBytes = kPieceBytes, class Body, class... Tensors>
+template <int kMostBytes = kVectorBytes, class Body, class... Tensors>
 void with_vector_type(Body&& body, int64_t width, const Tensor& first, const Tensors&... others) {
   with_float_type(first.dtype, [&]<class T>() {
     constexpr int kCount = std::max<int>(8, kMostBytes / sizeof(T));
     if (vectors_fit(kCount, kMostBytes, width, first, others...))
       return body.template operator()<Vector<T, kCount, kMostBytes>>();
-    if constexpr (kMostBytes == kPieceBytes) {
+    if constexpr (kMostBytes == kVectorBytes) {
       body.template operator()<Vector<T, 8, 0>>();
     } else {
       with_vector_type(body, width, first, others...);

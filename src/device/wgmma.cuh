@@ -17,9 +17,9 @@ class Operand {
   WOOTZ_DEVICE explicit Operand(SharedAddress address, int panel_bytes = 16)
       : low_((address & 0x3FFFF) >> 4 | panel_bytes << 12) {}
 
-  /// Rows of only 32 bytes, in no swizzle: for each 8 of them, their first pieces and then their second.
+  /// Rows of only 32 bytes, in no swizzle: for each 8 of them, their first vectors and then their second.
   WOOTZ_DEVICE static Operand narrow(SharedAddress address) {
-    Operand operand(address, 8 * kPieceBytes);
+    Operand operand(address, 8 * kVectorBytes);
     operand.high_ = 8 * kDepthBytes >> 4;
     return operand;
   }
@@ -52,9 +52,9 @@ WOOTZ_DEVICE void wait() {
 
 /// Keeps the compiler from moving uses of the sums across `begin` or `wait`.
 template <int kCount>
-WOOTZ_DEVICE void hold(float (&sums)[kCount]) {
+WOOTZ_DEVICE void hold(float (&acc)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (float& sum : acc) asm volatile("" : "+f"(sum)::"memory");
 }
 
 /// The inverse of `load_matrices`.
@@ -80,20 +80,20 @@ WOOTZ_DEVICE void grow_to() {
 // clang-format off
 #define WOOTZ_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define WOOTZ_SUMS_16 WOOTZ_8(0)
-#define WOOTZ_SUMS_32 WOOTZ_SUMS_16, WOOTZ_8(8)
-#define WOOTZ_SUMS_48 WOOTZ_SUMS_32, WOOTZ_8(16)
-#define WOOTZ_SUMS_64 WOOTZ_SUMS_48, WOOTZ_8(24)
-#define WOOTZ_SUMS_80 WOOTZ_SUMS_64, WOOTZ_8(32)
-#define WOOTZ_SUMS_96 WOOTZ_SUMS_80, WOOTZ_8(40)
-#define WOOTZ_SUMS_112 WOOTZ_SUMS_96, WOOTZ_8(48)
-#define WOOTZ_SUMS_128 WOOTZ_SUMS_112, WOOTZ_8(56)
-#define WOOTZ_SUMS_144 WOOTZ_SUMS_128, WOOTZ_8(64)
-#define WOOTZ_SUMS_160 WOOTZ_SUMS_144, WOOTZ_8(72)
-#define WOOTZ_SUMS_176 WOOTZ_SUMS_160, WOOTZ_8(80)
-#define WOOTZ_SUMS_192 WOOTZ_SUMS_176, WOOTZ_8(88)
-#define WOOTZ_SUMS_208 WOOTZ_SUMS_192, WOOTZ_8(96)
-#define WOOTZ_SUMS_256 WOOTZ_SUMS_208, WOOTZ_8(104), WOOTZ_8(112), WOOTZ_8(120)
+#define WOOTZ_ACC_16 WOOTZ_8(0)
+#define WOOTZ_ACC_32 WOOTZ_ACC_16, WOOTZ_8(8)
+#define WOOTZ_ACC_48 WOOTZ_ACC_32, WOOTZ_8(16)
+#define WOOTZ_ACC_64 WOOTZ_ACC_48, WOOTZ_8(24)
+#define WOOTZ_ACC_80 WOOTZ_ACC_64, WOOTZ_8(32)
+#define WOOTZ_ACC_96 WOOTZ_ACC_80, WOOTZ_8(40)
+#define WOOTZ_ACC_112 WOOTZ_ACC_96, WOOTZ_8(48)
+#define WOOTZ_ACC_128 WOOTZ_ACC_112, WOOTZ_8(56)
+#define WOOTZ_ACC_144 WOOTZ_ACC_128, WOOTZ_8(64)
+#define WOOTZ_ACC_160 WOOTZ_ACC_144, WOOTZ_8(72)
+#define WOOTZ_ACC_176 WOOTZ_ACC_160, WOOTZ_8(80)
+#define WOOTZ_ACC_192 WOOTZ_ACC_176, WOOTZ_8(88)
+#define WOOTZ_ACC_208 WOOTZ_ACC_192, WOOTZ_8(96)
+#define WOOTZ_ACC_256 WOOTZ_ACC_208, WOOTZ_8(104), WOOTZ_8(112), WOOTZ_8(120)
 #define WOOTZ_TEXT_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define WOOTZ_TEXT_32 WOOTZ_TEXT_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define WOOTZ_TEXT_48 WOOTZ_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -122,7 +122,7 @@ WOOTZ_DEVICE void grow_to() {
 
 #define WOOTZ_ISSUE(n, types, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" WOOTZ_TEXT_##n "}, " operands ";" \
-               : WOOTZ_SUMS_##n : __VA_ARGS__)
+               : WOOTZ_ACC_##n : __VA_ARGS__)
 
 /// sums += a b^T, or without kAdd, sums = a b^T. With kByColumns, a 16-bit b is not transposed: it has 16 rows.
 template <class T, bool kAdd = true, bool kByColumns = false, int kCount>

@@ -1,6 +1,6 @@
 // How attention is divided, for cards that need not be present.
 
-#include "ops/attention/passes.h"
+#include "attention/schedule.h"
 #include "support.h"
 
 namespace wootz::test {
@@ -31,23 +31,25 @@ TEST(Passes, TakeEveryRequestOnce) {
   }
 }
 
-TEST(Runs, CoverTheKeysInWholeSteps) {
-  for (const Runs runs : {Runs(), Runs(192)}) {
+TEST(FixedSplits, CoverTheKeysInWholeSteps) {
+  for (const FixedSplits fixed_splits : {FixedSplits(), FixedSplits(192)}) {
     for (int run = 0; run < 200; ++run) {
-      const int first = runs.first_key(run), end = runs.first_key(run + 1);
-      EXPECT_TRUE(first < end && first % kSplitKeys == 0 && runs.of(first) == run && runs.of(end - 1) == run) << run;
+      const int first = fixed_splits.first_key(run), end = fixed_splits.first_key(run + 1);
+      EXPECT_TRUE(first < end && first % kSplitKeys == 0 && fixed_splits.of(first) == run &&
+                  fixed_splits.of(end - 1) == run)
+          << run;
     }
   }
-  EXPECT_EQ(Runs().of(131071), 127);
+  EXPECT_EQ(FixedSplits().of(131071), 127);
 }
 
 void check_fit(const Attention& a, const DeviceInfo& device, int64_t bytes) {
   for (const Pass& pass : passes_of(a)) {
     for (const int rows : {16, 32, 64, 128}) {
       const int blocks = static_cast<int>(device.sms) * sm_rows(a) / rows;
-      const Order order = a.split_len ? Order::in_runs : Order::free;
-      const Team team{.rows = rows, .keys = 32, .blocks = blocks, .overhead = 1, .least = 1, .order = order};
-      ASSERT_LE(schedule_of(a, pass, team).workspace_bytes, bytes);
+      const Order order = a.split_len ? Order::fixed : Order::free;
+      const KernelConfig config{.rows = rows, .keys = 32, .blocks = blocks, .overhead = 1, .least = 1, .order = order};
+      ASSERT_LE(schedule_of(a, pass, config).workspace_bytes, bytes);
     }
   }
 }

@@ -1,11 +1,11 @@
-// All that surrounds Blackwell's grouped products, which themselves need the card.
+// All that surrounds Blackwell's grouped GEMMs, which themselves need the card.
 
 #include <random>
 
-#include "ops/linear/nvfp4_rows.h"
-#include "ops/moe/blackwell/buffers.h"
+#include "formats/nvfp4_rows.h"
+#include "gemm/routing.h"
+#include "ops/moe/blackwell.h"
 #include "ops/moe/kernels.h"
-#include "ops/moe/routing.h"
 #include "support.h"
 
 #if WOOTZ_WITH_CUDA
@@ -65,11 +65,11 @@ TEST(BlackwellGroups, AreChosenOnceTheyHavePassed) {
     device.record = &record;
     auto chosen = [&](const MoeArgs& args) -> std::string { return moe_kernels().choose(args, device).name; };
     for (const auto format : kFormats) {
-      auto own = [&](const char* form) {
+      auto own = [&](const char* layout) {
         if (!is_built(blackwell::family_of(device))) return concat("cuda_grouped_moe");
         const bool blocks = sm100 && format == WeightFormat::fp8_block;
         return concat(sm100 ? "sm100_" : "sm120_", format == WeightFormat::nvfp4 ? "nvfp4_" : "fp8_",
-                      blocks ? "block_" : "", sm100 ? form : "wide", "_moe");
+                      blocks ? "block_" : "", sm100 ? layout : "wide", "_moe");
       };
       auto of = [&](int64_t tokens, int64_t hidden = 7168) {
         return without_memory(format, {tokens, 256, hidden, 256, 8});
@@ -121,7 +121,7 @@ void inspect_groups(const Groups& groups, const DeviceInfo& device) {
   for (const int index : {0, 1, 2, static_cast<int>(groups.list.most) - 1}) {
     const Group group = groups[index];
     const blackwell::Coordinates at{std::max(group.tokens - 1, 0), groups.n - 1 - index, (groups.k - 1) / (index + 1)};
-    const auto found = blackwell::GroupedProduct<kFamily, kFormat, kForm>::inspect(
+    const auto found = blackwell::GroupedGemm<kFamily, kFormat, kForm>::inspect(
         groups, reinterpret_cast<char*>(scratch.data()), static_cast<int>(device.sms), index, at);
     EXPECT_TRUE(found.implementable);
     EXPECT_LE(found.shared_memory, device.shared_memory);
@@ -202,7 +202,7 @@ class RandomTensors {
   std::vector<std::unique_ptr<void, cudaError_t (*)(void*)>> owned_;
 };
 
-/// Stands in for a `GroupedProduct`.
+/// Stands in for a `GroupedGemm`.
 void add_up(Context&, const Groups& groups, char*) {
   ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
   auto value = [&](const blackwell::Operand& operand, int row, int column, int rows_in_block) -> double {

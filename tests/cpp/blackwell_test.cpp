@@ -1,13 +1,12 @@
-// All that surrounds Blackwell's products, which themselves need the card.
+// All that surrounds Blackwell's GEMMs, which themselves need the card.
 
 #include <random>
 
 #include "core/parallel.h"
-#include "ops/linear/blackwell/finish.h"
-#include "ops/linear/blackwell/products.h"
-#include "ops/linear/kernels.h"
-#include "ops/linear/nvfp4_rows.h"
-#include "ops/quantize/recipe.h"
+#include "epilogue/quantizer.h"
+#include "formats/nvfp4_rows.h"
+#include "gemm/blackwell/gemm.h"
+#include "gemm/kernels.h"
 #include "support.h"
 
 namespace wootz::test {
@@ -55,10 +54,10 @@ TEST(Blackwell, KernelsAreChosenOnceTheyHavePassed) {
       return linear_kernels().choose(with_workspace(args, device, missing), device).name;
     };
     for (const auto format : {WeightFormat::fp8, WeightFormat::fp8_block, kNvfp4Rows}) {
-      auto own = [&](const char* form) {
+      auto own = [&](const char* layout) {
         if (!built) return concat("sm90_linear");
         return concat(sm100 ? "sm100" : "sm120", format == kNvfp4Rows ? "_nvfp4_" : "_fp8_",
-                      format == WeightFormat::fp8_block ? "block_" : "", form, "_linear");
+                      format == WeightFormat::fp8_block ? "block_" : "", layout, "_linear");
       };
       record.passed.clear();
       EXPECT_EQ(chosen(layer(format, 4096, 4096, 4096)), "sm90_linear");
@@ -104,7 +103,7 @@ void add_up(Context&, const LinearArgs& args) {
 }
 
 TEST(Blackwell, SumsBecomeWhatTheCpuKernelGives) {
-  // So wide that it takes two slabs. Small integers and powers of two leave nothing to round before the epilogue.
+  // So wide that it takes two slices. Small integers and powers of two leave nothing to round before the epilogue.
   constexpr int64_t kTokens = 261, kN = 1 << 17, kK = 2;
   std::mt19937 random(0);
   auto some = [&]<class T>(int64_t count, T, bool powers = false) {
@@ -127,8 +126,8 @@ TEST(Blackwell, SumsBecomeWhatTheCpuKernelGives) {
   linear(context, args);
 
   args.out = args.residual, args.workspace = on_cpu(sums, DType::uint8, {4 * std::ssize(sums)});
-  blackwell::through_sums(context, args, add_up, [](Context& own, const LinearArgs& slab, const Tensor& bare) {
-    run_job(own, blackwell::FinishJob(slab, bare));
+  blackwell::through_sums(context, args, add_up, [](Context& own, const LinearArgs& m_tile, const Tensor& bare) {
+    run_job(own, blackwell::FinishJob(m_tile, bare));
   });
   EXPECT_TRUE(std::ranges::equal(residual, expected, {}, &Float16::bits));
 }
@@ -144,9 +143,9 @@ void inspect_product(const DeviceInfo& device) {
         SCOPED_TRACE(concat(tokens, " x ", n, " x ", k, " in form ", static_cast<int>(kForm)));
         ++taken;
         if (kForm == Form::sums) args.out = Tensor::dense(args.out.data, DType::float32, Device::cpu(), {tokens, n});
-        for (const int64_t part : {1, 2, 7}) {
-          const int token = (tokens - 1) / part, row = (n - 1) / part, column = (k - 1) / part;
-          const auto found = blackwell::Product<kFamily, kFormat, kForm>::inspect(args, {token, row, column});
+        for (const int64_t split : {1, 2, 7}) {
+          const int token = (tokens - 1) / split, row = (n - 1) / split, column = (k - 1) / split;
+          const auto found = blackwell::Gemm<kFamily, kFormat, kForm>::inspect(args, {token, row, column});
           EXPECT_TRUE(found.implementable);
           EXPECT_LE(found.shared_memory, device.shared_memory);
           EXPECT_EQ(found.workspace, 0);

@@ -1,10 +1,10 @@
 // The choice of kernels and tiles, for cards that need not be present.
 
 #include "core/table.h"
-#include "ops/linear/fixed_order.h"
-#include "ops/linear/kernels.h"
-#include "ops/linear/streaming/tiling.h"
-#include "ops/linear/tiled/plan.h"
+#include "gemm/kernels.h"
+#include "gemm/problem.h"
+#include "gemm/sm90/config.h"
+#include "gemm/small_m/config.h"
 #include "support.h"
 
 namespace wootz::test {
@@ -80,25 +80,26 @@ std::vector<DeviceInfo> both_ways(std::vector<DeviceInfo> devices) {
 
 void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
   SCOPED_TRACE(concat("sm_", device.arch, ", ", spec.n, " x ", spec.k));
-  const Tiling one = choose_tiling(spec, 1, device);
+  const SmallMConfig one = choose_small_m_config(spec, 1, device);
   for (const int64_t tokens : {1, 8, 9, 16, 17, 32, 33, 64, 65, 4096}) {
-    const Tiling tiling = choose_tiling(spec, tokens, device);
-    EXPECT_LE(tiling.shared_memory, device.shared_memory);
-    EXPECT_LE(choose_tiling(spec, tokens, device, {.adds = true}).shared_memory, device.shared_memory);
-    EXPECT_GE(tiling.ring.stages, 2);
-    EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
-    EXPECT_GE(tiling.groups * tiling.row_warps, strips_of(spec));
+    const SmallMConfig config = choose_small_m_config(spec, tokens, device);
+    EXPECT_LE(config.shared_memory, device.shared_memory);
+    EXPECT_LE(choose_small_m_config(spec, tokens, device, {.adds = true}).shared_memory, device.shared_memory);
+    EXPECT_GE(config.pipeline.stages, 2);
+    EXPECT_LE(config.row_warps * config.k_warps, kMaxConsumers);
+    EXPECT_GE(config.groups * config.row_warps, warp_tiles_of(spec));
     if (tokens > kFewTokens && !device.batch_invariant) continue;
-    EXPECT_EQ(std::pair(tiling.k_warps, tiling.cluster), std::pair(one.k_warps, one.cluster)) << "the order of sums";
+    EXPECT_EQ(std::pair(config.k_warps, config.cluster), std::pair(one.k_warps, one.cluster)) << "the order of sums";
   }
   if (!(device.features & feature::bulk_copy) || device.batch_invariant) return;
   if (!can_normalize(spec, kMostNormalized) || spec.activations != Precision::unquantized) return;
-  const Tiling normalizing = choose_tiling(spec, kMostNormalized, device, {.follows_norm = true, .normalizes = true});
+  const SmallMConfig normalizing =
+      choose_small_m_config(spec, kMostNormalized, device, {.follows_norm = true, .normalizes = true});
   EXPECT_LE(normalizing.shared_memory, device.shared_memory);
-  EXPECT_GE(normalizing.ring.stages, 2);
+  EXPECT_GE(normalizing.pipeline.stages, 2);
 }
 
-TEST(RingLayout, AnSmAdmitsNoMoreBlocksThanMeant) {
+TEST(PipelineLayout, AnSmAdmitsNoMoreBlocksThanMeant) {
   for (const DeviceInfo& device : all_cards()) {
     for (int blocks = 1; blocks <= 8; ++blocks) {
       EXPECT_EQ((device.shared_memory + kKiB) / round_up(shared_memory_to_admit(blocks, device) + kKiB, 128), blocks);
@@ -106,7 +107,7 @@ TEST(RingLayout, AnSmAdmitsNoMoreBlocksThanMeant) {
   }
 }
 
-TEST(Tiling, FitsEveryCard) {
+TEST(SmallMConfig, FitsEveryCard) {
   for (const DeviceInfo& device : both_ways(all_cards())) {
     for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
       for (const int64_t n : {1, 256, 2112, 6144, 28672, 151936}) {
@@ -120,7 +121,7 @@ TEST(Tiling, FitsEveryCard) {
   }
 }
 
-LinearArgs product(const WeightSpec& spec, int64_t tokens) {
+LinearArgs mainloop(const WeightSpec& spec, int64_t tokens) {
   auto shaped = [&](int64_t width) { return Tensor::dense(nullptr, DType::bfloat16, {}, {tokens, width}); };
   return {.out = shaped(spec.n), .x = shaped(spec.k), .spec = spec};
 }
@@ -128,16 +129,16 @@ LinearArgs product(const WeightSpec& spec, int64_t tokens) {
 void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
   SCOPED_TRACE(concat(spec.n, " x ", spec.k, " in format ", static_cast<int>(spec.format)));
   for (const int64_t tokens : {1, 7, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
-    const TilePlan plan = plan_tiles(product(spec, tokens), device);
-    const TileShape shape = shapes_for(spec)[plan.shape];
-    EXPECT_LE(plan.shared_memory, device.shared_memory);
-    LinearArgs adding = product(spec, tokens);
+    const Sm90Config config = choose_sm90_config(mainloop(spec, tokens), device);
+    const TileShape shape = shapes_for(spec)[config.shape];
+    EXPECT_LE(config.shared_memory, device.shared_memory);
+    LinearArgs adding = mainloop(spec, tokens);
     adding.residual = adding.out;
-    EXPECT_LE(plan_tiles(adding, device).shared_memory, device.shared_memory);
-    EXPECT_GE(int64_t{plan.token_tiles} * plan.tokens * (plan.sharing == Sharing::weights ? 2 : 1), tokens);
-    EXPECT_GE(int64_t{plan.row_tiles} * shape.rows() * (plan.sharing == Sharing::x ? 2 : 1), spec.n);
+    EXPECT_LE(choose_sm90_config(adding, device).shared_memory, device.shared_memory);
+    EXPECT_GE(int64_t{config.token_tiles} * config.tokens * (config.multicast == Multicast::weights ? 2 : 1), tokens);
+    EXPECT_GE(int64_t{config.row_tiles} * shape.rows() * (config.multicast == Multicast::x ? 2 : 1), spec.n);
     if (tokens > kFewTokens && !device.batch_invariant) continue;
-    EXPECT_EQ(plan.splits, plan_tiles(product(spec, 1), device).splits) << "the order of sums";
+    EXPECT_EQ(config.splits, choose_sm90_config(mainloop(spec, 1), device).splits) << "the order of sums";
   }
 }
 
@@ -146,12 +147,12 @@ void check_shared_order(const WeightSpec& spec, const DeviceInfo& device) {
   for (const int64_t tokens : {1, 2, 8, 9, 16}) {
     const bool normalizes = can_normalize(spec, tokens);
     for (const Neighbours neighbours : {Neighbours{}, {true, normalizes}, {.adds = true}}) {
-      const Tiling tiling = choose_invariant_tiling(spec, tokens, device, neighbours);
-      EXPECT_EQ(tiling.cluster * tiling.k_warps, plan_tiles(product(spec, 4096), device).splits);
-      EXPECT_LE(tiling.shared_memory, device.shared_memory);
-      EXPECT_GE(tiling.ring.stages, 2);
-      EXPECT_LE(tiling.row_warps * tiling.k_warps, kMaxConsumers);
-      EXPECT_TRUE(tiling.k_warps == 1 || chunks_of(spec) % (int64_t{tiling.cluster} * tiling.depth) == 0);
+      const SmallMConfig config = choose_invariant_small_m_config(spec, tokens, device, neighbours);
+      EXPECT_EQ(config.cluster * config.k_warps, choose_sm90_config(mainloop(spec, 4096), device).splits);
+      EXPECT_LE(config.shared_memory, device.shared_memory);
+      EXPECT_GE(config.pipeline.stages, 2);
+      EXPECT_LE(config.row_warps * config.k_warps, kMaxConsumers);
+      EXPECT_TRUE(config.k_warps == 1 || k_blocks_of(spec) % (int64_t{config.cluster} * config.depth) == 0);
     }
   }
 }
@@ -162,19 +163,19 @@ TEST(FixedOrder, BothKernelsCutKAlike) {
     for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4}) {
       for (const int64_t n : {2, 256, 2112, 4096, 6144, 28672}) {
         for (const int64_t k : {64, 576, 2560, 4096, 8192, 11008, 28672}) {
-          if (streams_when_invariant({format, n, k})) check_shared_order({format, n, k}, device);
+          if (is_small_m_when_invariant({format, n, k})) check_shared_order({format, n, k}, device);
         }
       }
     }
   }
 }
 
-TEST(TilePlan, TakesARecordedVariantWhereItSuits) {
+TEST(Sm90Config, TakesARecordedVariantWhereItSuits) {
   DeviceInfo device = card(90, 132, 227, "sm_90a");
-  const LinearArgs args = product({WeightFormat::dense, 4096, 4096}, 100);
+  const LinearArgs args = mainloop({WeightFormat::dense, 4096, 4096}, 100);
   auto tile = [&](int64_t variant = 0) {
-    const TilePlan plan = plan_tiles(args, device, variant);
-    return std::tuple(plan.shape, plan.tokens, plan.splits, plan.sharing);
+    const Sm90Config config = choose_sm90_config(args, device, variant);
+    return std::tuple(config.shape, config.tokens, config.splits, config.multicast);
   };
   const auto variants = promising_variants(args, device);
   const auto own = tile(), other = tile(variants.at(5));
@@ -194,7 +195,7 @@ TEST(TilePlan, TakesARecordedVariantWhereItSuits) {
   }
 }
 
-TEST(TilePlan, CoversTheProductAndFits) {
+TEST(Sm90Config, CoversTheProductAndFits) {
   for (const DeviceInfo& device :
        both_ways({card(90, 132, 227, "sm_90a"), card(90, 7, 99, "sm_90a"), card(90, 1, 227, "sm_90a")})) {
     for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {

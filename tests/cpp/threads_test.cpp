@@ -33,28 +33,27 @@ class Workload {
   }
 
   template <class T, class Next>
-  Tensor filled(DType dtype, Shape shape, Next next) {
+  Tensor full(DType dtype, Shape shape, Next next) {
     const Tensor made = empty(dtype, shape);
     std::generate_n(static_cast<T*>(made.data), made.elements(), next);
     return made;
   }
 
   Tensor reals(Shape shape) {
-    return filled<float>(DType::float32, shape, [&] { return static_cast<float>(random_() % 201) / 100 - 1; });
+    return full<float>(DType::float32, shape, [&] { return static_cast<float>(random_() % 201) / 100 - 1; });
   }
 
   /// Most are below `count`.
   Tensor indices(Shape shape, int32_t count) {
     const int32_t wild[] = {-1, count, INT32_MIN, INT32_MAX};
-    return filled<int32_t>(DType::int32, shape, [&] {
-      return random_() % 4 ? static_cast<int32_t>(random_() % count) : wild[random_() % 4];
-    });
+    return full<int32_t>(DType::int32, shape,
+                         [&] { return random_() % 4 ? static_cast<int32_t>(random_() % count) : wild[random_() % 4]; });
   }
 
   /// For indices that the CPU refuses if they are `wild`. Others rise.
   Tensor checked_indices(Shape shape, int32_t count, bool wild) {
     if (wild) return indices(shape, count);
-    const Tensor made = filled<int32_t>(DType::int32, shape, [&] { return static_cast<int32_t>(random_() % count); });
+    const Tensor made = full<int32_t>(DType::int32, shape, [&] { return static_cast<int32_t>(random_() % count); });
     std::sort(static_cast<int32_t*>(made.data), static_cast<int32_t*>(made.data) + made.elements());
     return made;
   }

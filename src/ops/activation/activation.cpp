@@ -1,7 +1,6 @@
+#include "epilogue/activation.h"
 #include "core/table.h"
-#include "ops/activation/kernels.h"
-#include "ops/activation/options.h"
-#include "ops/quantize/recipe.h"
+#include "epilogue/quantizer.h"
 
 namespace wootz {
 namespace {

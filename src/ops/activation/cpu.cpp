@@ -1,4 +1,4 @@
-#include "ops/activation/kernels.h"
+#include "epilogue/activation.h"
 #include "ops/quantize/kernels.h"
 
 namespace wootz {

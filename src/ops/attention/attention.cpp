@@ -1,5 +1,5 @@
+#include "attention/kernels.h"
 #include "core/table.h"
-#include "ops/attention/kernels.h"
 #include "wootz/quantize.h"
 
 namespace wootz {

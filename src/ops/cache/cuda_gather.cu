@@ -1,6 +1,6 @@
 // Bound by memory. A warp has a row.
 
-#include "core/launch.cuh"
+#include "device/launch.cuh"
 #include "device/pdl.cuh"
 #include "device/vector.cuh"
 #include "ops/cache/kernels.h"

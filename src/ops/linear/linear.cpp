@@ -1,17 +1,16 @@
 #include <utility>
 
+#include "collective/all_reduce.h"
 #include "core/view.h"
-#include "ops/activation/functions.h"
-#include "ops/collective/kernels.h"
-#include "ops/linear/blackwell/products.h"
-#include "ops/linear/checks.h"
-#include "ops/linear/codes.h"
-#include "ops/linear/fixed_order.h"
-#include "ops/linear/forms.h"
-#include "ops/linear/kernels.h"
-#include "ops/linear/nvfp4_rows.h"
-#include "ops/linear/streaming/tiling.h"
-#include "ops/linear/tiled/plan.h"
+#include "epilogue/activation.h"
+#include "epilogue/epilogue.h"
+#include "formats/nvfp4_rows.h"
+#include "gemm/blackwell/gemm.h"
+#include "gemm/kernels.h"
+#include "gemm/operands.h"
+#include "gemm/problem.h"
+#include "gemm/sm90/config.h"
+#include "gemm/small_m/config.h"
 #include "wootz/norm.h"
 
 namespace wootz {
@@ -19,51 +18,51 @@ namespace {
 
 using blackwell::Family, blackwell::Form;
 
-/// Whether a tensor map can describe the rows of `tensor`, with pairs of rows up to `span` apart.
-bool mappable(const Tensor& tensor, int64_t span) {
+/// Whether a TMA descriptor can describe the rows of `tensor`, with pairs of rows up to `span` apart.
+bool describable(const Tensor& tensor, int64_t span) {
   const int64_t stride = tensor.shape[0] > 1 ? tensor.strides[0] : 1;
   return rows_aligned(16, tensor) && stride > 0 && stride < (int64_t{1} << 39) / span;
 }
 
-bool operands_mappable(const LinearArgs& args) {
-  return args.spec.k > 0 && mappable(args.x, 1) &&
-         (args.spec.format == WeightFormat::nvfp4 || mappable(args.weight, args.spec.n));
+bool operands_describable(const LinearArgs& args) {
+  return args.spec.k > 0 && describable(args.x, 1) &&
+         (args.spec.format == WeightFormat::nvfp4 || describable(args.weight, args.spec.n));
 }
 
-bool suits_copy_engine(const LinearArgs& args) {
+bool suits_tma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  return operands_mappable(args) && spec.k % chunk_columns(spec) == 0 &&
+  return operands_describable(args) && spec.k % block_k(spec) == 0 &&
          (spec.format == WeightFormat::nvfp4 || spec.n % 2 == 0);
 }
 
 bool allows_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   if (spec.format == WeightFormat::fp8_block) {
-    if (!has_one_scale(spec, kSlabRows)) return false;
-    // The copy engine must be able to bring a chunk's scales of x.
+    if (!has_one_scale(spec, kWgmmaM)) return false;
+    // TMA must be able to bring a K block's scales of x.
     const Tensor& scales = args.x_scales;
     const bool by_token = scales.shape[0] == args.x.shape[0] && (scales.shape[0] == 1 || scales.strides[0] == 1);
     const bool aligned = (reinterpret_cast<uintptr_t>(scales.data) | 4 * scales.strides[1]) % 16 == 0;
     if (scales.shape[1] > 1 && !(by_token && aligned)) return false;
   }
-  return operands_mappable(args) && x_lines_of(spec) == 1 && std::max(spec.n, spec.k) < kMaxExtent / 2;
+  return operands_describable(args) && x_lines_of(spec) == 1 && std::max(spec.n, spec.k) < kMaxExtent / 2;
 }
 
 bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  // Up to here the streaming kernel is faster. It divides few rows more evenly among the SMs. It widens FP8, which
+  // Up to here the small-M kernel is faster. It divides few rows more evenly among the SMs. It widens FP8, which
   // costs less than that gains only for a token or two within a layer.
   int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
   const bool in_layer = args.normalized || (args.residual && spec.format == WeightFormat::fp8);
-  if (is_fp8(spec)) few = in_layer && suits_copy_engine(args) ? kMostNormalized : 0;
+  if (is_fp8(spec)) few = in_layer && suits_tma(args) ? kMostNormalized : 0;
   return args.x.shape[0] > few && allows_wgmma(args);
 }
 
 /// A lone row of any length may be aligned, and must not take another kernel than it would among others.
 bool always_allows_wgmma(const LinearArgs& args) { return allows_wgmma(args) && row_bytes(args.x) % 16 == 0; }
 
-bool suits_invariant_streaming(const LinearArgs& args) {
-  return args.x.shape[0] <= kFewTokens && streams_when_invariant(args.spec) && suits_copy_engine(args) &&
+bool suits_invariant_small_m(const LinearArgs& args) {
+  return args.x.shape[0] <= kFewTokens && is_small_m_when_invariant(args.spec) && suits_tma(args) &&
          always_allows_wgmma(args);
 }
 
@@ -103,11 +102,11 @@ const Table<LinearArgs> kLinearKernels(
      blackwell::row<Family::sm120, kNvfp4Rows, Form::sums>("sm120_nvfp4_sums_linear"),
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
       "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
-     {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_copy_engine,
+     {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_tma,
       "aligned rows, K a multiple of 64 (128 for FP8, 256 with NVFP4 activations), and if row-major an even N",
       kVaries},
      {"sm90_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
-      WOOTZ_IF_SM90(sm90_invariant_linear), suits_invariant_streaming,
+      WOOTZ_IF_SM90(sm90_invariant_linear), suits_invariant_small_m,
       "as sm90_linear, with up to 16 tokens, and NVFP4 or under 5,000 rows of 16-bit weights"},
      {"sm90a_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(sm90a_invariant_linear), always_allows_wgmma, "aligned rows, and FP8 only by FP8"},
@@ -162,7 +161,7 @@ const Tensor& check_norm(const Check& check, const LinearArgs& args) {
   return args.normalized;
 }
 
-void check_product(const Check& check, const LinearArgs& args) {
+void check_gemm(const Check& check, const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   const int64_t tokens = args.x.shape[0], width = check_layer(check, args);
   const Check of_normalized = check.afresh();  // Or that would be seen as `x` too.
@@ -178,17 +177,17 @@ void check_product(const Check& check, const LinearArgs& args) {
   if (args.workspace) check.workspace(args.workspace, 1);
 }
 
-void widen_if_needed(Context& context, const Check& check, LinearArgs& args) {
+void dequantize_if_needed(Context& context, const Check& check, LinearArgs& args) {
   const DType dtype = dtype_of_layer(check, args);
-  check.workspace(args.workspace, widened_size(args, args.spec.k, dtype));
+  check.workspace(args.workspace, dequantized_size(args, args.spec.k, dtype));
   if (!(kLinearKernels.choose(args, context.info(), context.settings().kernel).needs & blackwell::kTensorCores))
-    widen_x(context, args, args.spec.k, dtype);
+    dequantize_x(context, args, args.spec.k, dtype);
 }
 
-/// Whether the kernel that will run is to normalise x itself. Long unpacked products hide a launch behind their loads.
+/// Whether the kernel that will run is to normalise x itself. Long unpacked GEMMs hide a launch behind their loads.
 bool fuses_norm(const Context& context, const LinearArgs& args) {
   const DeviceInfo& device = context.info();
-  const bool pays = args.spec.format == WeightFormat::nvfp4 || strips_of(args.spec) <= device.sms;
+  const bool pays = args.spec.format == WeightFormat::nvfp4 || warp_tiles_of(args.spec) <= device.sms;
   if (!pays || args.x_scales || !can_normalize(args.spec, args.x.shape[0]) || args.out.elements() == 0) return false;
   if (!rows_aligned(16, args.normalized, args.norm_weight)) return false;
   const auto launch = kLinearKernels.choose(args, device, context.settings().kernel).launch;
@@ -197,14 +196,15 @@ bool fuses_norm(const Context& context, const LinearArgs& args) {
 
 /// Whether the kernel that will run can send its results to peers. Tiles that split K all end together, and gain
 /// nothing.
-bool hands_off(const Context& context, const LinearArgs& args) {
+bool sends_to_peers(const Context& context, const LinearArgs& args) {
   if (form_of_results(args) != PairsBecome::words || args.residual) return false;
   const DeviceInfo& device = context.info();
   const auto launch = kLinearKernels.choose(args, device, context.settings().kernel).launch;
-  if (launch == WOOTZ_IF_SM90A(sm90a_linear)) return plan_tiles(args, device, context.settings().variant).staged;
+  if (launch == WOOTZ_IF_SM90A(sm90a_linear))
+    return choose_sm90_config(args, device, context.settings().variant).tma_store;
   const int64_t tokens = args.x.shape[0];
   return launch == WOOTZ_IF_SM90(sm90_linear) &&
-         can_send(choose_tiling(args.spec, tokens, device, Neighbours::of(args)), tokens);
+         can_send(choose_small_m_config(args.spec, tokens, device, Neighbours::of(args)), tokens);
 }
 
 void linear_per_head(Context& context, const Check& check, const LinearArgs& args) {
@@ -243,7 +243,8 @@ int64_t packed_size(const WeightSpec& spec) {
   check_spec(check, spec);
   check.that(spec.format == WeightFormat::nvfp4, "16-bit and FP8 weights are used as they are");
   if (nvfp4::is_in_rows(spec)) return nvfp4::size_in_rows(spec);
-  return nvfp4::row_scales_offset(spec) + strips_of(spec) * 2 * kStripPairs * static_cast<int64_t>(sizeof(float));
+  return nvfp4::row_scales_offset(spec) +
+         warp_tiles_of(spec) * 2 * kWarpTilePairs * static_cast<int64_t>(sizeof(float));
 }
 
 void pack(Context& context, const PackArgs& args) {
@@ -273,14 +274,14 @@ void dequantize(Context& context, const DequantizeArgs& given) {
 
 int64_t workspace_size(const Context& context, const LinearArgs& given) {
   // Most calls end here, and cost the host nothing.
-  if (!has_codes(given) && !(blackwell::kAnyIsBuilt && blackwell::has_products(context.info()))) return 0;
+  if (!has_codes(given) && !(blackwell::kAnyIsBuilt && blackwell::has_gemms(context.info()))) return 0;
   auto args = given;
   if (args.x.dims == 3) return 0;
   const Check check("linear", context.device());
-  check_product(check, args);
+  check_gemm(check, args);
   nvfp4::open(args.weight, args.weight_scales, args.spec);
   if (args.normalized) args.x = args.normalized;
-  return std::max(widened_size(args, args.spec.k, dtype_of_layer(check, args)),
+  return std::max(dequantized_size(args, args.spec.k, dtype_of_layer(check, args)),
                   blackwell::sums_size(args, context.info()));
 }
 
@@ -288,10 +289,10 @@ void linear(Context& context, const LinearArgs& given) {
   auto args = given;
   const Check check("linear", context.device());
   if (args.x.dims == 3) return linear_per_head(context, check, args);
-  check_product(check, args);
+  check_gemm(check, args);
   const auto reduce = checked_reduce(check, args.reduce, args.out);
   nvfp4::open(args.weight, args.weight_scales, args.spec);
-  if (has_codes(args) && args.out.elements()) widen_if_needed(context, check, args);
+  if (has_codes(args) && args.out.elements()) dequantize_if_needed(context, check, args);
   if (args.normalized && !fuses_norm(context, args)) {
     const Quantizer quantizer{.format = args.x_scales ? Quantization::fp8_static : Quantization::none,
                               .scale = args.x_scales};
@@ -300,7 +301,7 @@ void linear(Context& context, const LinearArgs& given) {
         {.out = args.normalized, .x = args.x, .weight = args.norm_weight, .eps = args.eps, .quantizer = quantizer});
     args.x = args.normalized;
   }
-  args.reduce = reduce && takes_mail(*reduce) && hands_off(context, args) ? &*reduce : nullptr;
+  args.reduce = reduce && takes_peer_stores(*reduce) && sends_to_peers(context, args) ? &*reduce : nullptr;
   if (args.out.elements()) kLinearKernels.run(context, args);
   if (reduce) finish_reduce(context, *reduce, /*sent=*/args.reduce);
 }

@@ -7,13 +7,13 @@ namespace {
 template <class T>
 float dot(const T* a, const T* b, int64_t count) {
   constexpr int kLanes = 16;
-  float sums[kLanes] = {}, sum = 0;
+  float acc[kLanes] = {}, sum = 0;
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += float(a[at + lane]) * float(b[at + lane]);
+    for (int lane = 0; lane < kLanes; ++lane) acc[lane] += float(a[at + lane]) * float(b[at + lane]);
   }
   for (; at < count; ++at) sum += float(a[at]) * float(b[at]);
-  for (const float part : sums) sum += part;
+  for (const float split : acc) sum += split;
   return sum;
 }
 

@@ -2,17 +2,16 @@
 //
 // A block has a tile of 16 tokens, and multiplies once for each adapter among them. For few tokens it is all latency,
 // so operands go straight from global memory to `mma.sync`. A lane takes 8 neighbouring values of both, which permutes
-// K alike in the two. Ids cannot be read before the dependency wait, so until then a block guesses its adapter and has
+// K alike in the two. Ids cannot be read before the PDL wait, so until then a block guesses its adapter and has
 // that brought to L2. The guess is right if there are few adapters and all are in use.
 
 #include <algorithm>
 #include <array>
 
-#include "core/launch.cuh"
 #include "device/copy.cuh"
+#include "device/launch.cuh"
 #include "device/mma.cuh"
 #include "device/pdl.cuh"
-#include "device/unaligned.cuh"
 #include "ops/lora/kernels.h"
 
 namespace wootz {
@@ -20,7 +19,7 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kTileTokens = 16, kTileRanks = 16;
-constexpr int kPieceValues = 8, kStepValues = 4 * kPieceValues;
+constexpr int kVectorValues = 8, kStepValues = 4 * kVectorValues;
 constexpr int kMostSlices = 4;  ///< Of one launch.
 
 struct Slice {
@@ -36,7 +35,7 @@ struct Params {
   Indices ids;
   float* shrunk;  ///< [stored parts, tokens, ranks].
   int64_t tokens, k, adapters;
-  int ranks, parts, stored_parts;
+  int ranks, splits, stored_splits;
   int units, ways;  ///< So many blocks have the same unit, and take turns at its adapters.
   int unit_columns;
   int slice_count;
@@ -68,8 +67,8 @@ class Unit {
     }
   }
 
-  WOOTZ_DEVICE float* shrunk(int part, int row) const {
-    return p.shrunk + (part * p.tokens + first_token + row) * p.ranks + slice.first_rank;
+  WOOTZ_DEVICE float* shrunk(int split, int row) const {
+    return p.shrunk + (split * p.tokens + first_token + row) * p.ranks + slice.first_rank;
   }
 
   const int64_t first_token;
@@ -90,29 +89,29 @@ class Unit {
 /// From value `at` of a row of `width`, with zeros past its end. A row that is not wanted has a width of 0.
 template <bool kAligned>
 WOOTZ_DEVICE uint4 load_eight(const uint16_t* row, int64_t at, int64_t width) {
-  if constexpr (kAligned) return load_piece_if(at < width, row + at, 0);
-  return load_piece(reinterpret_cast<const char*>(row), 2 * at, 2 * width, false);
+  if constexpr (kAligned) return load_vector_if(at < width, row + at, 0);
+  return load_vector(reinterpret_cast<const char*>(row), 2 * at, 2 * width, false);
 }
 
 /// Tokens g and g + 8, times a row g of the adapter.
 template <class T>
-WOOTZ_DEVICE void multiply(float (&sums)[4], const uint4 (&tokens)[2], uint4 row) {
-  mma<T>(sums, {tokens[0].x, tokens[1].x, tokens[0].y, tokens[1].y}, row.x, row.y);
-  mma<T>(sums, {tokens[0].z, tokens[1].z, tokens[0].w, tokens[1].w}, row.z, row.w);
+WOOTZ_DEVICE void multiply(float (&acc)[4], const uint4 (&tokens)[2], uint4 row) {
+  mma<T>(acc, {tokens[0].x, tokens[1].x, tokens[0].y, tokens[1].y}, row.x, row.y);
+  mma<T>(acc, {tokens[0].z, tokens[1].z, tokens[0].w, tokens[1].w}, row.z, row.w);
 }
 
 /// A unit has a tile of ranks, and one stored part. Warps split K, and then a thread adds up one token's one rank.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant__ Params p) {
-  constexpr int kSteps = kLoraPartColumns / kWarps / kStepValues;
+  constexpr int kSteps = kLoraSplitColumns / kWarps / kStepValues;
   static_assert(kThreads == kTileTokens * kTileRanks);
   __shared__ __align__(8) float of_warp[kWarps][kTileTokens][kTileRanks];
   const Unit unit(p);
   const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
-  const int first_rank = unit.index / p.stored_parts * kTileRanks, stored = unit.index % p.stored_parts;
+  const int first_rank = unit.index / p.stored_splits * kTileRanks, stored = unit.index % p.stored_splits;
   const int own_row = threadIdx.x / kTileRanks, own_rank = threadIdx.x % kTileRanks;
   pdl::release();
-  const int64_t own_line = int64_t{stored} * kLoraPartColumns + own_rank * (kLoraPartColumns / kTileRanks);
+  const int64_t own_line = int64_t{stored} * kLoraSplitColumns + own_rank * (kLoraSplitColumns / kTileRanks);
   if (first_rank + own_row < unit.slice.rank && own_line < p.k)
     prefetch_line(unit.slice.a.row(unit.way, first_rank + own_row) + own_line);
   pdl::wait();
@@ -120,22 +119,23 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   unit.for_own_adapters([&](int64_t adapter, uint32_t members) {
     float total = 0;
 #pragma unroll 1
-    for (int part = stored; part < p.parts; part += p.stored_parts) {
+    for (int split = stored; split < p.splits; split += p.stored_splits) {
       uint4 x[kSteps][2], a[kSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const int step = i / 2, row = g + i % 2 * 8, rank = first_rank + row;
-        const int64_t at = int64_t{part} * kLoraPartColumns + (warp * kSteps + step) * kStepValues + t * kPieceValues;
+        const int64_t at =
+            int64_t{split} * kLoraSplitColumns + (warp * kSteps + step) * kStepValues + t * kVectorValues;
         x[step][i % 2] = load_eight<kAligned>(p.x.row(unit.first_token + row), at, members >> row & 1 ? p.k : 0);
         a[step][i % 2] = load_eight<kAligned>(unit.slice.a.row(adapter, rank), at, rank < unit.slice.rank ? p.k : 0);
       }
-      float sums[2][4] = {};
+      float acc[2][4] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) multiply<T>(sums[i % 2], x[i / 2], a[i / 2][i % 2]);
+      for (int i = 0; i < 2 * kSteps; ++i) multiply<T>(acc[i % 2], x[i / 2], a[i / 2][i % 2]);
 
       __syncthreads();
 #pragma unroll
-      for (int i = 0; i < 8; ++i) of_warp[warp][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = sums[i / 4][i % 4];
+      for (int i = 0; i < 8; ++i) of_warp[warp][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = acc[i / 4][i % 4];
       __syncthreads();
       float sum = 0;
       for (int other = 0; other < kWarps; ++other) sum += of_warp[other][own_row][own_rank];
@@ -147,24 +147,24 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
 }
 
 /// Loading the parts in batches pays memory's latency once.
-WOOTZ_DEVICE float add_parts(const Params& p, const Unit& unit, int row, int rank) {
+WOOTZ_DEVICE float add_splits(const Params& p, const Unit& unit, int row, int rank) {
   constexpr int kBatch = 8;
   float total = 0;
 #pragma unroll 1
-  for (int first = 0; first < p.stored_parts; first += kBatch) {
-    float parts[kBatch];
-    for (int i = 0; i < kBatch; ++i) parts[i] = first + i < p.stored_parts ? unit.shrunk(first + i, row)[rank] : 0;
-    for (const float part : parts) total += part;
+  for (int first = 0; first < p.stored_splits; first += kBatch) {
+    float splits[kBatch];
+    for (int i = 0; i < kBatch; ++i) splits[i] = first + i < p.stored_splits ? unit.shrunk(first + i, row)[rank] : 0;
+    for (const float split : splits) total += split;
   }
   return total;
 }
 
 template <bool kAligned>
-WOOTZ_DEVICE void store_eight(uint16_t* row, int64_t at, int64_t width, uint4 piece) {
-  if constexpr (kAligned) return store_if(at < width, reinterpret_cast<float4*>(row + at), bit_cast<float4>(piece));
-  const auto values = bit_cast<std::array<uint16_t, kPieceValues>>(piece);
+WOOTZ_DEVICE void store_eight(uint16_t* row, int64_t at, int64_t width, uint4 vector) {
+  if constexpr (kAligned) return store_if(at < width, reinterpret_cast<float4*>(row + at), bit_cast<float4>(vector));
+  const auto values = bit_cast<std::array<uint16_t, kVectorValues>>(vector);
 #pragma unroll
-  for (int i = 0; i < kPieceValues; ++i) store_if(at + i < width, row + at + i, values[i]);
+  for (int i = 0; i < kVectorValues; ++i) store_if(at + i < width, row + at + i, values[i]);
 }
 
 /// A unit has some columns, of which a warp takes 32 at a time. They are dealt to its four products so that a lane ends
@@ -189,36 +189,36 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant_
     const int own_row = threadIdx.x / kTileRanks;
 #pragma unroll 1
     for (int rank = threadIdx.x % kTileRanks; rank < depth; rank += kTileRanks)
-      shrunk[own_row][rank] = T((members >> own_row & 1) && rank < slice.rank ? add_parts(p, unit, own_row, rank) : 0);
+      shrunk[own_row][rank] = T((members >> own_row & 1) && rank < slice.rank ? add_splits(p, unit, own_row, rank) : 0);
     __syncthreads();
 
 #pragma unroll 1
     for (int64_t column = first + threadIdx.x - lane_index(); column < end; column += kThreads) {
       auto y_row = [&](int half) { return p.y.row(unit.first_token + g + 8 * half) + slice.first_column; };
       auto y_width = [&](int half) { return members >> (g + 8 * half) & 1 ? end : 0; };
-      const int64_t own = column + t * kPieceValues;
+      const int64_t own = column + t * kVectorValues;
       uint4 y[2];
       for (int half = 0; half < 2; ++half) y[half] = load_eight<kAligned>(y_row(half), own, y_width(half));
 
-      float sums[4][4] = {};
+      float acc[4][4] = {};
 #pragma unroll 1
-      for (int at = t * kPieceValues; at < depth; at += kStepValues) {
+      for (int at = t * kVectorValues; at < depth; at += kStepValues) {
         uint4 b[4], tokens[2];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int64_t row = column + g / 2 * kPieceValues + 2 * i + g % 2;
+          const int64_t row = column + g / 2 * kVectorValues + 2 * i + g % 2;
           b[i] = load_eight<kAligned>(slice.b.row(adapter, row), at, row < end ? slice.rank : 0);
         }
         for (int half = 0; half < 2; ++half) tokens[half] = *reinterpret_cast<const uint4*>(&shrunk[g + 8 * half][at]);
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) multiply<T>(sums[i], tokens, b[i]);
+        for (int i = 0; i < 4; ++i) multiply<T>(acc[i], tokens, b[i]);
       }
 
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto before = bit_cast<std::array<T, kPieceValues>>(y[half]);
-        const uint4 after = make_piece<T>([&](int i) { return float(before[i]) + sums[i / 2][2 * half + i % 2]; });
+        const auto before = bit_cast<std::array<T, kVectorValues>>(y[half]);
+        const uint4 after = make_vector<T>([&](int i) { return float(before[i]) + acc[i / 2][2 * half + i % 2]; });
         store_eight<kAligned>(y_row(half), own, y_width(half), after);
       }
     }
@@ -251,10 +251,10 @@ class Batch {
           .tokens = args.x.shape[0],
           .k = args.x.shape[1],
           .adapters = args.slices[0].a.shape[0],
-          .parts = static_cast<int>(lora_parts(args))},
-        shrinks_aligned_(rows_aligned(kPieceBytes, args.x) && p.k % kPieceValues == 0),
-        expands_aligned_(rows_aligned(kPieceBytes, args.y)) {
-    p.stored_parts = p.tokens <= kLoraSplitTokens ? p.parts : 1;
+          .splits = static_cast<int>(lora_splits(args))},
+        shrinks_aligned_(rows_aligned(kVectorBytes, args.x) && p.k % kVectorValues == 0),
+        expands_aligned_(rows_aligned(kVectorBytes, args.y)) {
+    p.stored_splits = p.tokens <= kLoraSplitTokens ? p.splits : 1;
   }
 
   int size() const { return p.slice_count; }
@@ -263,16 +263,16 @@ class Batch {
     const int rank = static_cast<int>(rank_of(slice));
     p.slices[p.slice_count++] = {slice.a, slice.b, width_of(slice), first_column, rank, p.ranks};
     p.ranks += rank, columns_ += width_of(slice);
-    shrinks_aligned_ &= rows_aligned(kPieceBytes, slice.a);
+    shrinks_aligned_ &= rows_aligned(kVectorBytes, slice.a);
     expands_aligned_ &=
-        rows_aligned(kPieceBytes, slice.b) && (rank | width_of(slice) | first_column) % kPieceValues == 0;
+        rows_aligned(kVectorBytes, slice.b) && (rank | width_of(slice) | first_column) % kVectorValues == 0;
   }
 
   void run(Context& context) {
     // Every unit adds up the parts anew, so there are no more than occupy the card.
     const int64_t steps = ceil_div(p.tokens, kTileTokens) * ceil_div(columns_, kThreads);
     p.unit_columns = kThreads * static_cast<int>(clamp<int64_t>(steps / (8 * context.info().sms), 1, 16));
-    auto shrinking = [&](const Slice& slice) { return ceil_div(slice.rank, kTileRanks) * p.stored_parts; };
+    auto shrinking = [&](const Slice& slice) { return ceil_div(slice.rank, kTileRanks) * p.stored_splits; };
     auto expanding = [&](const Slice& slice) { return ceil_div(slice.width, p.unit_columns); };
     with_16bit_type(dtype_, [&]<class T>() {
       shrinks_aligned_ ? launch_units<shrink_kernel<T, true>>(context, p, shrinking)

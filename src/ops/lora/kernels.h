@@ -19,11 +19,11 @@ inline int64_t rank_of(const LoraSlice& slice) { return slice.a.shape[1]; }
 inline int64_t width_of(const LoraSlice& slice) { return slice.b.shape[1]; }
 
 /// `a x` is summed in parts of so many columns, which are added in their order. So it is batch-invariant.
-inline constexpr int kLoraPartColumns = 1024;
+inline constexpr int kLoraSplitColumns = 1024;
 
 /// Up to so many tokens, each part has a block of its own. With more, a block adds up its parts itself.
 inline constexpr int64_t kLoraSplitTokens = 256;
 
-inline int64_t lora_parts(const LoraArgs& args) { return ceil_div(args.x.shape[1], kLoraPartColumns); }
+inline int64_t lora_splits(const LoraArgs& args) { return ceil_div(args.x.shape[1], kLoraSplitColumns); }
 
 }  // namespace wootz

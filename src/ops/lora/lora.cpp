@@ -32,7 +32,7 @@ int64_t bytes_needed(const Context& context, const LoraArgs& args) {
   int64_t ranks = 0;
   for (const LoraSlice& slice : slices_of(args)) ranks += rank_of(slice);
   const int64_t tokens = args.x.shape[0];
-  return std::max(tokens, std::min(tokens, kLoraSplitTokens) * lora_parts(args)) * ranks * int64_t{sizeof(float)};
+  return std::max(tokens, std::min(tokens, kLoraSplitTokens) * lora_splits(args)) * ranks * int64_t{sizeof(float)};
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "wootz/mla.h"
 
+#include "attention/kernels.h"
 #include "core/table.h"
-#include "ops/mla/kernels.h"
 #include "wootz/rope.h"
 
 namespace wootz {

@@ -1,8 +1,8 @@
-#include "ops/moe/buffers.h"
+#include "ops/moe/grouped.h"
 
 #include "core/carver.h"
-#include "ops/linear/geometry.h"
-#include "ops/moe/routing.h"
+#include "formats/format.h"
+#include "gemm/routing.h"
 
 namespace wootz {
 
@@ -24,14 +24,14 @@ Buffers::Buffers(const MoeArgs& args) {
   };
   auto scales_for = [&](const WeightSpec& of) {
     if (spec.activations == Precision::unquantized) return Tensor{};
-    const int64_t groups = spec.format == WeightFormat::fp8_block ? chunks_of(of) : 1, pitch = round_up(slots, 4);
+    const int64_t groups = spec.format == WeightFormat::fp8_block ? k_blocks_of(of) : 1, pitch = round_up(slots, 4);
     Tensor scales = Tensor::dense(carver.take<float>(pitch * groups), DType::float32, args.out.device, {slots, groups});
     scales.strides[0] = 1, scales.strides[1] = pitch;
     return scales;
   };
 
   hidden = matrix(dtype, slots, width);
-  results = matrix(dtype, slots, round_up(hidden_size, kStripRows)), results.shape[1] = hidden_size;
+  results = matrix(dtype, slots, round_up(hidden_size, kWarpTileRows)), results.shape[1] = hidden_size;
   // x is done with before there are results.
   x = {results, scales_for(args.gate_up.spec)};
   x.values.dtype = operand, x.values.strides[0] = round_up(hidden_size, 16 / size_of(operand));
@@ -42,7 +42,7 @@ Buffers::Buffers(const MoeArgs& args) {
   row_count = carver.take<int32_t>(1);
   tallies = carver.take<int32_t>(kMaxSorters * experts_of(args));
   for (TileList& list : lists) {
-    list = {carver.take<TokenTile>(most_tiles(args, kSmallStackTile)), carver.take<int32_t>(1),
+    list = {carver.take<TokenTile>(most_tiles(args, kSmallBatchTile)), carver.take<int32_t>(1),
             carver.take<int32_t>(1)};
   }
   bytes = carver.bytes();

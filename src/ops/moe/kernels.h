@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/table.h"
-#include "ops/activation/functions.h"
+#include "epilogue/activation.h"
 #include "wootz/moe.h"
 
 namespace wootz {

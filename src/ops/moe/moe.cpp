@@ -1,13 +1,12 @@
-#include "ops/activation/options.h"
-#include "ops/collective/kernels.h"
-#include "ops/linear/checks.h"
-#include "ops/linear/codes.h"
-#include "ops/linear/nvfp4_rows.h"
-#include "ops/moe/blackwell/groups.h"
-#include "ops/moe/buffers.h"
-#include "ops/moe/direct/layout.h"
+#include "collective/all_reduce.h"
+#include "epilogue/activation.h"
+#include "formats/nvfp4_rows.h"
+#include "gemm/decode_moe/config.h"
+#include "gemm/operands.h"
+#include "gemm/routing.h"
+#include "ops/moe/blackwell.h"
+#include "ops/moe/grouped.h"
 #include "ops/moe/kernels.h"
-#include "ops/moe/routing.h"
 
 namespace wootz {
 namespace {
@@ -20,15 +19,15 @@ bool suits_wgmma(const MoeArgs& args) {
     // Each side of a tile must lie within one block of scales.
     const bool one_scale = spec.gated ? spec.block_rows >= 64 && spec.n % 128 == 0 : spec.block_rows >= 128;
     if (spec.format == WeightFormat::fp8_block && !one_scale) return false;
-    auto mappable = [&](int d) { return w.weight.shape[d] == 1 || w.weight.strides[d] > 0; };
-    return x_lines_of(spec) == 1 && rows_aligned(16, w.weight) && mappable(0) && mappable(1) &&
+    auto describable = [&](int d) { return w.weight.shape[d] == 1 || w.weight.strides[d] > 0; };
+    return x_lines_of(spec) == 1 && rows_aligned(16, w.weight) && describable(0) && describable(1) &&
            w.weight.strides[0] < int64_t{1} << 39 && std::max(spec.n, spec.k) < kMaxExtent / 2;
   };
   return suits(args.gate_up) && suits(args.down);
 }
 
-/// Where the direct kernels can give the bits of those on `wgmma`.
-bool matches_wgmma(const MoeArgs& args) { return !is_fp8(args.down.spec) && suits_direct(args) && suits_wgmma(args); }
+/// Where the decode kernels can give the bits of those on `wgmma`.
+bool matches_wgmma(const MoeArgs& args) { return !is_fp8(args.down.spec) && suits_decode(args) && suits_wgmma(args); }
 
 std::string problem_of(const MoeArgs& args) {
   const WeightSpec& spec = args.down.spec;
@@ -39,7 +38,7 @@ std::string problem_of(const MoeArgs& args) {
 
 const Table<MoeArgs> kKernels(
     "moe",
-    {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_direct,
+    {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_decode,
       "up to 16 tokens, or more while each expert gets few", kVaries},
      {"cuda_invariant_direct_moe", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(cuda_invariant_direct_moe), matches_wgmma, "as cuda_direct_moe, with aligned weights and no FP8"},
@@ -102,9 +101,9 @@ MoeArgs checked(const Check& check, const MoeArgs& given) {
 }
 
 int64_t bytes_needed(const Context& context, const MoeArgs& args) {
-  const int64_t widened = widened_size(args, args.gate_up.spec.k, args.out.dtype);
-  if (!context.device().is_cuda()) return widened;
-  return std::max(widened + Buffers(args).bytes,
+  const int64_t dequantized = dequantized_size(args, args.gate_up.spec.k, args.out.dtype);
+  if (!context.device().is_cuda()) return dequantized;
+  return std::max(dequantized + Buffers(args).bytes,
                   blackwell::kAnyIsBuilt ? blackwell::groups_size(args, context.info()) : 0);
 }
 
@@ -121,10 +120,10 @@ void moe(Context& context, const MoeArgs& given) {
   MoeArgs args = checked(check, given);
   check.workspace(args.workspace, bytes_needed(context, args));
   const auto reduce = checked_reduce(check, args.reduce, args.out);
-  args.reduce = reduce && takes_mail(*reduce) ? &*reduce : nullptr;
+  args.reduce = reduce && takes_peer_stores(*reduce) ? &*reduce : nullptr;
   if (args.out.elements() && has_codes(args) &&
       !(kKernels.choose(args, context.info(), context.settings().kernel).needs & blackwell::kTensorCores))
-    widen_x(context, args, args.gate_up.spec.k, args.out.dtype);
+    dequantize_x(context, args, args.gate_up.spec.k, args.out.dtype);
   if (args.out.elements()) kKernels.run(context, args);
   if (reduce) finish_reduce(context, *reduce, /*sent=*/args.reduce);
 }

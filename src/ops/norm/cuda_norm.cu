@@ -1,11 +1,11 @@
 // Bound by memory, or for few tokens by latency. A block takes a row and keeps it in registers, so that all loads,
 // the weight's too, are in flight at once. What of a very long row does not fit is read again.
 
-#include "core/launch.cuh"
+#include "device/launch.cuh"
 #include "device/pdl.cuh"
+#include "epilogue/norm.h"
+#include "epilogue/row_writer.cuh"
 #include "ops/norm/kernels.h"
-#include "ops/norm/squares.cuh"
-#include "ops/quantize/writer.cuh"
 
 namespace wootz {
 namespace {

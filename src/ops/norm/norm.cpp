@@ -1,7 +1,7 @@
 #include "core/check.h"
 #include "core/table.h"
+#include "epilogue/quantizer.h"
 #include "ops/norm/kernels.h"
-#include "ops/quantize/recipe.h"
 
 namespace wootz {
 namespace {

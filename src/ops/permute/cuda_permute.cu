@@ -1,4 +1,4 @@
-#include "core/job.cuh"
+#include "device/launch.cuh"
 #include "ops/permute/kernels.h"
 
 namespace wootz {

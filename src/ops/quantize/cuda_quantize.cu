@@ -1,7 +1,7 @@
-#include "core/job.cuh"
+#include "device/launch.cuh"
 #include "device/reduce.cuh"
 #include "device/vector.cuh"
-#include "ops/activation/kernels.h"
+#include "epilogue/activation.h"
 #include "ops/quantize/kernels.h"
 
 namespace wootz {

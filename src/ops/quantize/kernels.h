@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "ops/quantize/recipe.h"
+#include "epilogue/quantizer.h"
 
 namespace wootz {
 

@@ -1,6 +1,6 @@
 // When decoding this is bound by latency, so a head gets a block, with a thread for each value.
 
-#include "core/launch.cuh"
+#include "device/launch.cuh"
 #include "device/pdl.cuh"
 #include "device/reduce.cuh"
 #include "ops/rope/kernels.h"

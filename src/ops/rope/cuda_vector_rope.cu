@@ -1,12 +1,12 @@
 // Rope for heads that are aligned eights of values. A head is within a warp, and a lane has one or two eights of it.
 //
-// When decoding it is bound by latency. So addresses are worked out before the dependency wait, and all loads make one
+// When decoding it is bound by latency. So addresses are worked out before the PDL wait, and all loads make one
 // trip, but for the table's row, which depends on the position.
 
 #include <array>
 
-#include "core/launch.cuh"
 #include "device/copy.cuh"
+#include "device/launch.cuh"
 #include "device/mma.cuh"
 #include "device/pdl.cuh"
 #include "device/vector.cuh"
@@ -26,15 +26,15 @@ struct VectorParams : RopeParams<T, Cached> {
 using Eight = std::array<float, 8>;
 
 template <class T>
-WOOTZ_DEVICE Eight widened(uint4 piece) {
+WOOTZ_DEVICE Eight widened(uint4 vector) {
   Eight values;
-  for (int i = 0; i < 8; ++i) values[i] = float(bit_cast<std::array<T, 8>>(piece)[i]);
+  for (int i = 0; i < 8; ++i) values[i] = float(bit_cast<std::array<T, 8>>(vector)[i]);
   return values;
 }
 
 template <class T>
 WOOTZ_DEVICE uint4 narrowed(const Eight& v) {
-  return make_piece<T>([&](int i) { return v[i]; });
+  return make_vector<T>([&](int i) { return v[i]; });
 }
 
 /// The cosines and sines of eight pairs, or where pairs are neighbours, of four. The table holds U.
@@ -54,14 +54,14 @@ struct Angles {
 };
 
 template <class T, class Cached>
-WOOTZ_DEVICE void store_cached(Cached* to, uint4 piece, float scale) {
-  Eight values = widened<T>(piece);
+WOOTZ_DEVICE void store_cached(Cached* to, uint4 vector, float scale) {
+  Eight values = widened<T>(vector);
   if (scale != 1) {
     for (float& value : values) value /= scale;
-    piece = narrowed<T>(values);
+    vector = narrowed<T>(values);
   }
   if constexpr (std::is_same_v<T, Cached>) {
-    *reinterpret_cast<uint4*>(to) = piece;
+    *reinterpret_cast<uint4*>(to) = vector;
   } else {
     *reinterpret_cast<uint2*>(to) = make_e4m3_eight([&](int i) { return values[i]; });
   }
@@ -97,17 +97,17 @@ __global__ void __launch_bounds__(kThreads)
 
   const int64_t position = rotates ? p.positions[token] : 0, slot = cache ? p.slots[token] : -1;
   // The last of each is the partner's.
-  uint4 pieces[kEights + 1], weights[kEights + 1];
+  uint4 vectors[kEights + 1], weights[kEights + 1];
   for (int i = 0; i <= kEights; ++i) {
     const int at = i < kEights ? i * 8 * kWarp : to_partner;
     const bool exists = i < kEights ? at < left : at != 0;
-    pieces[i] = load_piece_if(exists, x + at, 0), weights[i] = load_piece_if(exists && weight, weight + at, 0);
+    vectors[i] = load_vector_if(exists, x + at, 0), weights[i] = load_vector_if(exists && weight, weight + at, 0);
   }
   const float cache_scale = kind.scale[head];
   const Angles<U> angles(table.row(clamp<int64_t>(position, 0, p.last_position)) + first_pair, p.half, pairs);
 
   Eight values[kEights + 1];
-  for (int i = 0; i <= kEights; ++i) values[i] = widened<T>(pieces[i]);
+  for (int i = 0; i <= kEights; ++i) values[i] = widened<T>(vectors[i]);
   if (__any_sync(~0U, weight != nullptr)) {
     float squares[2] = {};
     for (int i = 0; i < 8 * kEights; ++i) squares[i % 2] += values[i / 8][i % 8] * values[i / 8][i % 8];
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; weight && i <= kEights; ++i) {
       const Eight factors = widened<T>(weights[i]);
       for (int j = 0; j < 8; ++j) values[i][j] = values[i][j] * scale * factors[j];
-      pieces[i] = narrowed<T>(values[i]);
+      vectors[i] = narrowed<T>(values[i]);
     }
   }
   if (rotates) {
@@ -129,16 +129,16 @@ __global__ void __launch_bounds__(kThreads)
     } else {
       for (int j = 0; j < 8; ++j) turned[j] = angles.turn(j, own[j], second ? other[j] : -other[j]);
     }
-    pieces[0] = narrowed<T>(turned);
+    vectors[0] = narrowed<T>(turned);
   }
   __syncwarp();  // Partners have been read.
 
 #pragma unroll
   for (int i = 0; i < kEights && i * 8 * kWarp < left; ++i) {
-    if (!is_v && (weight || (i == 0 && rotates))) *reinterpret_cast<uint4*>(x + i * 8 * kWarp) = pieces[i];
+    if (!is_v && (weight || (i == 0 && rotates))) *reinterpret_cast<uint4*>(x + i * 8 * kWarp) = vectors[i];
     if (slot < 0 || slot >= p.cache_slots) continue;
     const int64_t place = uint32_t(slot) / p.by_page * page_stride + uint32_t(slot) % p.by_page * slot_stride;
-    store_cached<T>(cache + place + i * 8 * kWarp, pieces[i], cache_scale);
+    store_cached<T>(cache + place + i * 8 * kWarp, vectors[i], cache_scale);
   }
 }
 

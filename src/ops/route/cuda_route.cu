@@ -2,7 +2,7 @@
 // two reductions over the warp.
 
 #include "core/divisor.h"
-#include "core/launch.cuh"
+#include "device/launch.cuh"
 #include "device/pdl.cuh"
 #include "device/reduce.cuh"
 #include "ops/route/kernels.h"

@@ -36,8 +36,8 @@ void cpu_sample(Context&, const SampleArgs& args) {
   const SampleParams params(args);
   with_float_type(args.logits.dtype, [&]<class T>() {
     for (int64_t row = 0; row < args.logits.shape[0]; ++row) {
-      LoneThread<T> team{View<const T>(args.logits).row(row), params.vocabulary};
-      params.out[row] = sample_row<T>(team, params, row);
+      LoneThread<T> threads{View<const T>(args.logits).row(row), params.vocabulary};
+      params.out[row] = sample_row<T>(threads, params, row);
     }
   });
 }

@@ -1,7 +1,7 @@
 // Bound by latency. A block has a slice of one row's vocabulary. It tallies the history's tokens of that slice in
 // shared memory, and then touches only their logits. So it needs no workspace, and no order among its threads.
 
-#include "core/launch.cuh"
+#include "device/launch.cuh"
 #include "device/pdl.cuh"
 #include "ops/sample/penalties.h"
 

@@ -1,7 +1,7 @@
 // Bound by what one SM reads, since a block samples a row, with its histogram in shared memory. The row stays in L2
 // between passes.
 
-#include "core/launch.cuh"
+#include "device/launch.cuh"
 #include "device/pdl.cuh"
 #include "device/reduce.cuh"
 #include "device/vector.cuh"
@@ -21,12 +21,12 @@ struct Scratch {
 };
 
 template <class Values>
-class BlockTeam {
+class BlockThreads {
   using T = typename Values::Value;
   static constexpr int kCount = Values::kCount;
 
  public:
-  WOOTZ_DEVICE BlockTeam(const T* logits, uint32_t vocabulary, Scratch& scratch)
+  WOOTZ_DEVICE BlockThreads(const T* logits, uint32_t vocabulary, Scratch& scratch)
       : logits_(logits), vocabulary_(vocabulary), scratch_(scratch) {}
 
   template <class Visit>
@@ -96,9 +96,9 @@ template <class Values, class T = typename Values::Value>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_kernel(View<const T> logits, const __grid_constant__ SampleParams params) {
   __shared__ Scratch scratch;
-  BlockTeam<Values> team(logits.row(blockIdx.x), params.vocabulary, scratch);
+  BlockThreads<Values> threads(logits.row(blockIdx.x), params.vocabulary, scratch);
   pdl::release_and_wait();
-  const int64_t token = sample_row<T>(team, params, blockIdx.x);
+  const int64_t token = sample_row<T>(threads, params, blockIdx.x);
   if (threadIdx.x == 0) params.out[blockIdx.x] = token;
 }
 

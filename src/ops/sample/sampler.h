@@ -57,40 +57,41 @@ struct Weighted {
 };
 
 /// The key at which the weights, summed by falling key, first exceed `target_of(their total)`, which is below that
-/// total. Keys differ only in their top `bits`. A `Team` is the threads that share a row:
+/// total. Keys differ only in their top `bits`. A `Threads` is the threads that share a row:
 ///
 ///   for_each(visit)         calls visit(index, logit) for each token, in any order and on any of its threads
 ///   max(value)              the largest of its threads' values
 ///   clear(), add(d, w)      a histogram of kDigits weights
 ///   total()                 ends the adding, and gives the histogram's sum
 ///   find(target)            the digit at which the falling sum exceeds `target`, and what then is left of `target`
-template <class Team, class Weigh, class Target>
-WOOTZ_INLINE uint32_t search(Team& team, int bits, Weigh weigh, Target target_of) {
+template <class Threads, class Weigh, class Target>
+WOOTZ_INLINE uint32_t search(Threads& threads, int bits, Weigh weigh, Target target_of) {
   uint32_t found = 0;
   uint64_t target = 0;
   for (int known = 0; known < bits; known += kDigitBits) {
     const uint32_t mask = ~(~0U >> known);
-    team.clear();
-    team.for_each([&](uint32_t index, float logit) {
+    threads.clear();
+    threads.for_each([&](uint32_t index, float logit) {
       const Weighted token = weigh(index, logit);
-      if (token.weight && (token.key & mask) == found) team.add(token.key << known >> (32 - kDigitBits), token.weight);
+      if (token.weight && (token.key & mask) == found)
+        threads.add(token.key << known >> (32 - kDigitBits), token.weight);
     });
-    const uint64_t total = team.total();
+    const uint64_t total = threads.total();
     if (known == 0) target = target_of(total);
-    found |= team.find(target) << (32 - kDigitBits) >> known;
+    found |= threads.find(target) << (32 - kDigitBits) >> known;
   }
   return found;
 }
 
-template <class T, class Team>
-WOOTZ_INLINE int64_t sample_row(Team& team, const SampleParams& p, int64_t row) {
+template <class T, class Threads>
+WOOTZ_INLINE int64_t sample_row(Threads& threads, const SampleParams& p, int64_t row) {
   const float instead_of_nan = p.strict ? INFINITY : NAN;  // `fminf` gives it for NaN, and any other logit as it is.
   uint32_t best_rank = 0, best_index = 0;
-  team.for_each([&](uint32_t index, float logit) {
+  threads.for_each([&](uint32_t index, float logit) {
     const uint32_t rank = rank_of(fminf(logit, instead_of_nan));
     if (rank > best_rank) best_rank = rank, best_index = index;
   });
-  const uint64_t best = team.max(uint64_t{best_rank} << 32 | ~best_index);
+  const uint64_t best = threads.max(uint64_t{best_rank} << 32 | ~best_index);
   const float largest = logit_of(best >> 32), temperature = p.temperature[row], top_p = p.top_p[row];
   const int64_t top_k = p.top_k[row];
   if (p.strict && fabsf(largest) == INFINITY) return -1;
@@ -106,7 +107,7 @@ WOOTZ_INLINE int64_t sample_row(Team& team, const SampleParams& p, int64_t row) 
   constexpr int kRankBits = sizeof(T) == 4 ? 32 : 2 * kDigitBits;
   if (top_k > 1 && top_k < p.vocabulary) {
     least = search(
-        team, kRankBits,
+        threads, kRankBits,
         [](uint32_t, float logit) {
           return Weighted{rank_of(logit), 1};
         },
@@ -115,7 +116,7 @@ WOOTZ_INLINE int64_t sample_row(Team& team, const SampleParams& p, int64_t row) 
   auto share_of = [](uint64_t total, double share) { return static_cast<double>(total) * share; };
   if (top_p < 1) {
     least = search(
-        team, kRankBits,
+        threads, kRankBits,
         [&](uint32_t, float logit) {
           return Weighted{rank_of(logit), odds(logit)};
         },
@@ -130,7 +131,7 @@ WOOTZ_INLINE int64_t sample_row(Team& team, const SampleParams& p, int64_t row) 
   constexpr int kRest = 32 - kDigitBits;
   auto key_of = [&](uint32_t index) { return index << kRest | index >> kDigitBits << (kRest - high_bits); };
   const uint32_t key = search(
-      team, p.index_bits,
+      threads, p.index_bits,
       [&](uint32_t index, float logit) {
         const uint32_t own = odds(logit);
         return Weighted{key_of(index), own < least_odds ? 0 : own};

@@ -1,0 +1,494 @@
+#pragma once
+
+#include <climits>
+
+#include "device/barrier.cuh"
+#include "device/copy.cuh"
+#include "device/shared.cuh"
+#include "epilogue/lamport.h"
+#include "epilogue/rounding.cuh"
+#include "epilogue/rounding.h"
+#include "formats/loaders.cuh"
+#include "formats/scales.h"
+#include "gemm/decode_moe/config.h"
+#include "gemm/routing.h"
+#include "ops/moe/grouped.h"
+#include "ops/moe/kernels.h"
+
+namespace wootz {
+
+struct DecodeParams {
+  DecodeConfig layout;
+  Routing routing;
+
+  WeightSpec spec;
+  const char* weights;
+  int64_t expert_pitch, row_pitch, row_bytes;
+  int64_t pair_pitch, side_pitch;  ///< Where warp tiles and steps are all `whole`.
+  StackScales scales;
+  int k_blocks;
+  Divisor warp_tiles;
+  int scale_step;  ///< From one K block's to the next's.
+  bool weights_aligned, whole;
+
+  View<const char> x;  ///< A row for each token, or for the second projection, each slot.
+  int64_t x_bytes;
+  bool x_aligned;
+  TokenScales x_scales;  ///< Those that the caller gave.
+  Rounding rounding;
+  bool plain_x;                   ///< Whether it comes in aligned, whole steps of at most two lines.
+  bool block_scaled, row_scaled;  ///< What its scales belong to.
+
+  Gate gate;
+  View<uint16_t> out;
+  View<const uint16_t> residual;
+  uint16_t* results;  ///< [warp tiles][slots][rows of a warp tile]
+  DType dtype;
+  LamportBuffer peers;  ///< If there is any, the tokens' sums go there and not to `out`.
+
+  DecodeParams(const MoeArgs& args, Projection projection, const Buffers& buffers, const DeviceInfo& device)
+      : DecodeParams(args, projection, buffers, device, projection == Projection::down,
+                     projection == Projection::down ? args.down : args.gate_up,
+                     projection == Projection::down ? buffers.hidden : args.x) {}
+
+ private:
+  DecodeParams(const MoeArgs& args, Projection projection, const Buffers& buffers, const DeviceInfo& device, bool down,
+               const ExpertWeights& w, const Tensor& rows)
+      : layout(args, projection, device),
+        routing(args),
+        spec(w.spec),
+        weights(data_of<const char>(w.weight)),
+        expert_pitch(bytes_of(w.weight).strides[0]),
+        row_pitch(bytes_of(w.weight).strides[1]),
+        row_bytes(w.weight.shape[2] * size_of(w.weight.dtype)),
+        pair_pitch(row_of(spec, 1, 0) * row_pitch),
+        side_pitch(row_of(spec, 0, 1) * row_pitch),
+        scales(w.weight, w.weight_scales, spec),
+        k_blocks(static_cast<int>(k_blocks_of(spec))),
+        warp_tiles(std::max<int64_t>(warp_tiles_of(spec), 1)),
+        scale_step(spec.format == WeightFormat::fp8_block),
+        weights_aligned(rows_aligned(16, w.weight)),
+        whole(weights_aligned && spec.n % kWarpTileRows == 0 &&
+              spec.k % (k_blocks_per_step(spec.format == WeightFormat::nvfp4) * block_k(spec)) == 0),
+        x(bytes_of(rows)),
+        x_bytes(wootz::row_bytes(rows)),
+        x_aligned(rows_aligned(16, rows)),
+        x_scales(down ? Tensor{} : args.x_scales),
+        rounding(down ? Rounding::of_hidden(args) : Rounding::of_x(args)),
+        plain_x(whole && spec.format != kNvfp4Rows && x_aligned && size_of(rows.dtype) == 2 &&
+                std::abs(x.strides[0]) <= INT_MAX),
+        block_scaled(rounding.by_group || x_scales.block_stride),
+        row_scaled(spec.activations != Precision::unquantized && !block_scaled),
+        gate(gate_of(args)),
+        out(down ? args.out : buffers.hidden),
+        residual(args.residual),
+        results(data_of<uint16_t>(buffers.results)),
+        dtype(args.out.dtype),
+        peers(args.reduce) {}
+};
+
+// Each block of the decode kernels finds for itself which slots share an expert. All number the groups alike.
+
+class Groups {
+ public:
+  WOOTZ_DEVICE Groups(const DecodeConfig& layout, const Routing& routing) : l_(layout), routing_(routing) {}
+
+  /// By all threads, before `layout`. It reads no global memory.
+  WOOTZ_DEVICE void clear() const {
+    for (int expert = threadIdx.x; expert < routing_.experts; expert += blockDim.x) latest_group(expert) = -1;
+  }
+
+  /// By all threads. Gives their number.
+  WOOTZ_DEVICE int layout() const {
+    for (int slot = threadIdx.x; slot < routing_.slots; slot += blockDim.x)
+      slot_expert(slot) = routing_.expert_of(slot);
+    __syncthreads();
+    if (threadIdx.x < kWarp) {
+      int count = 0;
+#pragma unroll 1
+      for (int first = 0; first < routing_.slots; first += kWarp) count += seat(first + lane_index(), count);
+      if (threadIdx.x == 0) at<int>(l_.group_count, 0) = count;
+    }
+    __syncthreads();
+    return at<int>(l_.group_count, 0);
+  }
+
+  WOOTZ_DEVICE int16_t& slot_expert(int slot) const { return at<int16_t>(l_.slot_experts, slot); }
+  WOOTZ_DEVICE int16_t& expert(int group) const { return at<int16_t>(l_.group_experts, group); }
+  WOOTZ_DEVICE uint8_t& size(int group) const { return at<uint8_t>(l_.group_sizes, group); }
+  WOOTZ_DEVICE int16_t& member(int group, int i) const {
+    return at<int16_t>(l_.members, (group << l_.group_shift) + i);
+  }
+
+ private:
+  template <class T>
+  WOOTZ_DEVICE static T& at(int offset, int index) {
+    return shared<T>(dynamic_shared_memory() + offset + index * sizeof(T));
+  }
+
+  WOOTZ_DEVICE int16_t& latest_group(int expert) const { return at<int16_t>(l_.latest_groups, expert); }
+
+  /// A warp's slots join their experts' latest groups while those have room. Gives the number of new groups.
+  WOOTZ_DEVICE int seat(int slot, int groups) const {
+    const int own = slot < routing_.slots ? slot_expert(slot) : -1, last_seat = (1 << l_.group_shift) - 1;
+    const int latest = own >= 0 ? latest_group(own) : -1, taken = latest >= 0 ? size(latest) : 0;
+    const uint32_t peers = __match_any_sync(~0U, own), before = (1U << lane_index()) - 1;
+    const int seat = (taken + __popc(peers & before)) & last_seat;
+
+    const uint32_t openers = __ballot_sync(~0U, own >= 0 && seat == 0);
+    const uint32_t own_openers = openers & peers & (2 * before + 1);
+    const int group = own_openers ? groups + __popc(openers << __clz(own_openers)) - 1 : latest;
+    const bool last_peer = (peers & ~before) == before + 1;
+    __syncwarp();
+    if (own >= 0) {
+      member(group, seat) = slot;
+      if (seat == 0) expert(group) = own;
+      if (seat == last_seat || last_peer) size(group) = seat + 1;
+      if (last_peer) latest_group(own) = group;
+    }
+    __syncwarp();
+    return __popc(openers);
+  }
+
+  const DecodeConfig& l_;
+  const Routing& routing_;
+};
+
+// How a warp of the decode kernels fills its own pipeline, with `cp.async`.
+//
+// An item is a warp tile of one group's expert. A team of warps takes every so many items, and splits their steps.
+// Copies run ahead across the ends of items, so memory does not idle while sums are finished.
+
+/// A warp's items and its shared memory. A stage has the weights, x as [lines][members] swizzled rows, and any scales.
+template <class Format, Projection kProjection>
+struct WarpWork {
+  static constexpr bool kPacked = Format::kPacked, kGroups = kHasGroupScales<Format>;
+  static constexpr bool kQuantized = kPacked || kGroups || Format::kFp8;
+  static constexpr bool kFp8X = sizeof(typename Format::Operand) == 1, kDown = kProjection == Projection::down;
+  static constexpr int kStages = steps_in_pipeline(kPacked), kKBlocks = k_blocks_per_step(kPacked);
+  static constexpr int kTileBytes = tile_bytes(kPacked), kWeightBytes = kKBlocks * kTileBytes;
+  /// Of a step of a 16-bit row of x. A lane has the same vector of every kRowsAtOnce-th member.
+  static constexpr int kVectors = kGroups ? 32 : (kQuantized ? 16 : 8), kRowsAtOnce = kWarp / kVectors;
+
+  const DecodeParams& p;
+  const DecodeConfig& l = p.layout;
+  const Groups groups{p.layout, p.routing};
+  const int warp = warp_index(), lane = lane_index();
+  const int group_warps = 1 << l.split_shift, k_warp = warp & (group_warps - 1);
+  const int first_item = kDown ? warp >> l.split_shift : (warp >> l.split_shift) * gridDim.x + blockIdx.x;
+  const SharedAddress pipeline = dynamic_shared_memory() + warp * kStages * l.stage_bytes;
+  int items = 0;
+
+  WOOTZ_DEVICE void count_items(int group_count) { items = kDown ? group_count : group_count * p.warp_tiles.value(); }
+  WOOTZ_DEVICE int item_stride() const { return (kDown ? 1 : gridDim.x) * (kDecodeWarps >> l.split_shift); }
+  WOOTZ_DEVICE int group_of(int item) const { return kDown ? item : item / p.warp_tiles; }
+  WOOTZ_DEVICE int warp_tile_of(int item) const { return kDown ? blockIdx.x : item % p.warp_tiles; }
+  WOOTZ_DEVICE int x_row(int group, int member) const {
+    const int slot = groups.member(group, member);
+    return kDown ? slot : p.routing.token_of(slot);
+  }
+
+  WOOTZ_DEVICE int x_vector(int member, int vector) const {
+    return kWeightBytes + swizzled((vector / 8 << l.group_shift) + member, vector % 8);
+  }
+  WOOTZ_DEVICE int weight_scale(int row) const { return l.scales_offset + 4 * row; }
+  WOOTZ_DEVICE int block_scale(int member) const { return weight_scale(kWarpTileRows + member); }
+  WOOTZ_DEVICE int group_scales() const { return weight_scale(kWarpTileRows); }
+};
+
+template <class Share>
+class WarpProducer {
+  static constexpr bool kPacked = Share::kPacked;
+  static constexpr int kWeightBytes = Share::kWeightBytes, kVectors = Share::kVectors, kRowsAtOnce = Share::kRowsAtOnce;
+
+ public:
+  WOOTZ_DEVICE explicit WarpProducer(const Share& share) : s(share), p(share.p) { enter(s.first_item); }
+
+  WOOTZ_DEVICE bool has_more() const { return item_ < s.items; }
+
+  WOOTZ_DEVICE void copy_weights(SharedAddress stage) const {
+    if (Share::kQuantized) copy_float(stage + s.weight_scale(s.lane), scale_ + (kPacked ? 0 : step_ * p.scale_step));
+    if (Share::kGroups) copy_group_scales(stage + s.group_scales(), group_scales_, step_, nvfp4::words_of(p.spec));
+    if (!p.whole) return copy_ragged_weights(stage);
+    for_each_vector(
+        stage, [](SharedAddress to, const char* from) { copy_or_zero<kVectorBytes>(to, from, true, Eviction::first); });
+  }
+
+  WOOTZ_DEVICE void prefetch_weights() const {
+    if (p.whole) for_each_vector(0, [](SharedAddress, const char* from) { prefetch_line(from); });
+  }
+
+  WOOTZ_DEVICE void copy_x(SharedAddress stage) const {
+    if (Share::kGroups || !p.plain_x) return copy_any_x(stage);
+    const char* from = p.x.data + (step_ * int64_t{kVectors} + s.lane % kVectors) * kVectorBytes;
+#pragma unroll
+    for (int i = 0; i < kTileTokens / kRowsAtOnce; ++i) {
+      if (i > 0 && i * kRowsAtOnce >= size_) break;
+      const int member = i * kRowsAtOnce + s.lane / kVectors, row = static_cast<uint16_t>(x_rows_ >> 16 * i);
+      copy_async_if(member < size_, stage + s.x_vector(member, s.lane % kVectors),
+                    from + int64_t{row} * static_cast<int>(p.x.strides[0]), kVectorBytes);
+    }
+  }
+
+  WOOTZ_DEVICE void advance() {
+    step_ += s.group_warps;
+    if (step_ >= s.l.steps) enter(item_ + s.item_stride());
+  }
+
+  /// All of these, with few branches on the usual way.
+  WOOTZ_DEVICE void refill(SharedAddress stage) {
+    if (!has_more()) return;
+    if (!Share::kGroups && p.plain_x) {
+      __builtin_assume(p.whole);
+      copy_weights(stage), copy_x(stage);
+    } else {
+      copy_weights(stage), copy_any_x(stage);
+    }
+    advance();
+  }
+
+ private:
+  WOOTZ_DEVICE void enter(int item) {
+    item_ = item, step_ = s.k_warp;
+    if (!has_more()) return;
+    const int group = s.group_of(item), warp_tile = s.warp_tile_of(item), expert = s.groups.expert(group);
+    size_ = s.groups.size(group);
+    weights_ = p.weights + expert * p.expert_pitch;
+    if constexpr (kPacked) {
+      weights_ += int64_t{warp_tile} * p.k_blocks * Share::kTileBytes + s.lane * kVectorBytes;
+    } else {
+      weights_ += (p.whole ? (warp_tile * kWarpTilePairs + s.lane / 8) * p.pair_pitch : 0) + s.lane % 8 * kVectorBytes;
+    }
+    if (Share::kQuantized) scale_ = p.scales.of<kPacked>(expert, warp_tile * kWarpTilePairs + s.lane / 2, s.lane % 2);
+    if (Share::kGroups) group_scales_ = p.scales.of_groups(expert, warp_tile * kWarpTilePairs + s.lane / 2, s.lane % 2);
+    x_rows_ = 0;
+#pragma unroll
+    for (int i = 0; !Share::kGroups && i < kTileTokens / kRowsAtOnce; ++i) {
+      if (i > 0 && i * kRowsAtOnce >= size_) break;
+      x_rows_ |= uint64_t(s.x_row(group, min(i * kRowsAtOnce + s.lane / kVectors, size_ - 1))) << 16 * i;
+    }
+  }
+
+  /// Calls `visit(target, source)` for this lane's vectors of a step of `whole` weights. A target is no sum, for
+  /// `copy_or_zero`'s sake.
+  template <class Visit>
+  WOOTZ_DEVICE void for_each_vector(SharedAddress stage, Visit visit) const {
+    const char* from = weights_ + int64_t{step_} * (kPacked ? kWeightBytes : kRowBytes);
+    const int row = s.lane / 8;
+    if constexpr (kPacked) {
+      const SharedAddress own = (stage + row * kRowBytes) ^ s.lane % 8 * kVectorBytes;
+#pragma unroll
+      for (int i = 0; i < kWeightBytes; i += kWarp * kVectorBytes) {
+        if (i + kWarp * kVectorBytes <= kWeightBytes || i + row * kRowBytes < kWeightBytes) visit(own + i, from + i);
+      }
+    } else {
+      const SharedAddress own = (stage + row * kRowBytes) ^ (s.lane % 8 ^ row) * kVectorBytes;
+#pragma unroll
+      for (int pair = 0; pair < kWarpTilePairs; pair += 4, from += 4 * p.pair_pitch) {
+        const SharedAddress to = (own ^ pair % 8 * kVectorBytes) + pair * kRowBytes;
+        visit(to, from), visit(to + kWarpTilePairs * kRowBytes, from + p.side_pitch);
+      }
+    }
+  }
+
+  /// With zeros past K. Rows past n are left as they are: they only reach sums that are dropped.
+  WOOTZ_DEVICE void copy_ragged_weights(SharedAddress stage) const {
+    if constexpr (kPacked) {
+      const int bytes = min(Share::kKBlocks, p.k_blocks - Share::kKBlocks * step_) * Share::kTileBytes;
+      for_each_vector(stage, [&](SharedAddress to, const char* from) {
+        copy_async(to, to < stage + bytes ? from : p.weights, to < stage + bytes ? kVectorBytes : 0);
+      });
+    } else {
+      const int64_t byte = int64_t{step_} * kRowBytes, left = p.row_bytes - byte - s.lane % 8 * kVectorBytes;
+      const int bytes = static_cast<int>(clamp<int64_t>(left, 0, kVectorBytes));
+#pragma unroll 1
+      for (int row = s.lane / 8; row < kWarpTileRows; row += 4) {
+        const int64_t source =
+            row_of(p.spec, s.warp_tile_of(item_) * kWarpTilePairs + row % kWarpTilePairs, row / kWarpTilePairs);
+        if (source >= p.spec.n) continue;
+        copy_vector(stage + swizzled(row, s.lane % 8), bytes ? weights_ + source * p.row_pitch + byte : p.weights,
+                    bytes, p.weights_aligned);
+      }
+    }
+  }
+
+  WOOTZ_DEVICE void copy_any_x(SharedAddress stage) const {
+    const int vector = s.lane % kVectors, vectors = Share::kFp8X && !p.rounding.rounds() ? kVectors / 2 : kVectors;
+    const int64_t byte = (int64_t{step_} * vectors + vector) * kVectorBytes;
+    const int bytes = static_cast<int>(clamp<int64_t>(p.x_bytes - byte, 0, kVectorBytes));
+#pragma unroll 1
+    for (int member = s.lane / kVectors; member < size_ && vector < vectors; member += kRowsAtOnce) {
+      const int row = s.x_row(s.group_of(item_), member);
+      copy_vector(stage + s.x_vector(member, vector), p.x.row(row) + (bytes ? byte : 0), bytes, p.x_aligned);
+      if (Share::kFp8X && !Share::kDown && p.x_scales.block_stride && vector == 0) {
+        copy_float(stage + s.block_scale(member), p.x_scales.at(row, step_));
+      }
+    }
+  }
+
+  const Share& s;
+  const DecodeParams& p;
+  int item_, step_, size_;
+  // This lane's sources in the item's first step.
+  uint64_t x_rows_;  ///< Of 16 bits each.
+  const char* weights_;
+  const float *scale_, *group_scales_;
+};
+
+// A warp's way through its share of a projection, with the formats and the GEMM of the small-M kernel.
+
+/// The scale of a row of x, unless it has one for each K block.
+WOOTZ_DEVICE float& row_scale(const DecodeConfig& layout, int row) {
+  return shared<float>(dynamic_shared_memory() + layout.row_scales + 4 * row);
+}
+
+template <class Format, Projection kProjection>
+class WarpConsumer {
+  using Share = WarpWork<Format, kProjection>;
+  using Accumulators = float[2][1][4];
+  static constexpr int kStages = Share::kStages;
+
+ public:
+  WOOTZ_DEVICE explicit WarpConsumer(const WarpWork<Format, kProjection>& share)
+      : s(share), p(share.p), l(share.l), producer(share) {}
+
+  /// Requests a lap of weights, calls `before_x`, and then requests their x.
+  template <class Wait>
+  WOOTZ_DEVICE void start(Wait before_x) {
+    WarpProducer<Share> ahead = producer;
+#pragma unroll 1
+    for (int slot = 0; slot < kStages && ahead.has_more(); ++slot, ahead.advance()) ahead.copy_weights(stage(slot));
+    if (Share::kDown && ahead.has_more()) ahead.prefetch_weights();
+    before_x();
+#pragma unroll 1
+    for (int slot = 0; slot < kStages; ++slot) {
+      if (producer.has_more()) producer.copy_x(stage(slot)), producer.advance();
+      commit_copies();
+    }
+  }
+
+  /// Calls `finish(slot, pair, first, second)` with the scaled sums of each pair of rows, in one thread of the team.
+  template <class Finish>
+  WOOTZ_DEVICE void run(Finish finish) {
+    int x_at[Share::kKBlocks];
+    for (int k_block = 0; k_block < Share::kKBlocks; ++k_block) {
+      // Rows past the group's last member only reach sums that are dropped.
+      const int rows = 1 << l.group_shift;
+      pin(x_at[k_block] =
+              Share::kWeightBytes + x_offset<Format>(k_block, rows, addressed_token<Format>() & (rows - 1)));
+    }
+    SharedAddress at = s.pipeline;
+#pragma unroll 1
+    for (int item = s.first_item; item < s.items; item += s.item_stride()) {
+      const int group = s.group_of(item), size = s.groups.size(group);
+      Accumulators acc = {};
+      float2 row_scales[2];
+#pragma unroll 1
+      for (int step = s.k_warp; step < l.steps; step += s.group_warps) {
+        await_copies<kStages - 1>();
+        __syncwarp();
+        if ((Share::kFp8X || Share::kGroups) && p.rounding.rounds()) round_x(at, group, size), __syncwarp();
+        multiply(acc, row_scales, at, x_at);
+        __syncwarp();
+        producer.refill(at);
+        commit_copies();
+        at = at == stage(kStages - 1) ? s.pipeline : at + l.stage_bytes;
+      }
+      reduce(acc, row_scales, item, group, size, finish);
+    }
+  }
+
+ private:
+  WOOTZ_DEVICE SharedAddress stage(int slot) const { return s.pipeline + slot * l.stage_bytes; }
+  WOOTZ_DEVICE bool has_x_block_scales() const { return Share::kFp8X && p.block_scaled; }
+
+  /// In place.
+  WOOTZ_DEVICE void round_x(SharedAddress at, int group, int size) const {
+    const int vector = s.lane % Share::kVectors;
+    int member = s.lane / Share::kVectors;
+#pragma unroll 1
+    do {
+      // Lanes without a member repeat the last, and store nothing.
+      const int own = min(member, size - 1);
+      RowVector values(shared<uint4>(at + s.x_vector(own, vector)), p.dtype);
+      float scale = p.rounding.by_group ? 1 : row_scale(l, s.x_row(group, own));
+      if constexpr (Share::kFp8X) {
+        const uint2 codes = values.to_fp8(p.rounding, scale);
+        __syncwarp();
+        if (member < size) shared<uint2>(at + s.x_vector(own, vector / 2) + vector % 2 * sizeof(codes)) = codes;
+        if (member < size && vector == 0) shared<float>(at + s.block_scale(own)) = scale;
+      } else {
+        const uint4 rounded = values.to_nvfp4(scale).bits(p.dtype);
+        __syncwarp();
+        if (member < size) shared<uint4>(at + s.x_vector(own, vector)) = rounded;
+      }
+      member += Share::kRowsAtOnce;
+    } while (member - s.lane / Share::kVectors < size);
+  }
+
+  WOOTZ_DEVICE void multiply(Accumulators& acc, float2 (&row_scales)[2], SharedAddress at,
+                             const int (&x_at)[Share::kKBlocks]) const {
+    for (int tile = 0; Share::kQuantized && tile < 2; ++tile) {
+      row_scales[tile] = shared<float2>(at + s.weight_scale(2 * (8 * tile + s.lane / 4)));
+    }
+    const float2 x = has_x_block_scales() ? shared<float2>(at + s.block_scale(s.lane % 4 * 2)) : float2{1, 1};
+    static_assert(!Format::kFp8 || Share::kKBlocks == 1);
+    Accumulators unscaled = {};
+#pragma unroll
+    for (int k_block = 0; k_block < Share::kKBlocks; ++k_block) {
+      const auto weights = format_at<Format>(at + k_block * Share::kTileBytes, at + s.group_scales());
+      auto address = [&](int, int bits) { return at + (x_at[k_block] ^ bits); };
+      mma_k_block<1>(Format::kFp8 ? unscaled : acc, weights, address);
+    }
+    for (int tile = 0; Format::kFp8 && tile < 2; ++tile) {
+      const float2 w = row_scales[tile];
+      for (int j = 0; j < 4; ++j) acc[tile][0][j] += unscaled[tile][0][j] * ((j / 2 ? w.y : w.x) * (j % 2 ? x.y : x.x));
+    }
+  }
+
+  /// Partial sums are float2[warps][members][pairs].
+  template <class Finish>
+  WOOTZ_DEVICE void reduce(const Accumulators& acc, const float2 (&row_scales)[2], int item, int group, int size,
+                           Finish finish) const {
+    auto partial_sum = [&](int warp, int member, int pair) -> float2& {
+      return shared<float2>(dynamic_shared_memory() + l.partial_sums +
+                            (((warp << l.group_shift) + member) * kWarpTilePairs + pair) * sizeof(float2));
+    };
+    auto sync_warp_group = [&] {
+      s.group_warps > 1 ? sync_named(1 + (s.warp >> l.split_shift), kWarp * s.group_warps) : __syncwarp();
+    };
+    sync_warp_group();
+    for (int i = 0; i < 2; ++i) {
+      for (int tile = 0; tile < 2; ++tile) {
+        const float2 w = Share::kPacked || Share::kGroups ? row_scales[tile] : float2{1, 1};
+        const float2 sum = {acc[tile][0][i] * w.x, acc[tile][0][i + 2] * w.y};
+        if (const int member = s.lane % 4 * 2 + i; member < size)
+          partial_sum(s.warp, member, 8 * tile + s.lane / 4) = sum;
+      }
+    }
+    sync_warp_group();
+#pragma unroll 1
+    for (int member = 2 * s.k_warp + s.lane / kWarpTilePairs; member < size; member += 2 * s.group_warps) {
+      const int pair = s.lane % kWarpTilePairs, first_warp = s.warp - s.k_warp;
+      float2 sum = partial_sum(first_warp, member, pair);
+      if (s.group_warps > 1) {
+#pragma unroll
+        for (int i = 1; i < kDecodeWarps; ++i) {
+          const float2 partial = i < s.group_warps ? partial_sum(first_warp + i, member, pair) : float2{};
+          sum = {sum.x + partial.x, sum.y + partial.y};
+        }
+      }
+      const float factor =
+          Format::kFactor * (Share::kQuantized && p.row_scaled ? row_scale(l, s.x_row(group, member)) : 1);
+      finish(s.groups.member(group, member), s.warp_tile_of(item) * kWarpTilePairs + pair, sum.x * factor,
+             sum.y * factor);
+    }
+  }
+
+  const Share& s;
+  const DecodeParams& p;
+  const DecodeConfig& l;
+  WarpProducer<Share> producer;
+};
+
+}  // namespace wootz

@@ -1,0 +1,97 @@
+// GEMMs by a stack of weights: one for each head, or for each expert.
+#pragma once
+
+#include <algorithm>
+
+#include "core/view.h"
+#include "epilogue/activation.h"
+#include "formats/format.h"
+#include "wootz/context.h"
+#include "wootz/linear.h"
+
+namespace wootz {
+
+/// Some neighbouring rows of x that go with one weight.
+struct alignas(16) TokenTile {
+  int matrix, first, count;
+  int16_t place, band;  ///< It is one of `band` tiles in a row that should pass over their weight together.
+};
+
+/// A list that an earlier kernel writes.
+struct TokenTiles {
+  const TokenTile* tiles = nullptr;
+  const int* count = nullptr;
+  int64_t most = 0;
+};
+
+struct BatchedGemm {
+  /// The weight, its scales and the bias have a first dimension more. Without `tiles`, x and the results have a second.
+  LinearArgs args;
+  Gate gate;
+  TokenTiles tiles;  ///< Without any, each weight takes all tokens.
+
+  /// The GEMM of one weight, with all rows.
+  LinearArgs at(int64_t matrix) const {
+    LinearArgs one = args;
+    for (Tensor* own : {&one.weight, &one.weight_scales, &one.bias}) *own = select(*own, 0, matrix);
+    for (Tensor* rows : {&one.x, &one.out, &one.residual}) *rows = rows->dims == 3 ? select(*rows, 1, matrix) : *rows;
+    return one;
+  }
+};
+
+/// The sizes of tiles that `cuda_batched_gemm` takes.
+inline constexpr int kSmallBatchTile = 16, kLargeBatchTile = 64;
+
+/// On any card. No tile has more than `tile_tokens`.
+void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_tokens);
+
+// What a GEMM's options say about the kernels around it, which decides how it overlaps with them.
+
+struct Neighbours {
+  /// The wait for x is then long, and its loads must not queue behind weights.
+  bool follows_norm = false;
+  /// Whether this kernel is to do that norm. One that has been done leaves `normalized` as x.
+  bool normalizes = false;
+  /// A norm is likely to follow, and the next kernel has that much longer to fill its pipeline.
+  bool adds = false;
+
+  static Neighbours of(const LinearArgs& args) {
+    return {bool(args.normalized), args.normalized && args.normalized.data != args.x.data, bool(args.residual)};
+  }
+
+  /// Within a layer, keeping a launch's own blocks on separate SMs gains more than the overlap that it costs.
+  bool in_layer() const { return follows_norm || adds; }
+
+  bool operator==(const Neighbours&) const = default;
+};
+
+/// Within a layer, the next kernel may start when a block has so many bytes of unpacked weights left to request.
+inline constexpr int kLayerReleaseBytes = 160 * 1024;
+
+// The batch-invariant order of summation that the streaming and the sm90 GEMM share on Hopper.
+//
+// `mma.sync` and `wgmma` give the same bits for the same 16 columns of 16-bit values. So both kernels cut K into the
+// same parts, sum each from its beginning to its end, and add them up in their order.
+
+/// The other weights always take the sm90 GEMM, which is as fast for them.
+inline bool is_small_m_when_invariant(const WeightSpec& spec) {
+  return spec.format == WeightFormat::nvfp4 || (!is_fp8(spec) && spec.n < 5000);
+}
+
+/// Many tokens pay for each part, unless the weight has so few rows that it hardly counts.
+inline int most_fixed_splits(const WeightSpec& spec) { return spec.n <= 512 ? 8 : 4; }
+
+/// Few tokens need enough to give most schedulers a warp, or for 16-bit weights half of them.
+inline int fixed_splits(const WeightSpec& spec, const DeviceInfo& device) {
+  if (!(device.features & feature::clusters)) return 1;
+  const bool packed = spec.format == WeightFormat::nvfp4;
+  const int64_t warps = device.sms * (packed ? 35 : 19) / 10;
+  const int64_t most = std::min({int64_t{most_fixed_splits(spec)}, device.sms, k_blocks_of(spec) / 4});
+  // Warps that share a pipeline must have parts of one length.
+  auto even = [&](int splits) { return !packed || k_blocks_of(spec) % (splits * grain_of(packed)) == 0; };
+  int splits = 1;
+  while (2 * splits <= most && even(2 * splits) && splits * warp_tiles_of(spec) < warps) splits *= 2;
+  return splits;
+}
+
+}  // namespace wootz

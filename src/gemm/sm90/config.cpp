@@ -1,0 +1,305 @@
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <tuple>
+
+#include "core/view.h"
+#include "epilogue/epilogue.h"
+#include "gemm/kernels.h"
+#include "gemm/problem.h"
+#include "gemm/sm90/config.h"
+
+namespace wootz {
+namespace {
+
+// Bytes in a cycle: into one SM, and an SM's share of what L2 and memory give to all.
+constexpr double kSmBytes = 74, kL2Bytes = 49, kMemoryBytes = 13;
+
+/// From handing a stage back to having it filled.
+constexpr double kRefill = 1400;
+
+/// A maximum with a rounded corner, because two bounds that are close overlap badly.
+template <class... Bounds>
+double soft_max(Bounds... bounds) {
+  return std::sqrt(std::sqrt(((bounds * bounds * bounds * bounds) + ...)));
+}
+
+/// What dequantising or promotion adds to one M tile's GEMM with one K block.
+struct Overhead {
+  double rate = 1;      ///< A factor on the tensor cores' time.
+  double busy = 0;      ///< Cycles that no other warpgroup can use.
+  double latency = 0;   ///< Cycles that one can.
+  double lockstep = 1;  ///< A factor for two blocks that share an operand, and so wait for each other.
+};
+
+Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
+  constexpr double kLatency = 85, kLockstep = 1.057;
+  if (shape.packed()) return {1, 86, kLatency, kLockstep};
+  if (!is_fp8(spec)) return {shape.groups > 2 ? 1.2 : 1};  // Its pipeline is short.
+  if (!shape.swapped()) return {1.093, 0, kLatency, kLockstep};
+  return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, kLatency, kLockstep};
+}
+
+}  // namespace
+
+int64_t places_for(int cluster, int64_t sms) {
+  const int64_t unused = cluster > 2 ? std::max(sms / 26 * (cluster - 1), sms / 10) : 0;
+  return std::max<int64_t>((sms - unused) / cluster, 1);
+}
+
+double estimate(const Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int64_t tiles = int64_t{config.token_tiles} * config.row_tiles;
+  const int64_t waves = ceil_div(tiles, places_for(config.cluster(), device.sms));
+  const double rounds = shape.whole_sm() ? waves : ceil_div(waves, 2);
+  // Where SMs are left empty, some come to hold two blocks of the next launch.
+  const bool sparse = !shape.whole_sm() && waves == 1 && 11 * config.blocks < 10 * device.sms;
+  const double neighbours = waves / rounds + (sparse ? 0.13 : 0);
+
+  const int64_t all_tokens = round_up(args.x.shape[0], kWidthStep);
+  const double tokens = std::min<int64_t>(all_tokens, config.tokens);
+  const double x_bytes = tokens * kRowBytes, weight_bytes = shape.weight_bytes() / double(shape.depth());
+  double tensor = config.tokens * shape.rows() / 32.0;
+  if (shape.skips() && waves > 1 && config.multicast != Multicast::weights) {
+    tensor *= ceil_div(all_tokens, kWgmmaM) / double(shape.groups * config.token_tiles);
+  }
+  const Overhead overhead = overhead_of(shape, args.spec);
+  const double k_block = soft_max(neighbours * (tensor * overhead.rate + shape.groups * shape.m_tiles * overhead.busy),
+                                  tensor / shape.groups + shape.m_tiles * overhead.latency,
+                                  neighbours * (x_bytes + weight_bytes) / kSmBytes,
+                                  kRefill / ((config.pipeline.stages - 1) * shape.depth()));
+
+  const double k_blocks = ceil_div(ceil_div(k_blocks_of(args.spec), shape.depth()), config.splits) * shape.depth();
+  const double loaded = x_bytes / (config.multicast == Multicast::x ? 2 : 1) +
+                        weight_bytes / (config.multicast == Multicast::weights ? 2 : 1);
+  const double lockstep = config.multicast == Multicast::none ? 1 : overhead.lockstep;
+  const double main = soft_max(rounds * k_blocks * k_block * lockstep,
+                               tiles * config.cluster() * k_blocks * loaded / (device.sms * kL2Bytes));
+  double memory = k_blocks_of(args.spec) * args.spec.n * weight_bytes / shape.rows() / (device.sms * kMemoryBytes);
+  if (config.token_tiles > 1) memory *= 1.15;  // L2 does not catch every second reading.
+  // Too few pipelines do not keep it busy. With the fewest tokens, any empty SM delays the next kernel's start.
+  const int64_t enough = all_tokens == kWidthStep ? device.sms : device.sms * 5 / 6;
+  if (!shape.whole_sm() && config.blocks < enough) memory *= 1.06;
+  // Nor do short pipelines, once some SMs are down to one.
+  if (!shape.whole_sm() && !is_quantized(args.spec) && config.blocks > device.sms && config.pipeline.stages < 5)
+    memory *= 1.08;
+
+  const double sent = tokens * shape.rows() * sizeof(float) * (config.splits - 1) / config.splits;
+  const double restart = !shape.whole_sm() ? 540 : (shape.is_persistent() && config.tma_store ? 0 : 5000);
+  const double between = rounds * (sent > 0 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
+  // Memory serves the next kernel during the start and the end of blocks that leave room for it.
+  if (!shape.whole_sm()) return soft_max(main + between + (config.blocks > device.sms ? 2500 : 1400), memory);
+  return soft_max(main, memory) + between + (shape.packed() ? 3100 : 3900);
+}
+
+namespace {
+
+/// What a block fetches into L2 beyond its pipeline, before the PDL wait.
+constexpr int kPrefetchBytes = 20 * kKiB;
+
+/// As kLayerReleaseBytes. A packed byte takes longer.
+constexpr int kDequantizeReleaseBytes = 40 * kKiB;
+
+/// Memory idles while sums are stored and the next kernel's x arrives, unless that kernel's weights fill the gap. If it
+/// starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
+int release_bytes(const Sm90Config& config, int64_t tokens, const DeviceInfo& device) {
+  // With an early start, SMs that this kernel leaves empty take two blocks of the next.
+  const bool full = config.blocks >= device.sms;
+  if (tokens <= 32) return (full ? 86 : 70) * kKiB;
+  return (full || (tokens <= 64 && config.splits == 1) ? 56 : 44) * kKiB;
+}
+
+/// The tokens that pass over the weight together: what L2 holds beside the weights, or enough for a square round.
+int64_t band_tokens(const WeightSpec& spec) {
+  return std::max<int64_t>(12 * kKiB * kKiB / (k_blocks_of(spec) * kRowBytes), 2048);
+}
+
+/// Shared memory's share of the plan. False if the shape does not fit.
+bool lay_out(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int block_scales = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * config.tokens : 0;
+  config.weights_offset = shape.depth() * config.tokens * kRowBytes;
+
+  const bool stays = config.blocks < int64_t{config.token_tiles} * config.row_tiles * config.cluster();
+  const int warps = shape.warps(), values = config.tokens * shape.rows();
+  const int out = config.tma_store ? 2 * values : 4 * values / warps * round_up(warps, config.splits);
+  const int scales = 8 * shape.rows() + 4 * config.tokens;
+  const bool stages_residuals = !config.tma_store && args.residual && form_of_results(args) == PairsBecome::words;
+  const int residuals =
+      stages_residuals * 16 * shape.threads() * ceil_div(values / shape.threads() / 8, config.sharers(shape));
+  const int budget = shape.whole_sm() ? static_cast<int>(device.shared_memory) : half_shared_memory(device);
+  PipelineLayout& pipeline = config.pipeline;
+  pipeline.stage_bytes =
+      round_up(config.weights_offset + shape.weight_bytes() + block_scales, PipelineLayout::kAlignment);
+  // A block's only tile leaves by way of the pipeline's memory.
+  pipeline.stages =
+      std::min((budget - (stays ? out : 0) - scales - residuals - PipelineLayout::kBarrierBytes) / pipeline.stage_bytes,
+               PipelineLayout::kMaxStages);
+  config.out_offset = stays ? pipeline.stages * pipeline.stage_bytes : 0;
+  config.scales_offset = std::max(config.out_offset + out, pipeline.stages * pipeline.stage_bytes);
+  config.residuals_offset = config.scales_offset + scales;
+  pipeline.barriers_offset = config.residuals_offset + residuals;
+  return pipeline.stages >= 3 && pipeline.shared_memory() <= budget;
+}
+
+/// How the launch overlaps with those before and after it.
+void settle_pdl(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const auto neighbours = Neighbours::of(args);
+  const int64_t own_k_blocks = ceil_div(k_blocks_of(args.spec), config.splits);
+  // Two blocks on an SM cost most if they are long, or bound by dequantising.
+  const bool is_long = neighbours.in_layer() && own_k_blocks * shape.weight_bytes() > 256 * kKiB;
+  const bool lone =
+      (shape.packed() || is_long) && config.blocks <= config.cluster() * places_for(config.cluster(), device.sms);
+  config.shared_memory = std::max(config.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
+  config.release_k_blocks = INT_MAX;
+  if (shape.whole_sm()) return;
+
+  const int in_layer = shape.packed() ? kDequantizeReleaseBytes : kLayerReleaseBytes;
+  const int release = neighbours.in_layer() ? in_layer : release_bytes(config, args.x.shape[0], device);
+  config.release_k_blocks = release * shape.depth() / shape.weight_bytes();
+  // The loads of a norm or of attention's merge would queue behind these.
+  config.l2_stages =
+      neighbours.follows_norm || (neighbours.adds && !is_long) ? 0 : kPrefetchBytes / shape.weight_bytes();
+  // Short splits of K, two to an SM, cannot afford to fill their pipelines slowly.
+  const bool hurried = !neighbours.in_layer() && config.splits > 1 && config.blocks > device.sms &&
+                       own_k_blocks <= 2 * config.pipeline.stages;
+  config.pipeline.pace = shape.packed() || hurried ? 0 : pace_for(shape.weight_bytes(), config.blocks, device);
+}
+
+/// Rules out what the cost model was not fitted to: needless padding, and splits that overfill the card.
+bool plausible(const Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int64_t tokens = args.x.shape[0], token_tiles = ceil_div(tokens, config.tokens);
+  if (config.tokens > shape.least_tokens() && token_tiles * (config.tokens - kWidthStep) >= tokens) return false;
+  if (config.tokens > 64 && config.tokens >= 2 * tokens) return false;
+  if (token_tiles > 1 && config.tokens < (token_tiles > 2 && config.row_tiles > 4 ? 48 : 32)) return false;
+  if (config.multicast != Multicast::none) return tokens > (config.multicast == Multicast::x ? 96 : config.tokens);
+  return config.splits == 1 || device.batch_invariant ||
+         config.blocks <= device.sms * (shape.whole_sm() || config.splits > 3 || args.residual ? 1 : 2);
+}
+
+/// Whether TMA can store the results, and the kernel has code to stage them.
+bool can_tma_store(const LinearArgs& args) {
+  const bool activated = args.activation != Activation::none;
+  if (args.out_scale && !makes_codes(args)) return false;
+  if (args.out.dtype == DType::float32 || (activated ? bool(args.residual) : bool(args.spec.gated))) return false;
+  return row_bytes(args.out) % 16 == 0 && args.out.strides[0] > 0 && rows_aligned(16, args.out, args.residual);
+}
+
+/// Completes a plan that has its tile and its mode. False if those do not suit the arguments.
+bool complete(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
+  const int cluster = config.cluster();
+  if (cluster > 1 && (!(device.features & feature::clusters) || cluster > device.sms)) return false;
+  if (config.splits > ceil_div(k_blocks_of(args.spec), shape.grain())) return false;
+  if (args.spec.format == WeightFormat::fp8_block && !has_one_scale(args.spec, shape.unit_rows())) return false;
+
+  if (config.multicast != Multicast::none && !shape.whole_sm()) return false;
+  const bool whole_lines = shape.rows() / (args.activation == Activation::none ? 1 : 2) % kBlockK == 0;
+  config.tma_store = config.splits == 1 && config.tokens > kWidthStep && whole_lines && can_tma_store(args);
+  if (shape.bare() && !config.tma_store) return false;
+
+  const int tokens = config.tokens * (config.multicast == Multicast::weights ? 2 : 1);
+  config.token_tiles = static_cast<int>(ceil_div(args.x.shape[0], tokens));
+  config.row_tiles = static_cast<int>(ceil_div(args.spec.n, shape.rows() * (config.multicast == Multicast::x ? 2 : 1)));
+  config.band = static_cast<int>(std::min<int64_t>(band_tokens(args.spec) / tokens, config.token_tiles));
+  const int64_t tiles = int64_t{config.token_tiles} * config.row_tiles;
+  // As few blocks as take the same number of rounds, which leaves L2 less to hold.
+  const int64_t rounds = shape.is_persistent() && config.tma_store ? ceil_div(tiles, device.sms / cluster) : 1;
+  int64_t clusters = ceil_div(tiles, rounds);
+  // Each is to have its turn at the last, lighter tile of tokens.
+  while (shape.skips() && rounds > 1 && std::gcd(clusters, config.band) > 1 && (clusters + 1) * cluster <= device.sms)
+    ++clusters;
+  config.blocks = cluster * clusters;
+  return lay_out(config, shape, args, device);
+}
+
+struct Splits {
+  int least = 1, most = kMaxSplits;
+};
+
+/// Calls `visit(variant, config, cycles)` for the variant if it suits the arguments, or with none, for each that is
+/// plausible.
+template <class Visit>
+void each_config(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits, Visit visit) {
+  int number = 0;
+  const auto shapes = shapes_for(args.spec);
+  for (int index = 0; index < std::ssize(shapes); ++index) {
+    const TileShape& shape = shapes[index];
+    for (int tokens = shape.least_tokens(); tokens <= shape.most_tokens(); tokens += kWidthStep) {
+      for (int mode = 0; mode < kModes; ++mode) {
+        if (++number != variant && variant) continue;
+        Sm90Config config{};
+        config.shape = index, config.tokens = tokens, config.splits = mode < kMaxSplits ? mode + 1 : 1;
+        config.multicast = static_cast<Multicast>(std::max(mode + 1 - kMaxSplits, 0));
+        if (config.splits < splits.least || config.splits > splits.most) continue;
+        if (!complete(config, shape, args, device)) continue;
+        if (variant || plausible(config, shape, args, device))
+          visit(number, config, estimate(config, shape, args, device));
+      }
+    }
+  }
+}
+
+std::optional<Sm90Config> search(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits) {
+  std::optional<Sm90Config> best;
+  double fewest = 0;
+  each_config(args, device, variant, splits, [&](int64_t, const Sm90Config& config, double cycles) {
+    if (!best || cycles < fewest) best = config, fewest = cycles;
+  });
+  if (best) settle_pdl(*best, shapes_for(args.spec)[best->shape], args, device);
+  return best;
+}
+
+Sm90Config required(const std::optional<Sm90Config>& config, int64_t variant) {
+  if (config) return *config;
+  fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");
+}
+
+/// What is best for decoding.
+Splits invariant_splits(const LinearArgs& args, DeviceInfo device) {
+  if (is_small_m_when_invariant(args.spec)) {
+    const int splits = fixed_splits(args.spec, device);
+    return {splits, splits};
+  }
+  LinearArgs decoding{.spec = args.spec};
+  decoding.x.shape[0] = kWidthStep, decoding.out.dtype = DType::float32;
+  device.batch_invariant = 0;
+  const int splits = required(search(decoding, device, 0, {.most = most_fixed_splits(args.spec)}), 0).splits;
+  return {splits, splits};
+}
+
+}  // namespace
+
+Sm90Config choose_sm90_config(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
+  const Choice* choice = variant ? nullptr : tuned_choice(linear_problem, args, device);
+  const int64_t tuned = choice && choice->kernel == "sm90a_linear" ? choice->variant : 0;
+  // A search takes longer than a launch, and a model's layers repeat a few GEMMs.
+  const WeightSpec& spec = args.spec;
+  const auto key =
+      std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0], args.activation,
+                 can_tma_store(args), form_of_results(args), Neighbours::of(args), device.features, device.sms,
+                 device.shared_memory, device.batch_invariant, variant, tuned);
+  thread_local std::array<std::pair<std::decay_t<decltype(key)>, Sm90Config>, 16> recent{};
+  thread_local size_t searches = 0;
+  for (const auto& [known, config] : recent) {
+    if (known == key) return config;
+  }
+  std::optional<Sm90Config> found = tuned ? search(args, device, tuned, {}) : std::nullopt;
+  if (!found) found = search(args, device, variant, device.batch_invariant ? invariant_splits(args, device) : Splits{});
+  const Sm90Config config = required(found, variant);
+  recent[searches++ % recent.size()] = {key, config};
+  return config;
+}
+
+std::vector<int64_t> promising_variants(const LinearArgs& args, const DeviceInfo& device) {
+  constexpr size_t kMost = 12;
+  std::vector<std::pair<double, int64_t>> ranked;
+  each_config(args, device, 0, {},
+              [&](int64_t variant, const Sm90Config&, double cycles) { ranked.emplace_back(cycles, variant); });
+  std::ranges::sort(ranked);
+  std::vector<int64_t> variants(std::min(ranked.size(), kMost));
+  for (size_t i = 0; i < variants.size(); ++i) variants[i] = ranked[i].second;
+  return variants;
+}
+
+}  // namespace wootz

@@ -1,0 +1,565 @@
+// What the sm90 GEMM's main loops share. A GEMM multiplies a tile's stages, and knows where its sums belong:
+//
+//   multiply(pipeline, at, stages, release)  `release(slot)` hands a stage back.
+//   join_pairs(), for_each(visit)        Calls `visit(token, pair, first, second)` for this thread's sums, counting
+//                                        from its own `token` and `pair`.
+//   own_sums(), add_quad(a, b, from)     Reads two pairs from a warp's quads in shared memory.
+//   place(warp, quad, i)                 Where they belong.
+#pragma once
+
+#include "core/view.h"
+#include "device/pipeline.cuh"
+#include "device/tma.cuh"
+#include "device/wgmma.cuh"
+#include "formats/nvfp4.h"
+#include "formats/unpack.cuh"
+#include "gemm/sm90/config.h"
+
+namespace wootz {
+
+/// The instructions in a line of 128 bytes.
+inline constexpr int kLineSteps = kRowBytes / wgmma::kDepthBytes;
+
+struct Place {
+  int token, pair;
+  WOOTZ_DEVICE Place(int token = 0, int pair = 0) : token(token), pair(pair) {}
+};
+
+/// A thread's sums, for the widest tile of a shape.
+template <TileShape kTile>
+class Accumulators {
+ public:
+  static constexpr TileShape kShape = kTile;
+
+  /// A quad is the four sums that a thread has of 8 columns of an M tile. Calls `visit(index, quad)`.
+  template <class Visit>
+  WOOTZ_DEVICE void for_each_quad(Visit visit) {
+    scheduler([&](int m_tile, int column, float* acc) {
+      visit(column / 8 * kMTiles + m_tile, float4{acc[0], acc[1], acc[2], acc[3]});
+    });
+  }
+
+  /// How many of a warp's quads hold any of the first `tokens`.
+  WOOTZ_DEVICE static int quads(int warp, int tokens, int width) {
+    if constexpr (kTile.swapped()) return ceil_div(min(tokens, width), 8) * kMTiles;
+    return first_row(warp) < tokens ? kAcc / 4 * kMTiles : 0;
+  }
+
+ protected:
+  static constexpr int kMTiles = kShape.m_tiles, kAcc = kShape.width / 2;
+
+  WOOTZ_DEVICE explicit Accumulators(const StageLayout& layout) : layout_(layout) {}
+
+  /// Of the first M tile.
+  WOOTZ_DEVICE static int first_row(unsigned warp) {
+    return warp / wgmma::kWarps * kMTiles * kWgmmaM + warp % wgmma::kWarps * 16;
+  }
+
+  /// Calls `body.operator()<kWidth>(acc)` for the tile's width, with zeros to add to.
+  template <int kLeast = kShape.least_width, int kMost = kShape.width, class Body>
+  WOOTZ_DEVICE void with_width(Body body) {
+    if constexpr (kLeast == kMost) {
+      float acc[kMTiles][kMost / 2] = {};
+      body.template operator()<kMost>(acc);
+#pragma unroll
+      for (int i = 0; i < kMTiles * kAcc; ++i) {
+        acc_[i / kAcc][i % kAcc] = i % kAcc < kMost / 2 ? separated<kMost>(acc[i / kAcc][i % kAcc]) : 0;
+      }
+    } else {
+      constexpr int kMiddle = (kLeast + kMost) / (2 * kWidthStep) * kWidthStep;
+      layout_.tokens <= kMiddle ? with_width<kLeast, kMiddle>(body) : with_width<kMiddle + kWidthStep, kMost>(body);
+    }
+  }
+
+  /// ptxas serialises GEMMs of several widths whose sums meet, unless arithmetic parts them. In a loop over packed
+  /// tiles the compiler would merge that arithmetic, so there it names the width.
+  template <int kWidth>
+  WOOTZ_DEVICE float separated(float sum) const {
+    if constexpr (kShape.least_width == kShape.width) return sum;
+    if constexpr (!kShape.packed() || !kShape.is_persistent()) return sum * layout_.one;
+    asm("mul.f32 %0, %0, %1; // %2" : "+f"(sum) : "f"(layout_.one), "n"(kWidth));
+    return sum;
+  }
+
+  /// Calls `visit(m_tile, column, acc)` for each quad within the tile's width, or for kAll.
+  template <bool kAll = false, class Visit>
+  WOOTZ_DEVICE void scheduler(Visit visit) {
+#pragma unroll
+    for (int column = 0; column < kShape.width; column += 8) {
+      if (!kAll && column >= kShape.least_width && column % kWidthStep == 0 && column >= layout_.tokens) return;
+#pragma unroll
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) visit(m_tile, column, acc_[m_tile] + column / 2);
+    }
+  }
+
+  float acc_[kMTiles][kAcc];
+  const StageLayout& layout_;
+};
+
+/// Adds the two sides of a pair, which lie `apart`, for each of two tokens.
+WOOTZ_DEVICE void add_sides(float (&first)[2], float (&second)[2], SharedAddress from, int apart) {
+  for (int side = 0; side < 2; ++side) {
+    float tokens[2];
+    load_two(tokens, from + side * apart);
+    first[side] += tokens[0], second[side] += tokens[1];
+  }
+}
+
+/// 16-bit or FP8 operands, both read from shared memory. The weight's rows lie there by pairs.
+template <class T, TileShape kTile>
+class RowMajorMainloop : public Accumulators<kTile> {
+ public:
+  static constexpr float kFactor = 1;
+  static constexpr bool kFp8 = sizeof(T) == 1;
+
+  template <bool kAll = false, class Visit>
+  WOOTZ_DEVICE void for_each(Visit visit) {
+    this->template scheduler<kAll>([&](int m_tile, int column, float* acc) {
+      for (int half = 0; half < 2; ++half) {
+        const int row = m_tile * kWgmmaM + 8 * half;
+        visit(kTile.swapped() ? column : row, (kTile.swapped() ? row : column) / 2, acc[2 * half], acc[2 * half + 1]);
+      }
+    });
+  }
+
+  /// Where M tiles are tokens. Calls `visit(token, pair, square)` for each 16 x 16 of a warp's results, as
+  /// `store_matrices` takes them.
+  template <class Result, class Visit>
+  WOOTZ_DEVICE void for_each_square(Visit visit) {
+    uint32_t squares[kTile.m_tiles][4];
+    for_each([&](int token, int pair, float& first, float& second) {
+      const int matrix = pair / 4 % 2 * 2 + token / 8 % 2;
+      squares[token / kWgmmaM][matrix] = make_pair<Result>(first, second);
+      if (matrix == 3) visit(token - 8, pair - 4, squares[token / kWgmmaM]);
+    });
+  }
+
+  /// Where M tiles are weights, a lane has one side of a pair for two tokens. It trades for both sides of one.
+  WOOTZ_DEVICE void join_pairs() {
+    if constexpr (kTile.swapped()) {
+      const bool odd = own_row_ % 2;
+      for_each([&](int, int, float& first, float& second) {
+        const float other = __shfl_xor_sync(~0U, odd ? first : second, 4);
+        first = odd ? other : first, second = odd ? second : other;
+      });
+    }
+  }
+
+  /// Where M tiles are weights, the two lanes that have the sides of two pairs each read one of them.
+  WOOTZ_DEVICE static int own_acc() {
+    const int lane = lane_index();
+    return kTile.swapped() ? (lane & ~4) * sizeof(float4) + (lane & 4) * 2 : lane * sizeof(float4);
+  }
+
+  WOOTZ_DEVICE static void add_quad(float (&first)[2], float (&second)[2], SharedAddress from) {
+    if constexpr (kTile.swapped()) return add_sides(first, second, from, 4 * sizeof(float4));
+    const float4 quad = shared<float4>(from);
+    first[0] += quad.x, first[1] += quad.y, second[0] += quad.z, second[1] += quad.w;
+  }
+
+  WOOTZ_DEVICE static Place place(int warp, unsigned quad, int i) {
+    const unsigned row = Accumulators<kTile>::first_row(warp) + quad % kTile.m_tiles * kWgmmaM, g = lane_index() / 4U;
+    const unsigned column = quad / kTile.m_tiles * 8 + lane_index() % 4U * 2;
+    return kTile.swapped() ? Place(column + i, row / 2 + g / 2 + g % 2 * 4) : Place(row + g + 8 * i, column / 2);
+  }
+
+ protected:
+  WOOTZ_DEVICE RowMajorMainloop(const StageLayout& layout, int warp)
+      : Accumulators<kTile>(layout),
+        group_row_(this->first_row(warp & -wgmma::kWarps)),
+        own_row_(this->first_row(warp) + lane_index() / 4),
+        token(kTile.swapped() ? lane_index() % 4 * 2 + own_row_ % 2 : own_row_),
+        pair(kTile.swapped() ? own_row_ / 2 : lane_index() % 4) {}
+
+  struct Stage {
+    SharedAddress address;
+    wgmma::Operand a, b;
+  };
+
+  WOOTZ_DEVICE Stage stage_at(SharedAddress address) const {
+    const wgmma::Operand x(address), weights = x + this->layout_.weights_offset;
+    return {address, (kTile.swapped() ? weights : x) + group_row_ * kRowBytes, kTile.swapped() ? x : weights};
+  }
+
+  /// Starts one M tile's GEMM with a stage. `meanwhile` runs once the tensor cores have some of it.
+  template <bool kAdd, int kCount, class Meanwhile>
+  WOOTZ_DEVICE static void issue(float (&acc)[kCount], const Stage& stage, int m_tile, Meanwhile meanwhile) {
+    const wgmma::Operand a = stage.a + m_tile * kWgmmaM * kRowBytes, b = stage.b;
+    wgmma::multiply<T, kAdd>(acc, a, b);
+    meanwhile();
+#pragma unroll
+    for (int at = wgmma::kDepthBytes; at < kRowBytes; at += wgmma::kDepthBytes) wgmma::multiply<T>(acc, a + at, b + at);
+  }
+
+  const int group_row_, own_row_;  ///< Of the first M tile: the warpgroup's, and the thread's.
+
+ public:
+  const int token, pair;
+};
+
+// The sm90 GEMM's main loop for 16-bit weights.
+
+template <class T, TileShape kTile>
+class DenseMainloop : public RowMajorMainloop<T, kTile> {
+ public:
+  static constexpr bool kBlockScaled = false;
+
+  WOOTZ_DEVICE DenseMainloop(const StageLayout& layout, int warp) : DenseMainloop::RowMajorMainloop(layout, warp) {}
+
+  /// One stage's GEMMs stay under way while the next's are issued.
+  template <class Release>
+  WOOTZ_DEVICE void multiply(const Pipeline& pipeline, PipelineState& at, int stages, Release release) {
+    this->with_width([&]<int kWidth>(auto& acc) {
+      for (auto& m_tile : acc) wgmma::hold(m_tile);
+      int previous = -1;
+#pragma unroll 1
+      for (; stages > 0; --stages, pipeline.advance(at)) {
+        pipeline.full(at.slot).wait(at.parity);
+        wgmma::begin();
+#pragma unroll
+        for (int m_tile = 0; m_tile < this->kMTiles; ++m_tile) {
+          this->template issue<true>(acc[m_tile], this->stage_at(pipeline.stage(at.slot)), m_tile, [] {});
+        }
+        wgmma::commit();
+        wgmma::wait<1>();
+        if (previous >= 0) release(previous);
+        previous = at.slot;
+      }
+      wgmma::wait<0>();
+      for (auto& m_tile : acc) wgmma::hold(m_tile);
+      release(previous);
+    });
+  }
+};
+
+// The sm90 GEMM's main loop for FP8.
+//
+// The tensor cores keep about 14 bits of an FP8 sum, so each K block's is added to a float32 one, and scaled on the
+// way. Meanwhile they serve another warpgroup, or this one's next K block if there are registers for it.
+
+template <TileShape kTile, bool kScaled>
+class Fp8Mainloop : public RowMajorMainloop<E4M3, kTile> {
+  static constexpr bool kSwapped = kTile.swapped();
+  static constexpr int kUnitRows = kTile.unit_rows(), kUnits = kTile.units(), kWeightBytes = kTile.weight_bytes();
+  /// An M tile that is too wide for the registers to hold its partial sums takes two turns.
+  static constexpr int kHalves = kTile.width > 192 ? 2 : 1;
+
+ public:
+  static constexpr bool kBlockScaled = kScaled;
+
+  WOOTZ_DEVICE Fp8Mainloop(const StageLayout& layout, int warp) : Fp8Mainloop::RowMajorMainloop(layout, warp) {
+    const unsigned row = this->own_row_;
+    own_scale_ = kSwapped ? row / kUnitRows * 8 + row % 2 * 4 : kRowScaleBytes + 4 * (layout.first_scale + row);
+    if constexpr (kScaled) pin(own_scale_);
+  }
+
+  template <class Release>
+  WOOTZ_DEVICE void multiply(const Pipeline& pipeline, PipelineState& at, int stages, Release release) {
+    this->with_width([&]<int kWidth>(auto& acc) {
+      if constexpr (!kTile.whole_sm() && kSwapped && fits<kWidth>(2)) {
+        overlap<kWidth, 4>(acc[0], pipeline, at, stages, release);
+        overlap<kWidth, 2>(acc[0], pipeline, at, stages, release);
+      }
+      alternate<kWidth>(acc, pipeline, at, stages, release);
+    });
+  }
+
+ private:
+  using Stage = typename Fp8Mainloop::RowMajorMainloop::Stage;
+
+  /// Whether the registers hold so many turns with their scales.
+  template <int kWidth>
+  static constexpr bool fits(int turns) {
+    return kTile.m_tiles * kWidth / 2 + turns * (kWidth / 2 + (kScaled ? kWidth / 4 : 0)) + 24 <= kTile.registers();
+  }
+
+  /// The GEMM of one M tile, or of a half of it, with one K block.
+  template <int kWidth>
+  class Turn {
+    static constexpr bool kEarlyScales = !kSwapped || fits<kWidth>(1);
+
+   public:
+    WOOTZ_DEVICE explicit Turn(Fp8Mainloop& mainloop) : mainloop_(mainloop) {}
+
+    template <class Meanwhile>
+    WOOTZ_DEVICE void start(Stage stage, int m_tile, int half, Meanwhile meanwhile) {
+      stage.b = stage.b + half * kWidth * kRowBytes;
+      scales_at_ = stage.address + mainloop_.layout_.weights_offset + kWeightBytes;
+      wgmma::hold(partial_);
+      wgmma::begin();
+      Fp8Mainloop::template issue<false>(partial_, stage, m_tile, [&] {
+        if (kScaled && half == 0) load_scales(m_tile);
+        meanwhile();
+      });
+      wgmma::commit();
+    }
+
+    /// Once the GEMM has ended. `release` is called as soon as the stage is no longer needed.
+    template <class Release>
+    WOOTZ_DEVICE void finish(float (&acc)[kHalves * kWidth / 2], int m_tile, int half, Release release) {
+      wgmma::hold(partial_);
+      if (kEarlyScales) release();
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        if (kScaled && !kEarlyScales && i % 4 == 0) load_token_scales(i / 4);
+        const int sum = half * kWidth / 2 + i;
+        acc[sum] += kScaled ? partial_[i] * scale_of(m_tile, sum) : partial_[i];
+      }
+      if (!kEarlyScales) release();
+    }
+
+   private:
+    WOOTZ_DEVICE void load_scales(int m_tile) {
+      if constexpr (kSwapped) {
+        row_scales_[0] = shared<float>(scales_at_ + mainloop_.own_scale_ + m_tile * kWgmmaM / kUnitRows * 8);
+#pragma unroll
+        for (int i = 0; kEarlyScales && i < kWidth / 8; ++i) load_token_scales(i);
+      } else {
+        if (m_tile > 0) return;
+#pragma unroll
+        for (int i = 0; i < 2 * kTile.m_tiles; ++i) {
+          x_scales_[i] = shared<float>(scales_at_ + mainloop_.own_scale_ + 4 * (i / 2 * kWgmmaM + i % 2 * 8));
+        }
+#pragma unroll
+        for (int unit = 0; unit < kUnits; ++unit) load_two(row_scales_ + 2 * unit, scales_at_ + unit * 8);
+      }
+    }
+
+    WOOTZ_DEVICE void load_token_scales(int eight) {
+      load_two(x_scales_ + 2 * eight, scales_at_ + kRowScaleBytes + 4 * (8 * eight + lane_index() % 4 * 2));
+    }
+
+    WOOTZ_DEVICE float scale_of(int m_tile, int sum) const {
+      if constexpr (kSwapped) return x_scales_[sum / 4 * 2 + sum % 2] * row_scales_[0];
+      return x_scales_[2 * m_tile + sum / 2 % 2] * row_scales_[2 * sum / kUnitRows * 2 + sum % 2];
+    }
+
+    Fp8Mainloop& mainloop_;
+    SharedAddress scales_at_;
+    float partial_[kWidth / 2], x_scales_[kWidth / 4], row_scales_[2 * kUnits];
+  };
+
+  /// Adds one stage's GEMM while the next's is under way, for as many whole batches as there are. ptxas would
+  /// serialise a GEMM that stays under way from one round of a loop to the next.
+  template <int kWidth, int kBatch, class Release>
+  WOOTZ_DEVICE void overlap(float (&acc)[kWidth / 2], const Pipeline& pipeline, PipelineState& at, int& stages,
+                            Release release) {
+    Turn<kWidth> turns[2] = {Turn<kWidth>(*this), Turn<kWidth>(*this)};
+    int slots[2];
+    auto start = [&](int i) {
+      pipeline.full(slots[i] = at.slot).wait(at.parity);
+      turns[i].start(this->stage_at(pipeline.stage(at.slot)), 0, 0, [&] { pipeline.advance(at); });
+    };
+    auto finish = [&](int i) { turns[i].finish(acc, 0, 0, [&] { release(slots[i]); }); };
+
+#pragma unroll 1
+    for (; stages >= kBatch; stages -= kBatch) {
+      start(0);
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) start(i % 2), wgmma::wait<1>(), finish(1 - i % 2);
+      wgmma::wait<0>(), finish(1);
+    }
+  }
+
+  template <int kWidth, class Release>
+  WOOTZ_DEVICE void alternate(float (&acc)[kTile.m_tiles][kWidth / 2], const Pipeline& pipeline, PipelineState& at,
+                              int stages, Release release) {
+    // Two warpgroups that start together share the tensor cores, and then both leave them idle. So one starts late.
+    const bool staggered = kTile.whole_sm() && kTile.groups == 2 && (kSwapped || this->layout_.tokens > kWgmmaM);
+    bool leads = staggered && this->group_row_ == 0;
+    if (staggered && !leads) sync_named<2>(2 * wgmma::kThreads);
+
+    Turn<kWidth / kHalves> turn(*this);
+    Stage next = this->stage_at(pipeline.stage(at.slot));
+    bool ready = false;
+#pragma unroll 1
+    for (; stages > 0; --stages) {
+      const int slot = at.slot;
+      const Stage stage = next;
+      if (!ready) pipeline.full(slot).wait(at.parity);
+#pragma unroll
+      for (int i = 0; i < kTile.m_tiles * kHalves; ++i) {
+        const int m_tile = i / kHalves, half = i % kHalves;
+        const bool last = i == kTile.m_tiles * kHalves - 1;
+        // A warpgroup has only the other's turn for its additions, so it does all else during its own GEMMs.
+        turn.start(stage, m_tile, half, [&] {
+          if (i > 0) return;
+          pipeline.advance(at);
+          next = this->stage_at(pipeline.stage(at.slot));
+          pin(next.address), next.a.pin(), next.b.pin();
+        });
+        if (last) ready = pipeline.full(at.slot).has_ended(at.parity);
+        wgmma::wait<0>();
+        if (i == 0 && leads) sync_named<2>(2 * wgmma::kThreads), leads = false;
+        turn.finish(acc[m_tile], m_tile, half, [&] {
+          if (last) release(slot);
+        });
+      }
+    }
+  }
+
+  int own_scale_;  ///< Where the scale of this thread's row of the first M tile lies.
+};
+
+// The sm90 GEMM's main loop for NVFP4 weights, which are dequantised in registers.
+
+/// A warp has a tile of 8 pairs for each M tile.
+template <class T, TileShape kTile>
+class DequantizeMainloop : public Accumulators<kTile> {
+  static constexpr int kMTiles = kTile.m_tiles, kDepth = kTile.depth();
+
+ public:
+  static constexpr bool kFp8 = false, kBlockScaled = false;
+  static constexpr float kFactor = nvfp4::kDequantizedScale;
+
+  WOOTZ_DEVICE DequantizeMainloop(const StageLayout& layout, int warp)
+      : DequantizeMainloop::Accumulators(layout),
+        token(lane_index() % 4 * 2),
+        pair(warp * kMTiles * 8 + lane_index() / 4),
+        first_tile_(warp * kMTiles) {}
+
+  template <class Release>
+  WOOTZ_DEVICE void multiply(const Pipeline& pipeline, PipelineState& at, int stages, Release release) {
+    this->with_width([&]<int kWidth>(auto& acc) { multiply<kWidth>(acc, pipeline, at, stages, release); });
+  }
+
+  WOOTZ_DEVICE static void join_pairs() {}
+
+  template <bool kAll = false, class Visit>
+  WOOTZ_DEVICE void for_each(Visit visit) {
+    this->template scheduler<kAll>([&](int m_tile, int column, float* acc) {
+      for (int i = 0; i < 2; ++i) visit(column + i, 8 * m_tile, acc[i], acc[i + 2]);
+    });
+  }
+
+  WOOTZ_DEVICE static int own_acc() { return lane_index() * sizeof(float4); }
+
+  WOOTZ_DEVICE static void add_quad(float (&first)[2], float (&second)[2], SharedAddress from) {
+    const float4 quad = shared<float4>(from);
+    first[0] += quad.x, first[1] += quad.z, second[0] += quad.y, second[1] += quad.w;
+  }
+
+  WOOTZ_DEVICE static Place place(int warp, unsigned quad, int i) {
+    return Place(quad / kMTiles * 8 + lane_index() % 4 * 2 + i,
+                 (warp * kMTiles + quad % kMTiles) * 8 + lane_index() / 4);
+  }
+
+  const int token, pair;
+
+ private:
+  /// A stage is two turns, of a K block or an M tile each. One is unpacked while the other is multiplied.
+  template <int kWidth, class Release>
+  WOOTZ_DEVICE void multiply(float (&acc)[kMTiles][kWidth / 2], const Pipeline& pipeline, PipelineState& at, int stages,
+                             Release release) {
+    static_assert(kMTiles * kDepth == 2);
+    const int warp_tile_at = this->layout_.weights_offset + kDepth * (first_tile_ / 2) * sizeof(nvfp4::Tile);
+    const int codes_at = warp_tile_at + nvfp4::codes_offset(first_tile_ % 2 * 8 + lane_index() % 8, lane_index() / 8);
+    const int scales_at = warp_tile_at + offsetof(nvfp4::Tile, scales) + lane_index() / 4 * 16;
+
+    uint4 codes, scales;
+    auto load = [&](int turn) {
+      const SharedAddress k_block = pipeline.stage(at.slot) + turn % kDepth * sizeof(nvfp4::Tile);
+      if (turn == 0) pipeline.full(at.slot).wait(at.parity);
+      codes = load_matrices(k_block + codes_at + nvfp4::codes_offset(8 * (turn % kMTiles), 0));
+      if (turn < kDepth) scales = shared<uint4>(k_block + scales_at);
+    };
+
+    uint4 a[2][kLineSteps];
+    auto dequantize_turn = [&](int turn) {
+      const int tile = kMTiles == 2 ? turn : first_tile_ % 2;
+      auto dequantize = [&](uint32_t word, uint32_t of_group) { return nvfp4::group_operand<T>(word, of_group, tile); };
+      a[turn][0] = dequantize(codes.x, scales.x), a[turn][1] = dequantize(codes.y, scales.y);
+      a[turn][2] = dequantize(codes.z, scales.z), a[turn][3] = dequantize(codes.w, scales.w);
+      for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
+    };
+    auto issue = [&](int turn, int slot) {
+      const wgmma::Operand x =
+          wgmma::Operand(pipeline.stage(slot)) +
+          turn % kDepth * (kTile.is_persistent() ? this->layout_.weights_offset / kDepth : kWidth * kRowBytes);
+      wgmma::begin();
+#pragma unroll
+      for (int step = 0; step < kLineSteps; ++step)
+        wgmma::multiply<T>(acc[turn % kMTiles], a[turn][step], x + step * wgmma::kDepthBytes);
+      wgmma::commit();
+    };
+
+    for (auto& m_tile : acc) wgmma::hold(m_tile);
+    if constexpr (kTile.is_persistent() && kTile.least_width < kTile.width) {
+      // ptxas would keep the operands of a GEMM that is under way between rounds alive all round the loop over
+      // tiles, for every width at once. So here each stage is seen to its end.
+      load(0), dequantize_turn(0);
+#pragma unroll 1
+      while (stages-- > 0) {
+        const int slot = at.slot;
+        load(1), issue(0, slot), dequantize_turn(1), issue(1, slot);
+        pipeline.advance(at);
+        if (stages > 0) load(0);
+        wgmma::wait<1>();
+        dequantize_turn(0);
+        wgmma::wait<0>();
+        release(slot);
+      }
+    } else {
+      int previous = -1;
+      load(0);
+#pragma unroll 1
+      while (stages-- > 0) {
+        const int slot = at.slot;
+#pragma unroll
+        for (int turn = 0; turn < 2; ++turn) {
+          dequantize_turn(turn);
+          if (turn == 1) pipeline.advance(at);
+          if (turn == 0 || stages > 0) load(1 - turn);
+          issue(turn, slot);
+          wgmma::wait<1>();
+          if (turn == 0 && previous >= 0) release(previous);
+        }
+        previous = slot;
+      }
+      wgmma::wait<0>();
+      release(previous);
+    }
+    for (auto& m_tile : acc) wgmma::hold(m_tile);
+  }
+
+  const int first_tile_;
+};
+
+// How TMA sees the operands of the `wgmma` main loops.
+
+inline TmaDescriptor describe_rows(const Tensor& matrix, int rows, TmaDescriptor::Dimension stack = {}) {
+  return {matrix.data, row_bytes(matrix), {{matrix.shape[0], row_pitch(matrix), rows}, {}, stack}};
+}
+
+/// A box is so many rows of a stage, by pairs. `weight` may be the first of a `stack`.
+inline TmaDescriptor describe_weights(const Tensor& weight, const WeightSpec& spec, int rows, int depth,
+                                      TmaDescriptor::Dimension stack = {}) {
+  if (spec.format == WeightFormat::nvfp4) {
+    const int64_t lines = k_blocks_of(spec) * nvfp4::kTileLines;
+    return {weight.data,
+            kRowBytes,
+            {{lines, kRowBytes, depth * nvfp4::kTileLines},
+             {warp_tiles_of(spec), lines * kRowBytes, rows / kWarpTileRows},
+             stack},
+            /*swizzle=*/false};
+  }
+  if (!spec.gated) return describe_rows(weight, rows, stack);
+  const int64_t pitch = row_pitch(weight);
+  return {weight.data, row_bytes(weight), {{2, spec.n / 2 * pitch, 2}, {spec.n / 2, pitch, rows / 2}, stack}};
+}
+
+/// Where a stage's weights are in that map. For two blocks that share them, a box is one `half` of the rows.
+template <class Mainloop>
+WOOTZ_DEVICE int4 weights_corner(bool gated, int first_pair, int k_block, int half = 0, int matrix = 0) {
+  const int pair = first_pair + half * (Mainloop::kShape.rows() / 4);
+  if (Mainloop::kShape.packed()) return {0, k_block * nvfp4::kTileLines, pair / kWarpTilePairs, matrix};
+  return gated ? int4{k_block * kRowBytes, 0, pair, matrix} : int4{k_block * kRowBytes, 2 * pair, 0, matrix};
+}
+
+/// Where such a half goes, given the place of the whole.
+template <class Mainloop>
+WOOTZ_DEVICE SharedAddress weights_half(SharedAddress weights, int half) {
+  return weights + half * (Mainloop::kShape.weight_bytes() / 2);
+}
+
+}  // namespace wootz

@@ -1,0 +1,18 @@
+#include "core/cublas.h"
+#include "gemm/kernels.h"
+#include "gemm/small_m/kernel.cuh"
+#include "gemm/small_m/producer.cuh"
+
+namespace wootz {
+
+void cuda_linear(Context& context, const LinearArgs& args) {
+  DeviceInfo device = context.info();
+  device.features &= ~feature::clusters;
+  run_small_m<CpAsyncProducer>(context, args, device);
+}
+
+void cublas_linear(Context& context, const LinearArgs& args) {
+  if (!cublas::multiply(context, args.out, args.x, args.weight, args.bias)) cuda_linear(context, args);
+}
+
+}  // namespace wootz

@@ -1,7 +1,0 @@
-#include "ops/linear/blackwell/gemm.cuh"
-
-namespace wootz::blackwell {
-
-template struct Product<Family::sm100, kNvfp4Rows, Form::wide>;
-
-}  // namespace wootz::blackwell

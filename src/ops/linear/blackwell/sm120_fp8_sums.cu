@@ -1,7 +1,0 @@
-#include "ops/linear/blackwell/gemm.cuh"
-
-namespace wootz::blackwell {
-
-template struct Product<Family::sm120, WeightFormat::fp8, Form::sums>;
-
-}  // namespace wootz::blackwell

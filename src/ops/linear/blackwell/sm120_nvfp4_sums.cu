@@ -1,7 +1,0 @@
-#include "ops/linear/blackwell/gemm.cuh"
-
-namespace wootz::blackwell {
-
-template struct Product<Family::sm120, kNvfp4Rows, Form::sums>;
-
-}  // namespace wootz::blackwell

@@ -1,7 +1,0 @@
-#include "ops/moe/blackwell/gemm.cuh"
-
-namespace wootz::blackwell {
-
-template struct GroupedProduct<Family::sm100, kNvfp4Rows, Form::wide>;
-
-}  // namespace wootz::blackwell

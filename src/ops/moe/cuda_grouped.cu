@@ -1,0 +1,53 @@
+#include <climits>
+
+#include "gemm/routing.h"
+#include "ops/moe/grouped.h"
+#include "ops/moe/kernels.h"
+
+namespace wootz {
+
+void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& kernel) {
+  const Buffers buffers(args);
+  auto multiply = [&](const ScaledRows& out, const ScaledRows& x, bool down) {
+    const ExpertWeights& w = down ? args.down : args.gate_up;
+    const TileList& list = buffers.lists[down];
+    const int tokens = kernel.rules[down].tokens;
+    const LinearArgs gemm{.out = out.values,
+                          .x = x.values,
+                          .weight = w.weight,
+                          .spec = w.spec,
+                          .weight_scales = w.weight_scales,
+                          .x_scales = x.scales};
+    const BatchedGemm batched{gemm, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};
+    const int32_t* sources = kernel.gathers && !down ? buffers.tokens : nullptr;
+    kernel.multiply(context, {batched, tokens, list.claimed, sources, out.scales, args.out.dtype});
+  };
+
+  if (slots_of(args) > 0) {
+    group_slots(context, args, buffers, kernel.rules);
+    ScaledRows x{args.x, args.x_scales};
+    const Rounding x_rounding = Rounding::of_x(args), hidden_rounding = Rounding::of_hidden(args);
+    const bool near = rows_aligned(16, args.x) && std::abs(row_pitch(args.x)) <= INT_MAX;
+    if (!kernel.gathers || x_rounding.rounds() || !near) {
+      x = round_rows(context, args, buffers, x, buffers.x, x_rounding,
+                     kernel.gathers ? RowOrder::tokens : RowOrder::scattered);
+    }
+    const bool rounds_at_once = kernel.quantizes && hidden_rounding.by_group;
+    ScaledRows hidden = rounds_at_once ? buffers.rounded_hidden : ScaledRows{buffers.hidden};
+    multiply(hidden, x, /*down=*/false);
+    if (hidden_rounding.rounds() && !rounds_at_once) {
+      hidden = round_rows(context, args, buffers, hidden, buffers.rounded_hidden, hidden_rounding, RowOrder::grouped);
+    }
+    multiply({buffers.results}, hidden, /*down=*/true);
+  }
+  combine_results(context, args, buffers);
+}
+
+void cuda_grouped_moe(Context& context, const MoeArgs& args) {
+  const int tokens = slots_of(args) <= kSmallBatchTile * experts_of(args) ? kSmallBatchTile : kLargeBatchTile;
+  auto multiply = [](Context& on, const GroupedGemm& gemm) { cuda_batched_gemm(on, gemm, gemm.tile_tokens); };
+  const TileRule rule{8, tokens};
+  run_grouped(context, args, {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply});
+}
+
+}  // namespace wootz

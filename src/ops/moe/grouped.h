@@ -1,0 +1,89 @@
+// The experts for many tokens. Slots get rows that are grouped by expert, with no padding. Two stacked GEMMs follow,
+// and a last pass adds up each token's results. The host knows nothing of the routing.
+#pragma once
+
+#include <array>
+
+#include "epilogue/rounding.h"
+#include "gemm/problem.h"
+#include "wootz/moe.h"
+
+namespace wootz {
+
+/// Rows in the experts' precision.
+struct ScaledRows {
+  Tensor values, scales;
+};
+
+/// The blocks that share the sorting.
+inline constexpr int kMaxSorters = 32;
+
+struct TileList {
+  TokenTile* tiles;
+  int32_t* count;
+  int32_t* claimed;  ///< Starts at 0, for a kernel whose blocks take work as they become free.
+};
+
+/// A matrix has a row for each slot, aligned to 16 bytes. Rows are in the slots' order, or else grouped by expert.
+struct Buffers {
+  Tensor hidden;   ///< The activation's results.
+  Tensor results;  ///< The experts'.
+  ScaledRows x, rounded_hidden;
+
+  int32_t* rows;     ///< Of each slot, or -1.
+  int32_t* tokens;   ///< Of each row.
+  int32_t* experts;  ///< Of each row.
+  int32_t* row_count;
+  int32_t* tallies;   ///< [kMaxSorters][experts]
+  TileList lists[2];  ///< For each projection.
+
+  int64_t bytes;
+
+  explicit Buffers(const MoeArgs& args);
+};
+
+/// For any routing.
+int64_t most_tiles(const MoeArgs& args, int tile_tokens);
+
+/// An expert's rows are dealt evenly, in whole units, to as few tiles as hold them.
+struct TileRule {
+  int unit, tokens;
+};
+
+/// For each projection.
+using TileRules = std::array<TileRule, 2>;
+
+/// Writes the lists of `buffers`.
+void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, const TileRules& rules);
+
+enum class RowOrder {
+  tokens,     ///< Both matrices have a row for each token.
+  scattered,  ///< The source does, and the result is grouped.
+  grouped,    ///< Both are.
+};
+
+/// Copies rows, with any scales that they have, or rounds them. Gives the parts of `to` that were written.
+ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buffers, const ScaledRows& from,
+                      ScaledRows to, const Rounding& rounding, RowOrder order);
+
+void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers);
+
+/// `args.out` may be FP8, with a scale in `out_scales` for each 128 values, which are rounded to `dtype` first.
+struct GroupedGemm : BatchedGemm {
+  int tile_tokens;
+  int32_t* claimed;
+  const int32_t* sources;  ///< Each row's token, if x is as it came.
+  Tensor out_scales;
+  DType dtype;
+};
+
+struct GroupedKernel {
+  TileRules rules;
+  bool gathers;    ///< Whether it takes `sources`.
+  bool quantizes;  ///< Whether it takes `out_scales`.
+  void (*multiply)(Context&, const GroupedGemm&);
+};
+
+void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& kernel);
+
+}  // namespace wootz
