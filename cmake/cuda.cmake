@@ -51,6 +51,25 @@ else()
   endif()
 endif()
 
+# CUTLASS's kernels are slow to compile, so each of a family's rows in the ops' tables gets a file of its own.
+function(wootz_instantiate_rows files family)
+  set(tables ${PROJECT_SOURCE_DIR}/src/ops/linear/linear.cpp ${PROJECT_SOURCE_DIR}/src/ops/moe/moe.cpp)
+  set(headers gemm grouped)
+  set(kernels Gemm GroupedGemm)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tables})
+  foreach(table header kernel IN ZIP_LISTS tables headers kernels)
+    file(STRINGS ${table} rows REGEX "<Family::${family},")
+    foreach(row IN LISTS rows)
+      string(REGEX MATCH "(<.*>)\\(\"(.*)\"" row "${row}")
+      set(source ${PROJECT_BINARY_DIR}/rows/${CMAKE_MATCH_2}.cu)
+      file(CONFIGURE OUTPUT ${source} CONTENT "#include \"gemm/blackwell/${header}.cuh\"
+namespace wootz::blackwell { template struct ${kernel}${CMAKE_MATCH_1}; }\n")
+      list(APPEND ${files} ${source})
+    endforeach()
+  endforeach()
+  set(${files} ${${files}} PARENT_SCOPE)
+endfunction()
+
 # Builds every <prefix>_*.cu for the targets that match `pattern`, and defines WOOTZ_WITH_<PREFIX> as 1 if any does.
 # With CUTLASS as a last argument, they are built only if that was found.
 function(wootz_add_kernels library prefix pattern)
@@ -74,6 +93,7 @@ function(wootz_add_kernels library prefix pattern)
     list(APPEND flags -gencode=arch=${virtual},code=${target})
   endforeach()
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${prefix}_*.cu)
+  wootz_instantiate_rows(sources ${prefix})
   set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${flags})
   target_sources(${library} PRIVATE ${sources})
   target_link_libraries(${library} PUBLIC CUDA::cudart_static)

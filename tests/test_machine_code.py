@@ -20,10 +20,10 @@ TARGETS = [target for target in ABOUT["targets"] if target.startswith("sm_")]
 WAIT = "ACQBULK"
 ACCESS = re.compile(r"(LDG|LDGSTS|STG|ATOMG|REDG|LD|ST|ATOM|RED|UBLK\w+|UTMA(LDG|STG|REDG|PF))\b")
 PREFETCH = re.compile(r"CCTL\.E")
-PRODUCT = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
+MMA = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 # They load weights early, or are the exception in `moe`. Names follow their length when mangled.
-EARLY = re.compile(r"\d(streaming|stacked|tiled|down|round)_kernel")
-# They are launched without overlap.
+EARLY = re.compile(r"\d(small_m|batched|sm90_gemm|down|round)_kernel")
+# They are launched without PDL.
 APART = re.compile(r"empty_kernel|cutlass")
 
 
@@ -86,17 +86,17 @@ def before_wait(code):
     return reached(code, 0, code, ends=f"{WAIT}|EXIT").values()
 
 
-def product_loops(code, peeled=False):
+def main_loops(code, peeled=False):
     """The instructions of each innermost loop around a tensor core's.
 
     If a tile's last step is `peeled` from its main loop, as in CUTLASS, the loop over tiles does not count.
     """
     jumps = ((at, re.search(r"BRA.* (0x\w+)$", line)) for at, line in code.items())
     spans = [range(int(jump[1], 16), at + 16, 16) for at, jump in jumps if jump and int(jump[1], 16) <= at]
-    products = [at for at, line in code.items() if PRODUCT.search(line)]
+    mmas = [at for at, line in code.items() if MMA.search(line)]
     # A rare path that was moved to the kernel's end jumps back too, but closes no loop.
-    loops = [span for span in spans if any(at in span for at in products) and span[-1] in reached(code, span[0], span)]
-    innermost = {min((loop for loop in loops if at in loop), key=len, default=range(0)) for at in products}
+    loops = [span for span in spans if any(at in span for at in mmas) and span[-1] in reached(code, span[0], span)]
+    innermost = {min((loop for loop in loops if at in loop), key=len, default=range(0)) for at in mmas}
     if peeled:
         innermost = {loop for loop in innermost if not any(own and own != loop and own[0] in loop for own in innermost)}
     return [[code[at] for at in loop] for loop in innermost]
@@ -121,18 +121,18 @@ def test_wide_accesses_are_there_just_where_target_and_compiler_have_them(target
         assert any("activation_kernel" in name for name in wide) if wanted else not wide
 
 
-def test_products_use_the_cards_tensor_cores(target, arch, kernels, having):
+def test_gemms_use_the_cards_tensor_cores(target, arch, kernels, having):
     def named(pattern):
         found = {name for name in kernels if re.search(pattern, name)}
         assert found, pattern
         return found
 
-    fp8 = named("DenseFormatINS_4E4M3")
-    assert named("(Dense|Nvfp4|Nvfp4Rows|Widened)Format|mma_attention_kernel") - fp8 <= having(r"\bHMMA\.16816\.F32")
+    fp8 = named(r"DirectLoaderINS_3Fp8")
+    assert named(r"(small_m|batched|gate_up|down|mma_attention)_kernel") - fp8 <= having(r"\bHMMA\.16816\.F32")
     # Elsewhere, FP8 `mma.sync` goes through float16.
     assert fp8 <= having(r"\bQMMA\.16832\.F32\.E4M3" if arch in (89, 120, 121) else r"\bHMMA")
     if arch == 90:
-        assert named("tiled_kernel") <= having(r"\b[HQ]GMMA")
+        assert named("sm90_gemm_kernel") <= having(r"\b[HQ]GMMA")
 
 
 def test_blackwells_rows_have_their_formats_instructions(target, arch, kernels, having):
@@ -145,14 +145,14 @@ def test_blackwells_rows_have_their_formats_instructions(target, arch, kernels, 
 
 
 def test_fp4_is_converted_in_hardware_just_where_the_target_can(target, arch, kernels, having):
-    readers = {name for name in kernels if "Nvfp4RowsFormat" in name}
+    readers = {name for name in kernels if re.search(r"Nvfp4Rows\d+Loader", name)}
     assert readers
     assert readers & having(r"F2FP\.F16\.E2M1") == (readers if arch >= 100 and target[-1] in "af" else set())
 
 
 def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
     def loops(*lines):
-        return [loop for loop in product_loops({16 * i: line for i, line in enumerate(lines)}) if loop]
+        return [loop for loop in main_loops({16 * i: line for i, line in enumerate(lines)}) if loop]
 
     assert loops("NOP", "HMMA", "@P0 BRA 0x10", "EXIT") == [["HMMA", "@P0 BRA 0x10"]]
     assert loops("@P0 BRA 0x30", "HMMA", "EXIT", "BRA 0x10") == []
@@ -160,8 +160,8 @@ def test_a_jump_back_is_a_loop_only_if_it_can_repeat():
 
 def test_a_peeled_step_makes_no_main_loop():
     code = {16 * i: line for i, line in enumerate(["NOP", "OMMA", "@P0 BRA 0x10", "OMMA", "@P1 BRA 0x0", "EXIT"])}
-    assert sorted(map(len, product_loops(code))) == [2, 5]
-    assert product_loops(code, peeled=True) == [["OMMA", "@P0 BRA 0x10"]]
+    assert sorted(map(len, main_loops(code))) == [2, 5]
+    assert main_loops(code, peeled=True) == [["OMMA", "@P0 BRA 0x10"]]
 
 
 def test_no_main_loop_spills(kernels, having):
@@ -169,7 +169,7 @@ def test_no_main_loop_spills(kernels, having):
         name
         for name in having(r"\b(LDL|STL)")
         if any(
-            re.search(r"\b(LDL|STL)", line) for loop in product_loops(kernels[name], "cutlass" in name) for line in loop
+            re.search(r"\b(LDL|STL)", line) for loop in main_loops(kernels[name], "cutlass" in name) for line in loop
         )
     }
     assert not spilling
@@ -180,7 +180,7 @@ def test_no_kernel_calls_into_the_driver(having):
     assert not [name for name in having(r"CALL\.ABS") if "cutlass" not in name]
 
 
-def test_every_kernel_that_may_overlap_has_a_wait(arch, kernels, having):
+def test_every_kernel_with_pdl_has_a_wait(arch, kernels, having):
     overlapping = {name for name in kernels if not APART.search(name)}
     [fence] = [name for name in kernels if "empty_kernel" in name]
     assert (overlapping | {fence}) & having(WAIT) == (overlapping if arch >= 90 else set())
@@ -190,7 +190,7 @@ def test_other_kernels_leave_memory_alone_before_the_wait(kernels, having):
     """Even a read that is checked afterwards, which no test of results can see."""
     waiting = {name for name in having(WAIT) if not APART.search(name)}
     early = {name for name in waiting if any(map(ACCESS.match, before_wait(kernels[name])))}
-    assert any("streaming_kernel" in name for name in early) == bool(waiting)
+    assert any("small_m_kernel" in name for name in early) == bool(waiting)
     assert not [name for name in early if not EARLY.search(name)]
     hinting = {name for name in waiting if any(map(PREFETCH.match, before_wait(kernels[name])))}
     assert not [name for name in hinting if not (EARLY.search(name) or "lora" in name)]

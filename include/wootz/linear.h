@@ -9,8 +9,8 @@ struct AllReduceArgs;
 
 enum class WeightFormat : int64_t {
   plain,      ///< A row-major [n, k] tensor that the previous kernel may still be writing.
-  dense,      ///< The same, but at rest (see `fence`), so that it is loaded while the previous kernel runs.
-  nvfp4,      ///< The uint8 [packed_size] tensor that `pack` wrote. At rest, as all below are.
+  dense,      ///< The same, but prefetchable (see `fence`): it is loaded while the previous kernel runs.
+  nvfp4,      ///< The uint8 [packed_size] tensor that `pack` wrote. Prefetchable, as all below are.
   fp8,        ///< Row-major float8_e4m3 or its bytes, with `weight_scales` [n].
   fp8_block,  ///< The same, with `weight_scales` [ceil(n / block_rows), ceil(k / 128)].
 };

@@ -4,7 +4,8 @@
 
 namespace wootz {
 
-/// One projection of all the experts: what `linear` takes for each, stacked along a first dimension. It is at rest.
+/// One projection of all the experts: what `linear` takes for each, stacked along a first dimension. It is
+/// prefetchable.
 struct ExpertWeights {
   Tensor weight;
   WeightSpec spec;

@@ -6,19 +6,6 @@
 namespace wootz {
 namespace {
 
-template <class T>
-float dot(const float* a, const T* b, int64_t count) {
-  constexpr int kLanes = 8;
-  float acc[kLanes] = {}, total = 0;
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) acc[lane] += a[i + lane] * float(b[i + lane]);
-  }
-  for (; i < count; ++i) total += a[i] * float(b[i]);
-  for (const float sum : acc) total += sum;
-  return total;
-}
-
 /// What a GPU can only bound, the CPU refuses.
 void check_indices(const Attention& a) {
   const Check check(a.q_rope ? "mla_attention" : "attention", Device::cpu());
@@ -61,8 +48,8 @@ void attend(const Attention& a, const Batch& batch, int request, int token, int 
   const double scale = a.scale * CacheScale(a.k_scale)[kv_head];
   float largest = sink;
   for (int key = visible.begin; key < visible.end; ++key) {
-    const double score = dot(q.data(), cached(a.k_cache, key), a.dim()) * scale;
-    scores.push_back(static_cast<float>(a.softcap > 0 ? a.softcap * std::tanh(score / a.softcap) : score));
+    const double score = dot<8>(q.data(), cached(a.k_cache, key), a.dim()) * scale;
+    scores.push_back(static_cast<float>(ScoreTransform<double>(a)(score)));
     largest = std::max(largest, scores.back());
   }
 

@@ -1,5 +1,5 @@
-// Merges the parts of split tiles. It is bound by the latency of L2, so all of a tile's slots share its work: one with
-// many parts then has many warps, and each thread has about one round of loads.
+// Combines the KV splits of tiles. It is bound by the latency of L2, so all of a tile's slots share its work: one with
+// many splits then has many warps, and each thread has about one round of loads.
 
 #include "attention/softmax.cuh"
 #include "device/pdl.cuh"
@@ -18,17 +18,17 @@ struct CombineParams {
   View<float> lse;
   Divisor group, owner_warps;
   Divisor row_fours, row_spans[2];  ///< Of 16 fours, and of 32.
-  int owners, owned;                ///< Who has parts, and how many each.
+  int owners, owned;                ///< Who has splits, and how many each.
   bool in_order;                    ///< Whether a four is neighbours, or two pairs that lie 8 apart.
 };
 
-/// kFours fours of columns of one row, over the parts so far.
+/// kFours fours of columns of one row, over the splits so far.
 template <int kFours>
 class Combiner {
   static constexpr int kSplits = kLoads / kFours;
 
  public:
-  /// Adds every `stride`-th part from `first`. The fours lie 8 apart.
+  /// Adds every `stride`-th split from `first`. The fours lie 8 apart.
   template <class Out>
   WOOTZ_DEVICE Combiner(const CombineParams<Out>& p, const KvSplit& split, int row, int four, int first, int stride)
       : out_scale_(p.out.load_scale()) {
@@ -109,7 +109,7 @@ WOOTZ_DEVICE void combine_few(const CombineParams<Out>& p, const KvSplit& split,
 
 WOOTZ_INLINE int ways_shift_for(unsigned splits) { return std::min<int>(std::bit_width((splits - 1) / kLoads), 5); }
 
-/// A warp's lanes are `across` fours, times so many ways among the parts.
+/// A warp's lanes are `across` fours, times so many ways among the splits.
 template <class Out>
 WOOTZ_DEVICE void combine_many(const CombineParams<Out>& p, const KvSplit& split, int warp, int warps) {
   const int ways_shift = ways_shift_for(split.count), across = kWarp >> ways_shift;
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kSmCombiners)
     KvSplit split = p.splits[owner * p.owned + i];
     split.index = uniform(split.index), split.count = uniform(split.count), split.rows = uniform(split.rows);
     if (split.count <= max(split.index, 1)) continue;
-    // Neighbouring work goes to different parts' warps, and so to different SMs.
+    // Neighbouring work goes to different splits' warps, and so to different SMs.
     const int own = warp % p.owner_warps * split.count + split.index, warps = split.count * p.owner_warps.value();
     if (split.count > 4) {
       combine_many(p, split, own, warps);
@@ -149,10 +149,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, kSmCombiners)
 void combine_splits(const Context& context, const Attention& a, const Schedule& s) {
   const int row_fours = s.partials.row_fours, owned = s.pass.balanced ? 2 : 1, owners = s.partials.slots / owned;
   const int fours = std::min(s.partials.slot_rows, s.pass.rows) * row_fours;
-  // Enough for one round with the likely number of parts, but no more than start at once.
+  // Enough for one round with the likely number of splits, but no more than start at once.
   const int splits = std::max(s.pass.balanced ? s.request_groups.value() : s.most_splits, kLoads);
   const int64_t wanted = ceil_div(int64_t{fours} << ways_shift_for(splits), kWarp * splits);
-  // Spare ones serve ragged batches, but an FP8 product could not start beside them for lack of registers.
+  // Spare ones serve ragged batches, but an FP8 GEMM could not start beside them for lack of registers.
   const int64_t owner_warps = clamp<int64_t>(context.info().sms * kSmCombiners * kWarps / owners, 1,
                                              std::max<int64_t>(wanted, a.out_scale ? 1 : kWarps));
   with_slot_output(a, [&]<class T, bool kCodes>() {
@@ -173,8 +173,8 @@ void combine_splits(const Context& context, const Attention& a, const Schedule& 
   });
 }
 
-// Combines the runs of tiles that several blocks had, in their order. It is all latency, so a round of runs is loaded
-// at once, and a lane works out the factors of each. A warp has a span of a row, and a lane four columns.
+// Combines the fixed splits of tiles that several blocks had, in their order. It is all latency, so a round of them is
+// loaded at once, and a lane works out the factors of each. A warp has a span of a row, and a lane four columns.
 
 namespace {
 

@@ -3,13 +3,9 @@
 
 namespace wootz {
 
-void cuda_attention_pass(Context& context, const Attention& a, const Pass& pass) {
+void cuda_attention(Context& context, const Attention& a, const Pass& pass) {
   with_padded_dims(a,
                    [&]<int kDim, int kValueDim>() { launch_mma_pass<Order::free, kDim, kValueDim>(context, a, pass); });
-}
-
-void cuda_attention(Context& context, const Attention& a) {
-  for (const Pass& pass : passes_of(a)) cuda_attention_pass(context, a, pass);
 }
 
 }  // namespace wootz

@@ -3,18 +3,12 @@
 
 namespace wootz {
 
-void cuda_mla_pass(Context& context, const Attention& a, const Pass& pass) {
+void cuda_mla(Context& context, const Attention& a, const Pass& pass) {
   launch_mma_pass<Order::free, kLatentDim + kRopeDim, kLatentDim, /*kSlices=*/4>(context, a, pass);
 }
 
-void cuda_mla(Context& context, const Attention& a) {
-  for (const Pass& pass : passes_of(a)) cuda_mla_pass(context, a, pass);
-}
-
-void cuda_invariant_mla(Context& context, const Attention& a) {
-  for (const Pass& pass : passes_of(a)) {
-    launch_mma_pass<Order::fixed, kLatentDim + kRopeDim, kLatentDim, /*kSlices=*/4>(context, a, pass);
-  }
+void cuda_invariant_mla(Context& context, const Attention& a, const Pass& pass) {
+  launch_mma_pass<Order::fixed, kLatentDim + kRopeDim, kLatentDim, /*kSlices=*/4>(context, a, pass);
 }
 
 }  // namespace wootz

@@ -1,4 +1,4 @@
-// What goes before a pass: running sums over its requests, and from them the work tiles of a queue.
+// What goes before a pass: prefix sums over its requests, and from them the work tiles of a queue.
 
 #include "attention/kernels.h"
 #include "attention/params.cuh"
@@ -30,7 +30,7 @@ WOOTZ_DEVICE int add_up(int64_t* prefix_sums, int count, Weigh weigh) {
   return most;
 }
 
-/// A plan is the running sums of the keys, and then the most that one request has.
+/// A plan is the prefix sums of the keys, and then the most that one request has.
 __global__ void plan_kernel(const __grid_constant__ Batch batch, int64_t* plan) {
   pdl::release_and_wait();
   const int most = block_reduce(add_up(plan, batch.count(), [&](int i) { return batch.decoded_keys(i); }), Max{});

@@ -22,7 +22,8 @@ struct Params {
   View<float> lse;
   Divisor heads, group;
   int value_dim;
-  float scale, softcap;
+  float scale;
+  ScoreTransform<float> transform;
 };
 
 template <class T, class Cached>
@@ -37,8 +38,7 @@ __global__ void scalar_attention_kernel(const __grid_constant__ Params<T, Cached
     const Cached *k = p.pages.row(p.k, request, key, kv_head), *v = p.pages.row(p.v, request, key, kv_head);
     float score = 0;
     for (int i = lane_index(); k && i < p.q.dim; i += kWarp) score += float(*p.q.at(token, head, i)) * float(k[i]);
-    score = warp_reduce(score, Sum{}) * p.scale * p.k_scale[kv_head];
-    if (p.softcap > 0) score = p.softcap * tanhf(score / p.softcap);
+    score = p.transform(warp_reduce(score, Sum{}) * p.scale * p.k_scale[kv_head]);
     if (score == -INFINITY) continue;
 
     const float before = largest;
@@ -80,7 +80,7 @@ void cuda_scalar_attention(Context& context, const Attention& a) {
                                      .group = Divisor(a.group()),
                                      .value_dim = static_cast<int>(a.value_dim()),
                                      .scale = static_cast<float>(a.scale),
-                                     .softcap = static_cast<float>(a.softcap)};
+                                     .transform = ScoreTransform<float>(a)};
       launch<scalar_attention_kernel<T, Cached>>(context, {.blocks = a.tokens() * a.heads(), .threads = kWarp}, params);
     });
   });

@@ -4,16 +4,17 @@
 
 namespace wootz {
 
-void sm90a_attention(Context& context, const Attention& a);
-void sm90a_invariant_attention(Context& context, const Attention& a);
-void cuda_attention(Context& context, const Attention& a);
-void cuda_invariant_attention(Context& context, const Attention& a);
+using PassLauncher = void(Context&, const Attention&, const Pass&);
+PassLauncher sm90a_attention, sm90a_invariant_attention, cuda_attention, cuda_invariant_attention;
+PassLauncher sm90a_mla, cuda_mla, cuda_invariant_mla;
+
+template <PassLauncher kLaunch>
+void each_pass(Context& context, const Attention& a) {
+  for (const Pass& pass : passes_of(a)) kLaunch(context, a, pass);
+}
+
 void cuda_scalar_attention(Context& context, const Attention& a);
 void cpu_attention(Context& context, const Attention& a);
-
-// One pass of each.
-void cuda_attention_pass(Context& context, const Attention& a, const Pass& pass);
-void cuda_invariant_attention_pass(Context& context, const Attention& a, const Pass& pass);
 
 /// Calls `body.operator()<kDim, kValueDim>()` with the narrowest widths that kernels are compiled for.
 template <class Body>
@@ -32,12 +33,5 @@ inline constexpr int kLatentDim = 512, kRopeDim = 64;
 
 /// Whether `wgmma` gains on `mma.sync`, even if its 64 rows are not all used.
 inline bool has_many_rows(const Attention& a, const Pass& pass) { return pass.rows > (a.fp8() ? 32 : 16); }
-
-void sm90a_mla(Context& context, const Attention& a);
-void cuda_mla(Context& context, const Attention& a);
-void cuda_invariant_mla(Context& context, const Attention& a);
-
-/// A pass of `cuda_mla`.
-void cuda_mla_pass(Context& context, const Attention& a, const Pass& pass);
 
 }  // namespace wootz

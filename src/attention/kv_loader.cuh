@@ -1,5 +1,5 @@
-// Rows in shared memory, and their copying by threads. A tile is made of panels, which have a `swizzled` line of each
-// row. Both `ldmatrix` and `wgmma` read that, by rows or by columns.
+// How keys and values reach shared memory. A tile there is made of panels, which have a `swizzled` line of each row.
+// Both `ldmatrix` and `wgmma` read that, by rows or by columns.
 #pragma once
 
 #include <numeric>
@@ -131,7 +131,7 @@ struct MmaParams : AttentionParams<T> {
 };
 
 /// A stage has a key for each lane. If kValueBytes is 0, values are the beginnings of keys.
-template <int kKeyBytes, int kValueBytes, bool kFp8, int kFewestWarps, int kMostWarps, int kMostStages>
+template <class Cta, int kKeyBytes, int kValueBytes, bool kFp8, int kFewestWarps, int kMostWarps, int kMostStages>
 class KvLoader {
  public:
   static constexpr int kKeys = kWarp;
@@ -145,13 +145,18 @@ class KvLoader {
 
   /// By the whole block, before the PDL wait.
   template <class T>
-  WOOTZ_DEVICE KvLoader(const MmaParams<T>& params, SharedAddress memory)
-      : p(params), tma(params.tma), count(kMostStages > 2 ? params.stages : 2), warp(warp_index()), memory(memory) {
+  WOOTZ_DEVICE KvLoader(Cta cta, const MmaParams<T>& params, SharedAddress memory)
+      : cta(cta),
+        p(params),
+        tma(params.tma),
+        count(kMostStages > 2 ? params.stages : 2),
+        warp(warp_index()),
+        memory(memory) {
     if constexpr (kTma) {
       if (!tma.box_keys) return;
       if (threadIdx.x < count) full(threadIdx.x).init(1), publish_barriers();
       if (threadIdx.x == 0) tma.prefetch();
-      __syncthreads();
+      cta.sync();
     }
   }
 
@@ -169,7 +174,7 @@ class KvLoader {
   /// For the threads' copies, up to those of the present stage.
   WOOTZ_DEVICE void await_threads() const {
     count > 2 ? await_copies<2>() : await_copies<1>();
-    __syncthreads();
+    cta.sync();
   }
 
   WOOTZ_DEVICE void await() {
@@ -186,7 +191,7 @@ class KvLoader {
   /// Requests the present stage again, unless too few `steps` are left with this one, and goes on to the next.
   WOOTZ_DEVICE void advance(const WorkTile& work, int steps) {
     if constexpr (kTma) reclaim_shared();
-    __syncthreads();
+    cta.sync();
     fetch(work, steps > count);
     at = at + 1 == count ? 0 : at + 1;
   }
@@ -218,7 +223,7 @@ class KvLoader {
       by_tma |= 1 << at;
       if (threadIdx.x == 0) full(at).arrive_expecting(kStageBytes);
 #pragma unroll 1
-      for (int key = warp * tma.box_keys; key < kKeys; key += blockDim.x / kWarp * tma.box_keys) {
+      for (int key = warp * tma.box_keys; key < kKeys; key += cta.threads() / kWarp * tma.box_keys) {
         const int page = __shfl_sync(~0U, slot.page, key), offset = __shfl_sync(~0U, slot.offset, key);
         auto copy = [&](const TmaDescriptor& descriptor, Tile tile, int bytes) {
 #pragma unroll
@@ -236,7 +241,7 @@ class KvLoader {
   template <int kWarps>
   WOOTZ_DEVICE void copy_shares(uint32_t key, uint32_t value) const {
     if constexpr (kWarps < kMostWarps) {
-      if (blockDim.x > kWarps * kWarp) return copy_shares<2 * kWarps>(key, value);
+      if (cta.threads() > kWarps * kWarp) return copy_shares<2 * kWarps>(key, value);
     }
     constexpr int kCount = kKeys / kWarps;
     const int first = kWarps > 1 ? warp * kCount : 0;
@@ -246,6 +251,7 @@ class KvLoader {
       copy_rows<kCount, kValueBytes, Tile::kPanelBytes, kFp8>(p.v, value, first, to + kValuesAt, eviction());
   }
 
+  const Cta cta;
   const PassParams& p;
   const CacheDescriptors& tma;
   const int count, warp;

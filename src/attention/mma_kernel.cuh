@@ -1,9 +1,9 @@
 // Flash attention on `mma.sync`, for every card. Decoding is bound by reading the cache, prefill by the tensor cores.
 //
 // A block has a warp for each 16 rows of its tile, so a decoding block is a lone warp, and an SM holds several that
-// hide one another's waits. Queries stay in registers. Where a warp could not hold a row's sums, several take a slice
-// of the columns each, and add up their scores through shared memory. In a long prefill a warp has two bands of 16
-// rows, which share its reads of keys and values.
+// hide one another's waits. Queries stay in registers. Where a warp could not hold a row's accumulators, several take a
+// slice of the columns each, and add up their scores through shared memory. In a long prefill a warp has two bands of
+// 16 rows, which share its reads of keys and values.
 #pragma once
 
 #include <array>
@@ -12,12 +12,12 @@
 #include "attention/scheduler.cuh"
 #include "attention/softmax.cuh"
 #include "core/pipeline_layout.h"
-#include "device/pdl.cuh"
 
 namespace wootz {
 
 /// Rows are padded with zeros to kDim and kValueDim.
-template <class T, class Cached, int kDim, int kValueDim, int kSlices, Order kSplitOrder, int kBands = 1>
+template <class T, class Cached, int kDim, int kValueDim, int kSlices, Order kSplitOrder, int kBands = 1,
+          class Cta = OwnLaunch>
 class MmaBlock {
  public:
   static constexpr Order kOrder = kSplitOrder;
@@ -26,7 +26,7 @@ class MmaBlock {
   static constexpr int kMostWarps = kLatent ? 2 * kSlices : 4, kFewestWarps = kBands > 1 ? kMostWarps : kSlices;
   static constexpr bool kDecodes = kBands == 1;
   static constexpr int kMostStages = kLatent || kBands > 1 ? 3 : 2;
-  using Loader = KvLoader<kDim * sizeof(Cached), kLatent ? 0 : kValueDim * sizeof(Cached), kFp8, kFewestWarps,
+  using Loader = KvLoader<Cta, kDim * sizeof(Cached), kLatent ? 0 : kValueDim * sizeof(Cached), kFp8, kFewestWarps,
                           kMostWarps, kMostStages>;
   static constexpr int kKeys = Loader::kKeys;
   static_assert(kKeys == kFixedStepKeys && (kBands == 1 || (!kLatent && !kFp8 && kOrder == Order::free)));
@@ -57,15 +57,17 @@ class MmaBlock {
   static constexpr int stages_at(int rows) { return rows / 8 * kQueryBytes; }
   static constexpr int shared_memory(int rows, int stages = 2) { return stages_at(rows) + Loader::bytes(stages); }
 
-  WOOTZ_DEVICE MmaBlock(const AttentionParams<T>& params, const WorkTile& work)
-      : p(params),
+  WOOTZ_DEVICE MmaBlock(Cta cta, const AttentionParams<T>& params, const WorkTile& work)
+      : cta(cta),
+        p(params),
         work(work),
         warp(warp_index()),
         slice(warp % kSlices),
         warp_row(warp / kSlices * kBands * kWarpRows),
-        own_queries{uniform(dynamic_shared_memory()) + warp_row / 8 * kQueryBytes} {}
+        own_queries{uniform(cta.shared_memory()) + warp_row / 8 * kQueryBytes} {}
 
-  /// `describe()` completes the work tile, which may be the block's last. In runs it may fill several `slots`.
+  /// `describe()` completes the work tile, which may be the block's last. With fixed splits it may fill several
+  /// `slots`.
   template <class Describe>
   WOOTZ_DEVICE void run(Loader& loader, Describe describe, bool is_last, int slots) {
     int steps = uniform(work.steps<kKeys>());
@@ -83,13 +85,13 @@ class MmaBlock {
     if (kHoldsQueries && steps > 0) {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) queries[i] = load_query(i / kBands, i % kBands);
-      if (kLatent) __syncthreads();
+      if (kLatent) cta.sync();
     }
 
     auto step_until = [&](int left) {
 #pragma unroll 1
       for (; steps > left; --steps) {
-        if (is_last && steps <= kLastSteps) pdl::release();
+        if (is_last && steps <= kLastSteps) cta.release();
         loader.await();
         if (works) {
           Scores scores[kBands] = {};
@@ -164,7 +166,7 @@ class MmaBlock {
     return {upper.x, lower.x, upper.y, lower.y};
   }
 
-  /// With the widest heads, ptxas would widen so far ahead that registers spill.
+  /// With the widest heads, ptxas would upcast so far ahead that registers spill.
   WOOTZ_DEVICE static void pace_upcasts(int i) {
     if (kWidth == 16 && i % 4 == 0) __syncwarp();
   }
@@ -197,7 +199,7 @@ class MmaBlock {
     }
   }
 
-  /// Every slice adds in the same order, so all get the same weights.
+  /// Every slice adds in the same order, so all get the same probabilities.
   WOOTZ_DEVICE void add_slices(Scores& scores) const {
     auto place = [&](int of, int i) {
       return own_queries.address + (of * kKeys / 2 + i) * kWarp * sizeof(float) + lane_index() * sizeof(float4);
@@ -206,7 +208,7 @@ class MmaBlock {
     for (int i = 0; i < kKeys / 2; i += 4) {
       store_four(place(slice, i), {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
     }
-    __syncthreads();
+    cta.sync();
 #pragma unroll
     for (int other = 0; other < kSlices; ++other) {
 #pragma unroll
@@ -247,6 +249,7 @@ class MmaBlock {
     }
   }
 
+  const Cta cta;
   const AttentionParams<T>& p;
   const WorkTile& work;
   const int warp, slice, warp_row;
@@ -254,23 +257,28 @@ class MmaBlock {
   uint4 queries[kHeld];
 };
 
-template <class T, class Block>
-__global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
-    mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
-  std::conditional_t<Block::kDecodes,
-                     TileScheduler</*kClaims=*/false,
-                                   std::conditional_t<Block::kOrder == Order::free, BalancedScheduler, FixedScheduler>>,
-                     QueueScheduler</*kClaims=*/false>>
-      scheduler(p);
-  typename Block::Loader loader(p, uniform(dynamic_shared_memory()) + Block::stages_at(p.schedule.config.rows));
+/// A block's work tiles of a pass.
+template <class Block, class Cta, class T>
+WOOTZ_DEVICE void attend_with_mma(Cta cta, const MmaParams<T>& p) {
+  using Decoding = std::conditional_t<Block::kOrder == Order::free, BalancedScheduler, FixedScheduler>;
+  std::conditional_t<Block::kDecodes, PassScheduler</*kClaims=*/false, Decoding>, QueueScheduler</*kClaims=*/false>>
+      scheduler(cta, p);
+  typename Block::Loader loader(cta, p, uniform(cta.shared_memory()) + Block::stages_at(p.schedule.config.rows));
   warm_parameters<AttentionParams<T>>(p);
-  pdl::wait();
+  cta.wait();
   WorkTile work;
 #pragma unroll 1
   for (bool found = scheduler.begin(work); found || scheduler.next(work); found = false) {
-    Block(p, work).run(
-        loader, [&] { scheduler.describe(work); }, scheduler.is_ending(), scheduler.slots());
+    Block(cta, p, work)
+        .run(
+            loader, [&] { scheduler.describe(work); }, scheduler.is_ending(), scheduler.slots());
   }
+}
+
+template <class T, class Block>
+__global__ void __launch_bounds__(Block::kMostWarps* kWarp, 1)
+    mma_attention_kernel(const __grid_constant__ MmaParams<T> p) {
+  attend_with_mma<Block>(OwnLaunch{}, p);
 }
 
 /// How many an SM holds. CUDA keeps 1 KiB for each, and for those of the combine.
@@ -318,7 +326,8 @@ void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
         // Cards that hold only one such block have slow tensor cores, which one band keeps busy.
         using Tall = MmaBlock<T, Cached, kDim, kValueDim, kSlices, kOrder, /*kBands=*/2>;
         constexpr int kRows = 2 * kWarpRows * Tall::kMostWarps;
-        if (!pass.balanced && pass.rows >= kRows && a.softcap == 0 && mma_blocks_of_sm<Tall>(context.info(), kRows) > 1)
+        if (!pass.balanced && pass.rows >= kRows && !a.transforms_scores() &&
+            mma_blocks_of_sm<Tall>(context.info(), kRows) > 1)
           return launch_mma_blocks<T, Tall>(context, a, pass);
       }
       launch_mma_blocks<T, MmaBlock<T, Cached, kDim, kValueDim, kSlices, kOrder>>(context, a, pass);

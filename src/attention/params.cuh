@@ -107,8 +107,9 @@ struct AttentionParams : PassParams {
   Output<T> out;
   View<float> lse;
   bool fp8;
-  float upcast_scale;    ///< What makes up for the widening of cached values.
-  float scale, softcap;  ///< To base 2.
+  float upcast_scale;  ///< What makes up for the upcast of cached values.
+  float scale;         ///< To base 2, as the transform is.
+  ScoreTransform<float> transform;
 
   AttentionParams(const Attention& a, const Schedule& schedule)
       : PassParams(a, schedule),
@@ -118,10 +119,10 @@ struct AttentionParams : PassParams {
         fp8(a.fp8()),
         upcast_scale(fp8 ? kUpcastScale<T> : 1),
         scale(static_cast<float>(a.scale * std::numbers::log2e * upcast_scale)),
-        softcap(static_cast<float>(a.softcap * std::numbers::log2e)) {}
+        transform(a, std::numbers::log2e) {}
 };
 
-/// Writes the running sums, and any queue.
+/// Writes the prefix sums, and any queue.
 void prepare_pass(const Context& context, const Attention& a, const Schedule& schedule);
 
 /// Finishes the tiles that were split.

@@ -20,14 +20,8 @@ void check_inputs(const Check& check, const Attention& a) {
   const int64_t pages = a.kv_starts ? 1 : a.requests();
   check.that(a.page_table || a.k_cache.shape[0] == pages, "the cache has ", a.k_cache.shape[0], " pages, expected ",
              pages, " without a page_table");
-  check.optional("sinks", a.sinks, DTypes(a.q.dtype) | DType::float32, {a.heads()});
   check.optional("plan", a.plan, DType::int64, {a.requests() + 1});
-
-  check.that(std::isfinite(a.scale), "scale is ", a.scale, ", expected a finite number");
-  check.that(a.softcap >= 0 && std::isfinite(a.softcap), "softcap is ", a.softcap, ", expected 0 or more");
-  check.that(a.max_q_len >= 0, "max_q_len is ", a.max_q_len, ", expected 0 or more");
-  check.that(a.split_len >= 0 && a.split_len <= kMaxPositions && a.split_len % kSplitKeys == 0, "split_len is ",
-             a.split_len, ", expected a multiple of ", kSplitKeys, " under 2^30");
+  a.check(check, a.q);
 }
 
 bool check_outputs(const Check& check, const Attention& a, const DeviceInfo& device) {

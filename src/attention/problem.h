@@ -1,15 +1,29 @@
 // An attention, of either op, as its kernels see it.
 #pragma once
 
-#include "core/check.h"
-#include "core/paging.h"
-#include "core/view.h"
+#include "attention/options.h"
 #include "wootz/attention.h"
 
 namespace wootz {
 
-struct Attention : AttentionArgs {
+struct Attention : AttentionOptions {
+  Tensor out, lse, q, page_table, kv_lens, q_starts, plan, workspace;
+
+  // These are left to each op.
+  Tensor k_cache, v_cache, k_scale, v_scale, kv_starts, out_scale;
   Tensor q_rope;  ///< If present, the rest of each query, and values are the beginnings of keys.
+
+  template <class Args>
+  explicit Attention(const Args& args)
+      : AttentionOptions(args),
+        out(args.out),
+        lse(args.lse),
+        q(args.q),
+        page_table(args.page_table),
+        kv_lens(args.kv_lens),
+        q_starts(args.q_starts),
+        plan(args.plan),
+        workspace(args.workspace) {}
 
   int64_t tokens() const { return q.shape[0]; }
   int64_t heads() const { return q.shape[1]; }
@@ -41,11 +55,11 @@ inline constexpr int kMostDecoded = 8;
 class Batch : public Requests {
  public:
   explicit Batch(const Attention& a)
-      : Batch(a.kv_lens, a.q_starts, a.tokens(), a.pages().capacity(), a.window, a.causal) {}
+      : Batch(a.kv_lens, a.q_starts, a.tokens(), a.pages().capacity(), {a.window, a.causal}) {}
 
   explicit Batch(const AttentionPlanArgs& args)
       : Batch(args.kv_lens, args.q_starts, args.q_starts ? kMaxPositions : args.kv_lens.shape[0], kMaxPositions,
-              args.window, 1) {}
+              {args.window, 1}) {}
 
   WOOTZ_INLINE int keys(int request) const {
     return bounded(load_if(request < count(), kv_lens_ + request, 0), capacity_);
@@ -58,28 +72,24 @@ class Batch : public Requests {
 
   WOOTZ_INLINE Request request(int index) const { return {tokens(index), keys(index)}; }
 
-  /// The keys that the query at `position` of a request with so many `keys` sees.
-  WOOTZ_INLINE Range visible(int position, int keys) const {
-    return {bounded(position - window_ + 1, keys), causal_ ? bounded(position + 1, keys) : keys};
-  }
+  WOOTZ_INLINE Range visible(int position, int keys) const { return mask_.visible(position, keys); }
 
   /// About how many keys a request reads, if it is decoding.
   WOOTZ_INLINE int decoded_keys(int request) const { return decoded_keys(tokens(request).size(), keys(request)); }
   WOOTZ_INLINE int decoded_keys(int queries, int keys) const {
-    return static_cast<unsigned>(queries - 1) < kMostDecoded ? std::min(keys, window_) : 0;
+    return static_cast<unsigned>(queries - 1) < kMostDecoded ? std::min(keys, mask_.window) : 0;
   }
 
  private:
-  Batch(const Tensor& kv_lens, const Tensor& q_starts, int64_t tokens, int capacity, int64_t window, int64_t causal)
+  Batch(const Tensor& kv_lens, const Tensor& q_starts, int64_t tokens, int capacity, Mask mask)
       : Requests(q_starts, kv_lens.shape[0], tokens),
         kv_lens_(data_of<const int32_t>(kv_lens)),
         capacity_(capacity),
-        window_(position_count(window ? window : kMaxPositions)),
-        causal_(causal != 0) {}
+        mask_(mask) {}
 
   const int32_t* kv_lens_;
-  int capacity_, window_;
-  bool causal_;
+  int capacity_;
+  Mask mask_;
 };
 
 /// The queries, whose rows may lie in two tensors.
@@ -94,24 +104,6 @@ struct Queries {
   WOOTZ_INLINE const T* at(int token, int head, int column) const {
     return column < first_dim ? first.row(token, head) + column : rest.row(token, head) + (column - first_dim);
   }
-};
-
-/// Each head's score for no key at all. Without sinks it is -inf.
-template <class T>
-class Sinks {
- public:
-  explicit Sinks(const Attention& a) : data_(a.sinks.data), wide_(a.sinks.dtype == DType::float32) {}
-
-  WOOTZ_INLINE explicit operator bool() const { return data_ != nullptr; }
-
-  WOOTZ_INLINE float operator[](int head) const {
-    if (!data_) return -INFINITY;
-    return wide_ ? static_cast<const float*>(data_)[head] : float(static_cast<const T*>(data_)[head]);
-  }
-
- private:
-  const void* data_;
-  bool wide_;
 };
 
 // A tensor's rows by 32-bit index, which lanes can work out and pass on in a few instructions.

@@ -112,7 +112,7 @@ Schedule schedule_of(const Attention& a, const Pass& pass, const KernelConfig& c
   const int64_t slots =
       !pass.balanced ? queue(s, a) : (config.order == Order::free ? balance(s, a) : deal_fixed_splits(s, a));
   if (s.blocks > kMaxPositions || slots * config.rows * round_up(a.value_dim(), 16) >> 34) {
-    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " pieces, which is too many");
+    fail(Error::Kind::unsupported, "attention: the batch has ", s.blocks, " work tiles, which is too many");
   }
   s.partials.slots = static_cast<int>(slots);
   s.partials.slot_rows = static_cast<int>(std::min<int64_t>(config.rows, most_rows(a)));

@@ -9,13 +9,12 @@
 
 namespace wootz {
 
-// What a block does in one go: a tile of rows, with a range of keys.
+// A work tile is what a block does in one go: a tile of rows, with a range of keys.
 //
 // The query heads of a KV head are the rows of one matrix, so that keys are read once for all of them. Row r is head
 // r % group of token r / group.
 
-/// Where a tile has several work tiles, each leaves its part in a slot of the workspace. This is what the combine is
-/// told.
+/// Where a tile has several work tiles, each leaves its result in a slot of the workspace for the combine.
 struct alignas(16) KvSplit {
   int index, count;  ///< Among the tile's work tiles.
   int first_slot;
@@ -68,16 +67,13 @@ struct WorkTile : KvSplit {
 
 // The batch-invariant order of summation.
 //
-// Keys lie in runs, whose ends depend on nothing but their positions. Each run has a softmax of its own, and their
-// results are combined one by one. A run that a row does not see changes nothing. So a row has the same bits whichever
-// tile it is in, and whether one block combines its runs or a later kernel does.
+// Keys lie in fixed splits, whose ends depend on nothing but their positions. Each has a softmax of its own, and their
+// results are combined one by one. A split that a row does not see changes nothing. So a row has the same bits
+// whichever tile it is in, and whether one block combines its splits or a later kernel does.
 
 enum class Order { free, fixed };
 
-/// What a run's length is a multiple of.
-inline constexpr int kSplitKeys = 64;
-
-/// A run's softmax takes so many keys at a time.
+/// A fixed split's softmax takes so many keys at a time.
 inline constexpr int kFixedStepKeys = 32;
 
 class FixedSplits {
@@ -142,7 +138,7 @@ struct KernelConfig {
 /// The slots. A row of one is normalised, and padded to a multiple of 16 columns.
 struct Partials {
   float* lses;      ///< In base 2.
-  float* row_sums;  ///< Of the weights, in runs. Rows are then not normalised.
+  float* row_sums;  ///< With fixed splits. Rows are then not normalised.
   float* values;
   int slots, slot_rows, row_fours;  ///< There are under 2^32 fours in all.
 
@@ -164,7 +160,7 @@ struct Schedule {
   Divisor group, kv_heads;
   int64_t blocks;  ///< Enough for each to take one share, or one work tile from the queue.
 
-  /// A plan if balanced, or else running sums of the requests' tiles. If null, a warp can add them up itself.
+  /// A plan if balanced, or else prefix sums of the requests' tiles. If null, a warp can add them up itself.
   const int64_t* prefix_sums;
 
   // If balanced.
@@ -172,7 +168,7 @@ struct Schedule {
   int group_tiles;
   bool reads_once;   ///< Whether L2 may drop keys first.
   int unit_shift;    ///< Shares are measured in units of 2^so many keys: steps, unless that would overflow.
-  int first_stride;  ///< Of a search among the sums, which goes 32 ways at a time.
+  int first_stride;  ///< Of a search among the prefix sums, which goes 32 ways at a time.
   // If requests are cut alike, each has so many CTA groups, or each CTA group so many requests.
   Divisor request_groups, group_requests;
 
@@ -182,15 +178,15 @@ struct Schedule {
   int most_tiles, most_splits;
   int l2_keys;  ///< Those of one head that stay in L2.
 
-  // In runs, a decoding tile has up to `most_splits` slots. Its first block combines a share of the keys into one. Any
-  // helpers divide the rest, and fill a slot for each run.
+  // With fixed splits, a decoding tile has up to `most_splits` slots. Its first block combines a share of the keys into
+  // one. Any helpers divide the rest, and fill a slot for each split.
   FixedSplits fixed_splits;
   Divisor tiles, helpers;
   float first_share;
 
   Partials partials;
-  /// One for each slot: if balanced, two for each block; in runs, one for each tile. Those with a count under 2 are
-  /// unused.
+  /// One for each slot: if balanced, two for each block; with fixed splits, one for each tile. Those with a count under
+  /// 2 are unused.
   KvSplit* splits;
 
   int64_t workspace_bytes;
@@ -206,7 +202,7 @@ inline int64_t unquantized_bytes(const Attention& a) {
 /// Enough for any pass of any kernel, and then those.
 int64_t workspace_bytes(const Attention& a, const DeviceInfo& device);
 
-/// Whether kernels must be given running sums by one that goes before them.
+/// Whether kernels must be given prefix sums by one that goes before them.
 inline bool needs_prefix_sums(const Attention& a, const Schedule& s) {
   return s.prefix_sums && s.prefix_sums != a.plan.data;
 }

@@ -4,6 +4,7 @@
 #include "attention/params.cuh"
 #include "attention/schedule.h"
 #include "device/copy.cuh"
+#include "device/cta.cuh"
 #include "device/reduce.cuh"
 
 namespace wootz {
@@ -13,11 +14,12 @@ namespace wootz {
 
 class BalancedScheduler {
  public:
-  WOOTZ_DEVICE BalancedScheduler(const Schedule& schedule, const Batch& batch)
+  WOOTZ_DEVICE BalancedScheduler(unsigned block, const Schedule& schedule, const Batch& batch)
       : s(schedule),
         batch_(batch),
-        cta_group_(blockIdx.x / s.group_ctas),
-        member_(blockIdx.x % s.group_ctas),
+        block_(block),
+        cta_group_(block / s.group_ctas),
+        member_(block % s.group_ctas),
         guess_(min(cta_group_ / s.request_groups, batch.count())) {
     pin(cta_group_), pin(member_), pin(guess_);  // Before the PDL wait.
   }
@@ -33,7 +35,7 @@ class BalancedScheduler {
     const int all = __reduce_add_sync(~0U, own_sum_), total = s.prefix_sums ? uniform(planned(planned_total)) : all;
     auto of_guess = [&](int value) { return __shfl_sync(~0U, value, guess_); };
     const Request guessed{{of_guess(own.queries.begin), of_guess(own.queries.end)}, of_guess(own.length)};
-    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.partials.slots, &s.splits[2 * blockIdx.x + i].count, 0);
+    for (int i = 0; i < 2; ++i) store_if(threadIdx.x == 0 && s.partials.slots, &s.splits[2 * block_ + i].count, 0);
     size_ = max((total + count * s.config.overhead + s.cta_groups.value() - 1) / s.cta_groups, s.config.least);
 
     // A share that ends one request and begins another pays twice, so about equal requests are cut alike.
@@ -75,7 +77,7 @@ class BalancedScheduler {
     work.index = ceil_div(static_cast<unsigned>(max(-span_.begin, 0)), size_);
     work.count = work.index + min(ceil_div(static_cast<unsigned>(span_.end), size_), s.cta_groups.value() - cta_group_);
     work.first_slot = 2 * (member_ * s.cta_groups.value() + cta_group_ - work.index);
-    if (threadIdx.x == 0 && work.count > 1) s.splits[2 * blockIdx.x + (span_.begin > 0)] = work;
+    if (threadIdx.x == 0 && work.count > 1) s.splits[2 * block_ + (span_.begin > 0)] = work;
   }
 
  private:
@@ -140,6 +142,7 @@ class BalancedScheduler {
 
   const Schedule& s;
   const Batch& batch_;
+  const unsigned block_;
   int cta_group_, member_;
   int guess_;        ///< The request, if all were equal.
   int own_sum_ = 0;  ///< Of the lane's request and those before, if there is no plan.
@@ -153,9 +156,11 @@ class BalancedScheduler {
 template <bool kClaims>
 class QueueScheduler {
  public:
-  WOOTZ_DEVICE explicit QueueScheduler(const PassParams& params) : p(params), s(params.schedule) {}
+  template <class Cta>
+  WOOTZ_DEVICE QueueScheduler(Cta cta, const PassParams& params)
+      : p(params), s(params.schedule), block_(cta.index()), blocks_(cta.count()) {}
 
-  // As for `TileScheduler`.
+  // As for `PassScheduler`.
   WOOTZ_DEVICE static bool begin(WorkTile&) { return false; }
   WOOTZ_DEVICE static bool is_ending() { return !kClaims; }
   WOOTZ_DEVICE static int slots() { return 1; }
@@ -164,8 +169,7 @@ class QueueScheduler {
   WOOTZ_DEVICE bool next(WorkTile& work) {
 #pragma unroll 1
     while (kClaims || !begun_) {
-      const unsigned ticket =
-          begun_ ? gridDim.x + uniform(lane_index() == 0 ? atomicAdd(s.claimed, 1) : 0) : blockIdx.x;
+      const unsigned ticket = begun_ ? blocks_ + uniform(lane_index() == 0 ? atomicAdd(s.claimed, 1) : 0) : block_;
       begun_ = true;
       if (ticket >= s.blocks) break;
       work = s.queue[ticket];
@@ -183,14 +187,16 @@ class QueueScheduler {
  private:
   const PassParams& p;
   const Schedule& s;
+  const unsigned block_, blocks_;
   bool begun_ = false;
 };
 
-/// A block's runs of a decoding tile. A request's further tiles fall whole to the blocks that have the first runs.
+/// A block's fixed splits of a decoding tile. A request's further tiles fall whole to the blocks that have the first
+/// splits.
 class FixedScheduler {
  public:
-  WOOTZ_DEVICE FixedScheduler(const Schedule& schedule, const Batch& batch)
-      : s(schedule), batch_(batch), index_(blockIdx.x / s.tiles), tile_(blockIdx.x % s.tiles) {}
+  WOOTZ_DEVICE FixedScheduler(unsigned block, const Schedule& schedule, const Batch& batch)
+      : s(schedule), batch_(batch), index_(block / s.tiles), tile_(block % s.tiles) {}
 
   WOOTZ_DEVICE bool begin(WorkTile& work) {
     request_ = batch_.request(tile_ / s.group_ctas);
@@ -233,7 +239,7 @@ class FixedScheduler {
     };
     const int least = helped ? max(fixed_splits.of(keys.begin) + 1, end + 1 - s.most_splits) : end;
     const int first = min(max(split_at(keys.begin, s.first_share), least), end);
-    // By keys, but where there are as many helpers as runs, one each.
+    // By keys, but where there are as many helpers as splits, one each.
     auto end_of = [&](int block) {
       const int by_keys = split_at(fixed_splits.first_key(first), __fdividef(block, s.helpers.value()));
       return min(max(first + block * (end - first) / s.helpers, by_keys), end);
@@ -254,10 +260,11 @@ class FixedScheduler {
 
 /// A share or a queue, as the pass has it. It is for whole warps, one of which has thread 0.
 template <bool kClaims, class Decoding = BalancedScheduler>
-class TileScheduler {
+class PassScheduler {
  public:
-  WOOTZ_DEVICE explicit TileScheduler(const PassParams& p)
-      : balanced_(p.schedule.pass.balanced), decoding_(p.schedule, p.batch), queue_(p) {}
+  template <class Cta>
+  WOOTZ_DEVICE PassScheduler(Cta cta, const PassParams& p)
+      : balanced_(p.schedule.pass.balanced), decoding_(cta.index(), p.schedule, p.batch), queue_(cta, p) {}
 
   /// Comes first, and may already find a work tile.
   WOOTZ_DEVICE bool begin(WorkTile& work) { return balanced_ && decoding_.begin(work); }

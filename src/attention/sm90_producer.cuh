@@ -1,5 +1,4 @@
-// How the kernels on `wgmma` lay out shared memory: as pipelines from a warpgroup that producers to those that
-// multiply.
+// The producer of the attention kernels on `wgmma`, and its pipelines to the consumers.
 #pragma once
 
 #include "attention/kv_loader.cuh"
@@ -18,7 +17,7 @@ struct PipelineMemory {
   int all_lanes;  ///< Whether all lanes arrive on barriers, as in `PipelineLayout`.
 };
 
-/// A warp's end of a pipeline, whose shape is fixed so that no address needs arithmetic between two products.
+/// A warp's end of a pipeline, whose shape is fixed so that no address needs arithmetic between two GEMMs.
 template <int kNumber, int kOffset, int kStageCount, int kStageBytes>
 class StaticPipeline {
   static_assert(2 * kStageCount * Barrier::kBytes <= kPipelineBarrierBytes &&
@@ -46,12 +45,12 @@ class StaticPipeline {
     at_ = {last ? 0 : at_.slot + 1, at_.parity ^ last};
   }
 
-  // For the end that fills.
+  // For the producer.
   WOOTZ_DEVICE bool has_room() const { return __all_sync(~0U, empty().has_ended(at_.parity ^ 1)); }
   WOOTZ_DEVICE SharedAddress claim() const { return empty().wait(at_.parity ^ 1), stage(); }
   WOOTZ_DEVICE void commit() { arrive_as_warp(full(), memory_.all_lanes), advance(); }
 
-  // For the end that drains.
+  // For a consumer.
   WOOTZ_DEVICE bool has_stage() const { return __all_sync(~0U, full().has_ended(at_.parity)); }
   WOOTZ_DEVICE SharedAddress take() const { return full().wait(at_.parity), stage(); }
   WOOTZ_DEVICE void release() { arrive_as_warp(empty(), memory_.all_lanes), advance(); }
@@ -75,7 +74,7 @@ struct Sm90Params : AttentionParams<T> {
   CacheDescriptors tma;
   int all_lanes = under_sanitizer();
 
-  /// Threads must widen FP8.
+  /// Threads must upcast FP8.
   Sm90Params(const Attention& a, const Schedule& schedule)
       : AttentionParams<T>(a, schedule),
         tma(a.fp8() ? CacheDescriptors() : CacheDescriptors(a, schedule.config.keys / kProducerWarps)) {}
@@ -94,8 +93,8 @@ WOOTZ_DEVICE PipelineMemory begin_block(const Sm90Params<T>& p, Init init) {
 }
 
 /// By the block's first warp, which may have `found` the work tile already. One without rows is the end.
-template <class TileScheduler>
-WOOTZ_DEVICE void announce(TileScheduler& scheduler, WorkPipeline& work_tiles, WorkTile work = {}, bool found = false) {
+template <class Scheduler>
+WOOTZ_DEVICE void announce(Scheduler& scheduler, WorkPipeline& work_tiles, WorkTile work = {}, bool found = false) {
   found || scheduler.next(work) ? scheduler.describe(work) : void(work.rows = 0);
   const SharedAddress place = work_tiles.claim();
   if (lane_index() == 0) shared<WorkTile>(place) = work;
@@ -115,14 +114,14 @@ WOOTZ_DEVICE void for_each_work_tile(WorkPipeline work_tiles, Visit visit) {
 
 // The warpgroup that brings 16-bit tiles to `wgmma`. Each warp has a quarter of every tile's rows.
 //
-// TMA takes keys that lie in whole runs of a page. The warp's own threads take the rest: queries, small
-// pages, FP8, which they widen, and the ends of a range, where TMA would read unused slots.
+// TMA takes keys that lie in whole runs of a page. The warp's own threads take the rest: queries, small pages, FP8,
+// which they upcast, and the ends of a range, where TMA would read unused slots.
 
 template <class T, class Cached, int kKeys>
 class KvProducer {
   static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kWarpKeys = kKeys / kProducerWarps;
-  /// The vectors that a thread widens at once. They span whole periods of the swizzle.
+  /// The vectors that a thread upcasts at once. They span whole periods of the swizzle.
   static constexpr int kUpcastVectors = std::max(kWarpKeys / 8, 8 / kCopiedRows);
   using Tile = RowTile<kKeys>;
 

@@ -1,10 +1,10 @@
 // MLA for many heads, on Hopper's `wgmma`. From 128 rows on, the tensor cores are as much a bound as memory is.
 //
-// The sums of 64 rows fill half an SM's registers, so the work is divided by kind. One warpgroup holds the queries in
-// registers, and turns keys into weights. Two hold half the sums each, and run a step behind, during the softmax. That
-// leaves shared memory to three stages of keys, and a stage's weights replace its rope columns, which are no values.
-// No registers are left for a fourth warpgroup, so between their products one half finds work tiles and the other
-// producers.
+// The accumulators of 64 rows fill half an SM's registers, so the work is divided by kind. One warpgroup holds the
+// queries in registers, and turns keys into probabilities. Two hold half the accumulators each, and run a step behind,
+// during the softmax. That leaves shared memory to three stages of keys, and a stage's probabilities replace its rope
+// columns, which are no values. No registers are left for a fourth warpgroup, so between their GEMMs one half is the
+// scheduler and the other the producer.
 
 #include "attention/kernels.h"
 #include "attention/sm90_producer.cuh"
@@ -24,11 +24,11 @@ static_assert(kRows == kKeys && kKeys == kRopeDim);
 /// The first 24 registers cannot be operands, so not all of the queries fit. Their last columns stay in shared memory.
 constexpr int kHeldDim = kLatentDim - 16;
 
-/// Tells the halves to go on: past a work tile's queries, then with each step's weights, and last to store the results.
-/// It has what they must first multiply their sums by.
+/// Tells the halves to go on: past a work tile's queries, then with each step's probabilities, and last to store the
+/// results. It has what they must first multiply their accumulators by.
 using Factors = StaticPipeline<1, WorkPipeline::kEnd, 2, kRows * sizeof(float)>;
 
-/// A work tile's queries pass through a stage too, before its keys. The weigher fills that itself.
+/// A work tile's queries pass through a stage too, before its keys. The softmax's warpgroup fills that itself.
 using Tiles = Factors::Next<3, Tile::bytes(2 * kDim)>;
 
 constexpr int kQueryRopeAt = Tiles::kEnd, kQueryRestAt = kQueryRopeAt + Tile::kPanelBytes;
@@ -50,7 +50,7 @@ class SoftmaxWarpgroup {
       : p(params), memory(memory), warp(warp), tiles(memory), factors(memory) {}
 
   WOOTZ_DEVICE void exponentiate(const WorkTile& work) {
-    Softmax<T, /*kMayCap=*/false> softmax(p, work, warp * kWarpRows);
+    Softmax<T, /*kMayTransform=*/false> softmax(p, work, warp * kWarpRows);
     if (const int steps = uniform(work.steps<kKeys>())) {
       load_queries(work);
       run_steps(softmax, uniform(work.first_key<kKeys>()), steps);
@@ -145,7 +145,7 @@ class SoftmaxWarpgroup {
   uint4 q[kHeldDim / 16];
 };
 
-/// The producer, in turns between a warp's products.
+/// The producer, in turns between a warp's GEMMs.
 template <class T, class Cached>
 class InterleavedProducer {
  public:
@@ -239,9 +239,9 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
   });
   WorkPipeline work_tiles(memory);
   if (group == 0) {
-    // Work tiles are announced one ahead, so that their first tiles can be fed early.
+    // Work tiles are announced one ahead, so that their first tiles can be loaded early.
     wgmma::shrink_to<160>();
-    TileScheduler</*kClaims=*/true> scheduler(p);
+    PassScheduler</*kClaims=*/true> scheduler(OwnLaunch{}, p);
     WorkPipeline announced(memory);
     ValueWarpgroup<T, 0> warpgroup(p, memory, warp);
     if (WorkTile first; warp == 0) {
@@ -293,17 +293,9 @@ void launch_mla(Context& context, const Attention& a, const Pass& pass) {
 
 }  // namespace
 
-void sm90a_mla(Context& context, const Attention& a) {
-  const bool fits = kSharedMemory <= context.info().shared_memory;
-  with_16bit_type(a.q.dtype, [&]<class T>() {
-    for (const Pass& pass : passes_of(a)) {
-      if (fits && has_many_rows(a, pass)) {
-        launch_mla<T>(context, a, pass);
-      } else {
-        cuda_mla_pass(context, a, pass);
-      }
-    }
-  });
+void sm90a_mla(Context& context, const Attention& a, const Pass& pass) {
+  if (kSharedMemory > context.info().shared_memory || !has_many_rows(a, pass)) return cuda_mla(context, a, pass);
+  with_16bit_type(a.q.dtype, [&]<class T>() { launch_mla<T>(context, a, pass); });
 }
 
 }  // namespace wootz

@@ -1,10 +1,10 @@
 // Prefill on Hopper's `wgmma`, which is bound by the tensor cores. Decoding requests go to the portable kernel.
 //
-// A block stays on its SM and takes work tiles from a queue. Two warpgroups have 64 rows each, and take turns to start
-// their products: a step's scores, and the step before's values. The softmax then runs under its own warpgroup's second
-// product and under both of the other's.
+// Blocks are persistent, and take work tiles from a queue. Two warpgroups have 64 rows each, and take turns to start
+// their GEMMs: a step's scores, and the step before's values. The softmax then runs under its own warpgroup's second
+// GEMM and under both of the other's.
 //
-// In runs it takes the portable kernel's steps, and gives its bits.
+// With fixed splits it takes the portable kernel's steps, and gives its bits.
 
 #include "attention/kernels.h"
 #include "attention/sm90_producer.cuh"
@@ -38,7 +38,7 @@ class Prefill {
   template <class Cached>
   WOOTZ_DEVICE void producer(int warp) {
     KvProducer<T, Cached, kKeys> producer(p, warp);
-    QueueScheduler</*kClaims=*/true> queue(p);
+    QueueScheduler</*kClaims=*/true> queue(OwnLaunch{}, p);
     WorkPipeline announced(memory);
     if (warp == 0) announce(queue, announced);
     for_each_work_tile(WorkPipeline(memory), [&](const WorkTile& work) {
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
   }
 }
 
-/// False if the card has too little shared memory, or a thread too few registers for two sets of sums.
+/// False if the card has too little shared memory, or a thread too few registers for two sets of accumulators.
 template <class T, int kDim, int kValueDim, Order kOrder>
 bool launch_prefill(Context& context, const Attention& a, const Pass& pass) {
   if constexpr (kOrder == Order::fixed && kValueDim > 128) {
@@ -196,22 +196,22 @@ bool launch_prefill(Context& context, const Attention& a, const Pass& pass) {
 }
 
 template <Order kOrder, auto kPortable>
-void run_passes(Context& context, const Attention& a) {
-  for (const Pass& pass : passes_of(a)) {
-    with_16bit_type(a.q.dtype, [&]<class T>() {
-      with_padded_dims(a, [&]<int kDim, int kValueDim>() {
-        if (pass.balanced || !launch_prefill<T, kDim, kValueDim, kOrder>(context, a, pass)) kPortable(context, a, pass);
-      });
+void run_pass(Context& context, const Attention& a, const Pass& pass) {
+  with_16bit_type(a.q.dtype, [&]<class T>() {
+    with_padded_dims(a, [&]<int kDim, int kValueDim>() {
+      if (pass.balanced || !launch_prefill<T, kDim, kValueDim, kOrder>(context, a, pass)) kPortable(context, a, pass);
     });
-  }
+  });
 }
 
 }  // namespace
 
-void sm90a_attention(Context& context, const Attention& a) { run_passes<Order::free, cuda_attention_pass>(context, a); }
+void sm90a_attention(Context& context, const Attention& a, const Pass& pass) {
+  run_pass<Order::free, cuda_attention>(context, a, pass);
+}
 
-void sm90a_invariant_attention(Context& context, const Attention& a) {
-  run_passes<Order::fixed, cuda_invariant_attention_pass>(context, a);
+void sm90a_invariant_attention(Context& context, const Attention& a, const Pass& pass) {
+  run_pass<Order::fixed, cuda_invariant_attention>(context, a, pass);
 }
 
 }  // namespace wootz

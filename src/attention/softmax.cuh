@@ -1,5 +1,5 @@
-// How a warp's 16 rows of sums leave. They lie as tensor cores leave them: lane 4g + t has value 4j + 2h + e at row
-// g + 8h and column 8j + 2t + e.
+// The online softmax of a warp's 16 rows, and their epilogue. Scores and accumulators lie as tensor cores leave them:
+// lane 4g + t has value 4j + 2h + e at row g + 8h and column 8j + 2t + e.
 #pragma once
 
 #include "attention/params.cuh"
@@ -78,22 +78,20 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const KvSplit& split, 
   }
 }
 
-// The online softmax of a warp's 16 rows. Scores lie as sums do (see results.cuh).
-
-/// Without kMayCap there is no soft cap, and scores are scaled at once, which saves registers.
-template <class T, bool kMayCap = true>
+/// Without kMayTransform there is no `ScoreTransform`, and scores are scaled at once, which saves registers.
+template <class T, bool kMayTransform = true>
 class Softmax {
  public:
   WOOTZ_DEVICE Softmax(const AttentionParams<T>& params, const WorkTile& work, int warp_row)
       : p(params), work_(work), warp_row_(warp_row), unmasked_(work.unmasked), scale_(p.scale * work.k_scale) {}
 
-  /// Takes in a step's scores. If the sums so far must be multiplied by something, calls `shrink(factors)`.
+  /// Takes in a step's scores. If the accumulators must be multiplied by something, calls `shrink(factors)`.
   template <int kCount, class Shrink>
   WOOTZ_DEVICE void admit(float (&scores)[kCount], int first_key, Shrink shrink) {
-    if constexpr (!kMayCap) scale_now(scores);
+    if constexpr (!kMayTransform) scale_now(scores);
     const bool masked = first_key < unmasked_.begin || first_key + 2 * kCount > unmasked_.end;
-    if (__any_sync(~0U, masked || (kMayCap && !scales_late()))) [[unlikely]] {
-      if (kMayCap && __any_sync(~0U, !scales_late())) scale_now(scores);
+    if (__any_sync(~0U, masked || (kMayTransform && !scales_late()))) [[unlikely]] {
+      if (kMayTransform && __any_sync(~0U, !scales_late())) scale_now(scores);
       if (__any_sync(~0U, masked)) mask(scores, first_key);
     }
 
@@ -109,7 +107,7 @@ class Softmax {
     shrink(RowFactors{raise(0, most[0]), raise(1, most[2])});
   }
 
-  /// Turns those scores into weights.
+  /// Turns those scores into probabilities.
   template <int kCount>
   WOOTZ_DEVICE void exponentiate(float (&scores)[kCount]) {
     const float scale = late_scale(), shifts[2] = {shift(0), shift(1)};
@@ -118,7 +116,7 @@ class Softmax {
       row_sums_[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shifts[i / 2 % 2]);
   }
 
-  /// Writes the LSE, if this warp `reports` it. Returns what makes results of the sums.
+  /// Writes the LSE, if this warp `reports` it. Returns what makes results of the accumulators.
   WOOTZ_DEVICE RowFactors finish(bool reports = true) {
     RowFactors factors = {1, 1};
     auto head_of = [&](int half) {
@@ -153,7 +151,7 @@ class Softmax {
     return factors;
   }
 
-  /// Ends a run, and begins the next. Returns what makes its values of the sums.
+  /// Ends a fixed split, and begins the next. Returns what makes its values of the accumulators.
   WOOTZ_DEVICE RowFactors end_split(float (&lses)[2]) {
     RowFactors factors;
 #pragma unroll
@@ -168,13 +166,13 @@ class Softmax {
 
  private:
   /// A positive scale keeps the order of scores, so it can wait for the exponent's multiply-add.
-  WOOTZ_DEVICE bool scales_late() const { return kMayCap && p.softcap == 0 && scale_ > 0; }
+  WOOTZ_DEVICE bool scales_late() const { return kMayTransform && p.transform.is_identity() && scale_ > 0; }
   WOOTZ_DEVICE float late_scale() const { return scales_late() ? scale_ : 1; }
 
-  /// Weights may grow to 2^8 before the reference follows them, so after the first steps it rarely moves.
+  /// Probabilities may grow to 2^8 before the reference follows them, so after the first steps it rarely moves.
   WOOTZ_DEVICE bool exceeds(int half, float score) const { return score > reference_[half] + 8; }
 
-  /// Takes in a score, and returns what earlier weights must be multiplied by.
+  /// Takes in a score, and returns what earlier probabilities must be multiplied by.
   WOOTZ_DEVICE float raise(int half, float score) {
     const float before = reference_[half];
     reference_[half] = exceeds(half, score) ? score : before;
@@ -187,10 +185,8 @@ class Softmax {
 
   template <int kCount>
   WOOTZ_DEVICE void scale_now(float (&scores)[kCount]) const {
-    const float cap = p.softcap, inner = __fdividef(scale_, cap);
-    if (kMayCap && cap > 0) {
-#pragma unroll
-      for (float& score : scores) score = cap * tanhf(score * inner);
+    if constexpr (kMayTransform) {
+      p.transform.apply(scores, scale_);
     } else {
 #pragma unroll
       for (float& score : scores) score *= scale_;
@@ -217,25 +213,25 @@ class Softmax {
   const int warp_row_;
   const Range unmasked_;
   const float scale_;                            ///< To base 2, like all that follows.
-  float reference_[2] = {-INFINITY, -INFINITY};  ///< The score whose weight is 1.
+  float reference_[2] = {-INFINITY, -INFINITY};  ///< The score whose probability is 1.
   float row_sums_[2] = {};
 };
 
-/// The weights of 16 keys, as the A operand of a product.
+/// The probabilities of 16 keys, as an A operand.
 template <class T>
 WOOTZ_DEVICE uint4 probs_operand(const float* w) {
   return {make_pair<T>(w[0], w[1]), make_pair<T>(w[2], w[3]), make_pair<T>(w[4], w[5]), make_pair<T>(w[6], w[7])};
 }
 
-// The arithmetic that joins runs (see runs.h). Every operation is spelled out, so that all kernels get the same bits.
+// The arithmetic that combines fixed splits. Every operation is spelled out, so that all kernels get the same bits.
 
-/// A row's runs so far. Its sums are the caller's.
+/// A row's splits so far. Its accumulators are the caller's.
 class FixedCombiner {
  public:
   float largest = -INFINITY;  ///< The LSE whose weight is 1.
   float row_sum = 0;
 
-  /// What the sums so far and a run's values are multiplied by.
+  /// What the accumulators and a split's values are multiplied by.
   struct Factors {
     float shrink, weight;
 
@@ -246,21 +242,21 @@ class FixedCombiner {
     }
   };
 
-  /// Takes in a run, whose total is 1.
+  /// Takes in a split, whose row sum is 1.
   WOOTZ_DEVICE void admit(float lse) {
     admit(Factors(largest, lse), 1);
     largest = fmaxf(largest, lse);
   }
 
-  /// Likewise, or before any other, what another blend holds. The caller sees to `largest`.
+  /// Likewise, or before any other, what another combiner holds. The caller sees to `largest`.
   WOOTZ_DEVICE void admit(Factors factors, float own_row_sum) { factors_ = factors, add(row_sum, own_row_sum); }
 
-  /// One of that run's values.
+  /// One of that split's values.
   WOOTZ_DEVICE void add(float& sum, float value) const {
     sum = fmaf(factors_.weight, value, __fmul_rn(sum, factors_.shrink));
   }
 
-  /// Takes in the sink, and writes any LSE if that is `wanted`. Gives what makes results of the sums.
+  /// Takes in the sink, and writes any LSE if that is `wanted`. Gives what makes results of the accumulators.
   template <class T>
   WOOTZ_DEVICE float finish(const AttentionParams<T>& p, Head at, bool wanted) {
     factors_.shrink = 1;
@@ -273,7 +269,7 @@ class FixedCombiner {
   Factors factors_;
 };
 
-// A warp's 16 rows on their way through runs of keys (see runs.h).
+// A warp's 16 rows on their way through fixed splits.
 
 template <class T, int kCount>
 class FixedAccumulator {
@@ -281,7 +277,8 @@ class FixedAccumulator {
   WOOTZ_DEVICE FixedAccumulator(const AttentionParams<T>& params, const WorkTile& work)
       : p(params), work_(work), split_(p.schedule.fixed_splits.of(work.keys.begin)) {}
 
-  /// After the softmax of a step whose keys `end` there. True if that ends a run, whose sums must then be taken.
+  /// After the softmax of a step whose keys `end` there. True if that ends a split, whose accumulators must then be
+  /// taken.
   WOOTZ_DEVICE bool closes(Softmax<T>& softmax, int end) {
     if (uniform(end < min(p.schedule.fixed_splits.first_key(split_ + 1), work_.keys.end))) return false;
     close(softmax);
@@ -295,10 +292,10 @@ class FixedAccumulator {
     for (int half = 0; half < 2; ++half) combiners_[half].admit(lses[half]);
   }
 
-  /// The work tile's steps after the present run.
+  /// The work tile's steps after the present split.
   WOOTZ_DEVICE int steps_after_split() const { return steps_from(split_ + 1); }
 
-  /// The steps of the work tile's last so many runs.
+  /// The steps of the work tile's last so many splits.
   WOOTZ_DEVICE int steps_of_last(int fixed_splits) const {
     return fixed_splits == 0 ? 0 : steps_from(p.schedule.fixed_splits.of(work_.keys.end - 1) + 1 - fixed_splits);
   }
@@ -342,7 +339,7 @@ class FixedAccumulator {
   const AttentionParams<T>& p;
   const WorkTile& work_;
   int split_, stored_ = 0;
-  RowFactors factors_;  ///< Of the run that has ended.
+  RowFactors factors_;  ///< Of the split that has ended.
   FixedCombiner combiners_[2];
   float acc_[kCount] = {};
 };

@@ -74,7 +74,7 @@ int64_t peer_buffer_size(int64_t message_bytes) {
   Check("peer_buffer_size", Device::cpu())
       .that(message_bytes >= 0 && message_bytes <= kMostMessageBytes, "message_bytes is ", message_bytes,
             ", expected 0 to 2^28");
-  // Each of two inboxes holds all ranks' parts of one rank's share, and all the shares' sums.
+  // Each of a buffer's halves holds all ranks' parts of one rank's share, and all the shares' sums.
   return LamportBuffer::kHeaderBytes + 4 * round_up(message_bytes, LamportBuffer::kLineBytes);
 }
 

@@ -1,4 +1,4 @@
-// One thread's steps in a round of mail.h, a packet at a time. The CPU and the GPU share them.
+// One thread's steps in a round of epilogue/lamport.h, a packet at a time. The CPU and the GPU share them.
 #pragma once
 
 #include <chrono>
@@ -18,7 +18,8 @@ struct ExchangeParams {
       : peers(&args), timeout_ns(args.peers.timeout_ms * 1'000'000), failed(args.peers.failed) {}
 };
 
-/// Every packet is sent, then relayed, then received. Packets past a row's end are skipped, and the last is padded.
+/// Every packet is sent, with two shots relayed by its owner, and received. Packets past a row's end are skipped, and
+/// the last is padded.
 template <class T>
 class Exchange {
  public:
@@ -32,7 +33,7 @@ class Exchange {
     broadcast(place(peers.rank, token, byte), part);
   }
 
-  /// Only if the mail is relayed.
+  /// Only with two shots.
   WOOTZ_INLINE void reduce_share(int token, int byte) {
     if (byte / LamportBuffer::kLineBytes % peers.owners != peers.rank) return;
     broadcast(reduced_place(token, byte), add_parts(token, byte));

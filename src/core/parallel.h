@@ -35,6 +35,19 @@ void parallel_for(const Context& context, int64_t count, int64_t work, const Bod
   (pool ? pool : detail::start_threads)(count, task, &body);
 }
 
+/// With a partial sum for each of kLanes, which the compiler makes a vector.
+template <int kLanes, class A, class B>
+float dot(const A* a, const B* b, int64_t count) {
+  float acc[kLanes] = {}, sum = 0;
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) acc[lane] += float(a[at + lane]) * float(b[at + lane]);
+  }
+  for (; at < count; ++at) sum += float(a[at]) * float(b[at]);
+  for (const float partial : acc) sum += partial;
+  return sum;
+}
+
 /// A job has `items()` independent items, and `job(item)` does one, which is some tens of operations.
 template <class Job>
 void run_job(const Context& context, const Job& job) {

@@ -1,4 +1,4 @@
-// What the host decides about a kernel's pipeline of stages (see device/ring.cuh).
+// What the host decides about a kernel's pipeline of stages (see device/pipeline.cuh).
 #pragma once
 
 #include <algorithm>

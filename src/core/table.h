@@ -1,6 +1,8 @@
 // The kernel table: each op lists its kernels, best first, and the first that fits the device and the arguments runs.
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -32,16 +34,30 @@ enum Caveat : unsigned {
   kUnproven = 2,  ///< As in `KernelInfo`.
 };
 
+/// What a kernel can do besides its op's plain form, as a set of bits that the op defines.
+using Abilities = unsigned;
+
 template <class Args>
 struct Kernel {
   const char* name;  ///< Unique in the library.
   Features needs;
   void (*launch)(Context&, const Args&);
   bool (*accepts)(const Args&) = nullptr;  ///< By default, all valid arguments.
-  const char* takes = "any";               ///< `accepts`, in words.
+  std::string takes = "any";               ///< `accepts`, in words.
   unsigned caveats = 0;
+  Abilities can = 0;
+  /// For an ability that depends on how the kernel would be configured.
+  bool (*confirms)(const Context&, const Args&, Abilities) = nullptr;
   /// The values of `Settings::variant` that are worth timing, starting with the kernel's own choice.
   std::vector<int64_t> (*variants)(const Args&, const DeviceInfo&) = nullptr;
+};
+
+/// An argument that only kernels with its ability can take.
+template <class Args>
+struct Option {
+  Abilities ability;
+  const char* name;
+  bool (*is_given)(const Args&);
 };
 
 /// The kernel of any op with this name. Throws if the build has none.
@@ -76,13 +92,15 @@ class Table {
   using Row = Kernel<Args>;
 
   /// An op that has a `problem` can be tuned.
-  Table(const char* op, std::initializer_list<Row> rows, std::string (*problem)(const Args&) = nullptr)
-      : op_(op), problem_(problem) {
-    for (const Row& row : rows) {
-      if (!row.launch) continue;
-      rows_.push_back(row);
-      detail::enlist(describe(row), row.needs);
+  Table(const char* op, std::initializer_list<Row> rows, std::string (*problem)(const Args&) = nullptr,
+        std::span<const Option<Args>> options = {})
+      : op_(op), problem_(problem), options_(options) {
+    for (Row row : rows) {
+      for (const auto& option : options)
+        row.takes += row.can & option.ability ? "" : std::string("; no ") + option.name;
+      if (row.launch) rows_.push_back(row);
     }
+    for (const Row& row : rows_) detail::enlist(describe(row), row.needs);
   }
 
   /// A pure function, so that tests can check it for cards that are absent.
@@ -104,6 +122,12 @@ class Table {
     }
     if (failed) detail::refuse_failed(describe(*failed));
     detail::refuse_device(op_, device);
+  }
+
+  /// Whether the kernel that would run has this ability.
+  bool can(const Context& context, const Args& args, Abilities ability) const {
+    const Row& row = choose(args, context.info(), context.settings().kernel);
+    return (row.can & ability) && (!row.confirms || row.confirms(context, args, ability));
   }
 
   std::vector<Choice> candidates(const Args& args, const DeviceInfo& device) const {
@@ -131,8 +155,10 @@ class Table {
     return (row.caveats & kVaries) && device.batch_invariant;
   }
 
-  static bool fits(const Row& row, const Args& args, const DeviceInfo& device) {
-    return !(row.needs & ~device.features) && !varies(row, device) && (!row.accepts || row.accepts(args));
+  bool fits(const Row& row, const Args& args, const DeviceInfo& device) const {
+    auto lacks = [&](const Option<Args>& option) { return !(row.can & option.ability) && option.is_given(args); };
+    return !(row.needs & ~device.features) && !varies(row, device) && std::ranges::none_of(options_, lacks) &&
+           (!row.accepts || row.accepts(args));
   }
 
   const Row* find(std::string_view name) const {
@@ -142,10 +168,13 @@ class Table {
     return nullptr;
   }
 
-  KernelInfo describe(const Row& row) const { return {op_, row.name, row.takes, (row.caveats & kUnproven) != 0}; }
+  KernelInfo describe(const Row& row) const {
+    return {op_, row.name, row.takes.c_str(), (row.caveats & kUnproven) != 0};
+  }
 
   const char* op_;
   std::string (*problem_)(const Args&);
+  std::span<const Option<Args>> options_;
   std::vector<Row> rows_;
 };
 

@@ -69,10 +69,10 @@ bool available() { return library() != nullptr; }
 bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const DeviceGuard guard(context.device().index);
   const cublasLtHandle_t handle = handle_of(context.device().index);
-  cublasLtMatmulDescOpaque_t product;
-  WOOTZ_CALL(cublasLtMatmulDescInit_internal, &product, sizeof(product), CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  cublasLtMatmulDescOpaque_t gemm;
+  WOOTZ_CALL(cublasLtMatmulDescInit_internal, &gemm, sizeof(gemm), CUBLAS_COMPUTE_32F, CUDA_R_32F);
   auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    WOOTZ_CALL(cublasLtMatmulDescSetAttribute, &product, name, &value, sizeof(value));
+    WOOTZ_CALL(cublasLtMatmulDescSetAttribute, &gemm, name, &value, sizeof(value));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   if (bias)
@@ -93,11 +93,11 @@ bool multiply(Context& context, const Tensor& out, const Tensor& x, const Tensor
   cublasLtMatmulHeuristicResult_t choice;
   int found = 0;
   const auto status =
-      WOOTZ_FIND(cublasLtMatmulAlgoGetHeuristic)(handle, &product, &a, &b, &d, &d, &preference, 1, &choice, &found);
+      WOOTZ_FIND(cublasLtMatmulAlgoGetHeuristic)(handle, &gemm, &a, &b, &d, &d, &preference, 1, &choice, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_SUCCESS && !found)) return false;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
   const float alpha = 1, beta = 0;
-  WOOTZ_CALL(cublasLtMatmul, handle, &product, &alpha, weight.data, &a, x.data, &b, &beta, out.data, &d, out.data, &d,
+  WOOTZ_CALL(cublasLtMatmul, handle, &gemm, &alpha, weight.data, &a, x.data, &b, &beta, out.data, &d, out.data, &d,
              &choice.algo, nullptr, 0, static_cast<cudaStream_t>(context.stream()));
   return true;
 }

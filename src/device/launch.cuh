@@ -36,7 +36,7 @@ struct Grid {
   int64_t threads;
   int64_t shared_memory = 0;
   int64_t cluster = 1;
-  bool overlap = true;  ///< Whether the kernel may start before its predecessor ends. It must then call `pdl::wait`.
+  bool overlap = true;  ///< The kernel must then call `pdl::wait`.
 };
 
 template <auto kKernel>

@@ -1,4 +1,4 @@
-// `mma.sync` on 16-bit values, and the arithmetic on pairs of them that producers it.
+// `mma.sync` on 16-bit values, and the arithmetic on pairs of them that feeds it.
 //
 // Lane 4 * g + t holds, two values to a register:
 //   A, 16 x 16: rows g, g + 8, g, g + 8 at columns 2t, 2t, 2t + 8, 2t + 8 and the next

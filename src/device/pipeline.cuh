@@ -3,7 +3,7 @@
 
 #include "core/pipeline_layout.h"
 #include "device/cluster.cuh"
-#include "device/pdl.cuh"
+#include "device/cta.cuh"
 #include "device/tma.cuh"
 
 namespace wootz {
@@ -27,7 +27,7 @@ struct KRange {
 
 struct Pipeline {
   const PipelineLayout& layout;
-  const SharedAddress base = dynamic_shared_memory();
+  const SharedAddress base;
 
   WOOTZ_DEVICE SharedAddress stage(int slot) const { return base + slot * layout.stage_bytes; }
   WOOTZ_DEVICE Barrier full(int slot) const { return barrier(2 * slot + 2); }
@@ -37,8 +37,9 @@ struct Pipeline {
   WOOTZ_DEVICE Barrier reduced() const { return barrier(0); }
 
   /// By each consumer, for the PDL wait. It ends the producers' `pace`.
-  WOOTZ_DEVICE void await_inputs() const {
-    pdl::wait();
+  template <class Cta>
+  WOOTZ_DEVICE void await_inputs(Cta cta) const {
+    cta.wait();
     if (threadIdx.x == 0) woken().arrive();
   }
 
@@ -66,10 +67,10 @@ struct Pipeline {
   }
 
   /// A producer's loop, which holds its PDL wait. Weights that are `prefetchable` are requested for a lap before it.
-  /// `kReclaims` is for a producer by TMA, whose consumers may hand a stage back before they use their loads.
-  template <bool kReclaims = false, class Weights, class Waiting, class X>
-  WOOTZ_DEVICE PipelineState fill(KRange k_blocks, bool prefetchable, Weights copy_weights, Waiting before_wait,
-                                  X copy_x) const {
+  /// `kReclaims` is for a producer by TMA, whose consumers may release a stage before they use their loads.
+  template <bool kReclaims = false, class Cta, class Weights, class Waiting, class X>
+  WOOTZ_DEVICE PipelineState fill(Cta cta, KRange k_blocks, bool prefetchable, Weights copy_weights,
+                                  Waiting before_wait, X copy_x) const {
     int early_end = k_blocks.first;
 #pragma unroll 1
     for (int slot = 0; prefetchable && slot < layout.stages && early_end < k_blocks.end;
@@ -78,7 +79,7 @@ struct Pipeline {
       pause();
     }
     before_wait(early_end);
-    pdl::wait();
+    cta.wait();
 
     PipelineState at;
 #pragma unroll 1
@@ -108,7 +109,7 @@ struct Pipeline {
   WOOTZ_DEVICE Barrier barrier(int i) const { return {base + layout.barriers_offset + i * Barrier::kBytes}; }
 };
 
-/// Hands a stage back for a consumer's warp. If the block is `paired`, a stage is free once both have drained it.
+/// Releases a stage for a consumer's warp. If the block is `paired`, a stage is empty once both have.
 class ConsumerRelease {
  public:
   WOOTZ_DEVICE ConsumerRelease(const Pipeline& pipeline, bool paired)

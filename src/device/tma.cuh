@@ -1,4 +1,5 @@
-// TMA (TMA), which needs `feature::bulk_copy`. Addresses, strides and sizes are multiples of 16 bytes.
+// The tensor memory accelerator (TMA), which needs `feature::bulk_copy`. Addresses, strides and sizes are multiples of
+// 16 bytes.
 #pragma once
 
 #include <cuda.h>

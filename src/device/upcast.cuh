@@ -14,7 +14,7 @@
 
 namespace wootz {
 
-/// A widened value is its FP8 value divided by this.
+/// An upcast value is its FP8 value divided by this.
 template <class T>
 inline constexpr float kUpcastScale = kIsFloat16<T> ? 256 : 1;
 

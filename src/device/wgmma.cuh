@@ -1,7 +1,8 @@
-// Hopper's asynchronous products by a warpgroup: four warps, from one whose index is a multiple of 4.
+// Hopper's asynchronous MMA, by a warpgroup: four warps, from one whose index is a multiple of 4.
 //
 // One instruction adds A (64 rows) times the transpose of B (kN rows), each 32 bytes deep. Warp w holds rows 16w on of
-// the sums, as a row of `mma.sync` tiles: lane 4g + t has sums[4j + 2h + e] at row g + 8h and column 8j + 2t + e.
+// the accumulators, as a row of `mma.sync` tiles: lane 4g + t has acc[4j + 2h + e] at row g + 8h and column 8j + 2t +
+// e.
 #pragma once
 
 #include "device/mma.cuh"
@@ -39,7 +40,7 @@ class Operand {
   uint32_t low_, high_ = 0x40000040;
 };
 
-/// Comes before a batch of products, and after whatever else wrote their registers.
+/// Comes before a batch of `wgmma`, and after whatever else wrote their registers.
 WOOTZ_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 WOOTZ_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -50,7 +51,7 @@ WOOTZ_DEVICE void wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of the sums across `begin` or `wait`.
+/// Keeps the compiler from moving uses of the accumulators across `begin` or `wait`.
 template <int kCount>
 WOOTZ_DEVICE void hold(float (&acc)[kCount]) {
 #pragma unroll
@@ -110,7 +111,7 @@ WOOTZ_DEVICE void grow_to() {
 #define WOOTZ_TEXT_256 WOOTZ_TEXT_208 ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
                                       ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-// Each width, and the numbers of the operands that follow its sums.
+// Each width, and the numbers of the operands that follow its accumulators.
 #define WOOTZ_WIDTHS(X) \
   X(16, 8, 9, 10, 11, 12, 13, 14) X(32, 16, 17, 18, 19, 20, 21, 22) \
   X(48, 24, 25, 26, 27, 28, 29, 30) X(64, 32, 33, 34, 35, 36, 37, 38) \
@@ -124,7 +125,7 @@ WOOTZ_DEVICE void grow_to() {
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" WOOTZ_TEXT_##n "}, " operands ";" \
                : WOOTZ_ACC_##n : __VA_ARGS__)
 
-/// sums += a b^T, or without kAdd, sums = a b^T. With kByColumns, a 16-bit b is not transposed: it has 16 rows.
+/// acc += a b^T, or without kAdd, acc = a b^T. With kByColumns, a 16-bit b is not transposed: it has 16 rows.
 template <class T, bool kAdd = true, bool kByColumns = false, int kCount>
 WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
 #define WOOTZ_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kByColumns})
@@ -141,7 +142,7 @@ WOOTZ_DEVICE void multiply(float (&d)[kCount], Operand a, Operand b) {
 #undef WOOTZ_INPUTS
 }
 
-/// With A in registers, as for `mma.sync`. They must not change until the product has ended.
+/// With A in registers, as for `mma.sync`. They must not change until the instruction has ended.
 template <class T, bool kAdd = true, bool kByColumns = false, int kCount>
 WOOTZ_DEVICE void multiply(float (&d)[kCount], const uint4& a, Operand b) {
 #define WOOTZ_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kByColumns})

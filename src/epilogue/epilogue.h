@@ -1,4 +1,4 @@
-// What happens to the sums of a pair of rows on their way out. The CPU and the CUDA kernels share it.
+// The GEMM epilogue, for a pair of rows: scales, bias, activation, residual and store. The CPU and the GPU share it.
 #pragma once
 
 #include <climits>
@@ -36,17 +36,19 @@ struct Epilogue {
   DType out_dtype, addend_dtype;
   Gate gate;
 
-  explicit Epilogue(const LinearArgs& args)
+  explicit Epilogue(const LinearArgs& args) : Epilogue(args, Gate{args.activation}) {}
+
+  Epilogue(const LinearArgs& args, Gate gate)
       : spec(args.spec),
         out(bytes_of(args.out)),
         residual(bytes_of(args.residual)),
         bias(data_of<const char>(args.bias)),
-        row_scales(row_scales_of(args)),
+        row_scales(info_of(args.spec).row_scales ? data_of<const float>(args.weight_scales) : nullptr),
         out_scale(data_of<const float>(args.out_scale)),
         token_scales(args.x_scales.shape[1] == 1 ? args.x_scales : Tensor{}),
         out_dtype(args.out.dtype),
         addend_dtype(args.bias ? args.bias.dtype : args.residual.dtype),
-        gate{args.activation} {}
+        gate(gate) {}
 
   WOOTZ_INLINE bool activates() const { return gate.activation != Activation::none; }
 
@@ -61,11 +63,11 @@ struct Epilogue {
   }
 
   /// These belong to the packed weight, so they may be loaded before the PDL wait.
-  WOOTZ_INLINE Pair load_row_scales(int64_t pair) const {
+  WOOTZ_INLINE Pair load_row_scales(int64_t pair, bool by_pairs = false) const {
     const Columns rows = rows_of(pair);
     auto of = [&](int side) {
       if (!row_scales || rows.side[side] < 0) return 1.0f;
-      return row_scales[spec.format == WeightFormat::nvfp4 ? 2 * pair + side : rows.side[side]];
+      return row_scales[by_pairs ? 2 * pair + side : rows.side[side]];
     };
     return {of(0), of(1)};
   }
@@ -86,6 +88,19 @@ struct Epilogue {
     return bit_cast<float>(wide_addends() ? bits : bits << 16);
   }
 
+  /// To and from the 16 bits of the result.
+  WOOTZ_INLINE uint16_t round(float value) const {
+    return out_dtype == DType::float16 ? Float16(value).bits : BFloat16(value).bits;
+  }
+  WOOTZ_INLINE float value_of(uint16_t bits) const {
+    return out_dtype == DType::float16 ? float(bit_cast<Float16>(bits)) : float(bit_cast<BFloat16>(bits));
+  }
+
+  template <class Unit>
+  WOOTZ_INLINE Unit* out_row(int64_t token) const {
+    return reinterpret_cast<Unit*>(out.row(token));
+  }
+
   /// `first` and `second` have been scaled. `scale` is the output's.
   WOOTZ_INLINE void store(char* row, Columns columns, float first, float second, Raw biases, Raw residuals,
                           float scale) const {
@@ -93,7 +108,7 @@ struct Epilogue {
     if (activates()) values[0] = gate(values[0], values[1]);
     for (int side = 0; side < 2; ++side) {
       const float value = values[side] + upcast(residuals.side[side]);
-      const uint16_t narrow = out_dtype == DType::float16 ? Float16(value).bits : BFloat16(value).bits;
+      const uint16_t narrow = round(value);
       const int column = columns.side[side];
       if (out_scale) [[unlikely]] {
         if (column >= 0) row[column] = static_cast<char>(E4M3(value * (1 / scale)).bits);
@@ -105,12 +120,6 @@ struct Epilogue {
   }
 
  private:
-  static const float* row_scales_of(const LinearArgs& args) {
-    if (args.spec.format == WeightFormat::nvfp4) return nvfp4::row_scales(args.weight, args.spec);
-    const bool by_row = args.spec.format == WeightFormat::fp8 || args.spec.format == kNvfp4Rows;
-    return by_row ? data_of<const float>(args.weight_scales) : nullptr;
-  }
-
   WOOTZ_INLINE bool wide_addends() const { return !kOnDevice && addend_dtype == DType::float32; }
 
   WOOTZ_INLINE Raw load(const char* vector, Columns at) const {
@@ -134,7 +143,7 @@ enum class PairsBecome {
 };
 
 inline bool makes_codes(const LinearArgs& args) {
-  return args.out_scale && is_fp8(args.spec) && args.activation != Activation::none && !args.residual;
+  return args.out_scale && info_of(args.spec).promotes() && args.activation != Activation::none && !args.residual;
 }
 
 inline PairsBecome form_of_results(const LinearArgs& args) {

@@ -1,12 +1,12 @@
-// How a rank's part of a sum reaches the others. Any kernel that makes a part may send it.
+// Lamport buffers, through which a rank's part of an all-reduce reaches the others. Any epilogue may send it.
 //
-// Ranks push into each other's inboxes, and there is no flag or barrier: a word has arrived when it is no longer
+// Ranks push into each other's buffers, and there is no flag or barrier: a word has arrived when it is no longer
 // kEmpty. That is a NaN in every dtype, so senders swap it for another NaN, and no value is lost or can stall a
-// receiver. Whoever takes a word empties it. Rounds alternate between two inboxes. That is enough, because a rank
+// receiver. Whoever takes a word empties it. Rounds alternate between a buffer's halves. That is enough, because a rank
 // cannot end a round until all have sent in it, and so have ended the one before.
 //
-// A message lies in panels, of a line of 128 bytes for each token, swizzled as TMA's tiles are. Either it
-// goes whole to every rank, or each panel goes to its owner, who relays the sum.
+// A message lies in panels, of a line of 128 bytes for each token, swizzled as TMA's tiles are. In one shot it goes
+// whole to every rank. In two, each panel goes to its owner, who sends the sum to all.
 #pragma once
 
 #include <array>
@@ -86,7 +86,7 @@ struct LamportBuffer {
   char* buffers[kMaxRanks] = {};
   int rank = 0, ranks = 0;
   int half_bytes = 0, panel_bytes = 0;
-  int slot_bytes = 0;  ///< An inbox has a slot for each sender, and after those any relayed sums.
+  int slot_bytes = 0;  ///< A half has a slot for each sender, and after those any second shot.
   bool two_shot = false;
   Divisor owners;
 

@@ -3,18 +3,20 @@
 #pragma once
 
 #include "core/numbers.h"
-#include "device/shared.cuh"
 
 namespace wootz {
+
+/// What the norm inside `linear` takes, and the warps that share a row there.
+inline constexpr int kMostNormalizedColumns = 8192, kNormWarps = 8;
 
 class Squares {
  public:
   template <int kCount, class Values>
-  WOOTZ_DEVICE void add(const Values& values) {
+  WOOTZ_INLINE void add(const Values& values) {
     for (int j = 0; j < kCount; ++j) sums_[j % 4] = fmaf(float(values[j]), float(values[j]), sums_[j % 4]);
   }
 
-  WOOTZ_DEVICE float sum() const { return (sums_[0] + sums_[1]) + (sums_[2] + sums_[3]); }
+  WOOTZ_INLINE float sum() const { return (sums_[0] + sums_[1]) + (sums_[2] + sums_[3]); }
 
  private:
   float sums_[4] = {};

@@ -2,6 +2,8 @@
 // give the same codes.
 #pragma once
 
+#include <functional>
+
 #include "core/check.h"
 #include "core/view.h"
 #include "wootz/quantize.h"
@@ -95,6 +97,10 @@ struct Recipe {
     return step > 0 ? E2M1(even / step).bits | E2M1(odd / step).bits << 4 : 0;
   }
 };
+
+/// Writes an op's result on the CPU. `compute(token, values)` gives a row, rounded to `dtype`.
+void cpu_write_rows(const Context& context, const Recipe& recipe, DType dtype,
+                    const std::function<void(int64_t, float*)>& compute);
 
 /// Magnitudes sort as their bits do, with NaN above all.
 WOOTZ_INLINE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFF; }

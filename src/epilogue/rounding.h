@@ -40,7 +40,7 @@ struct Rounding {
       : precision(wanted ? weights.spec.activations : Precision::unquantized),
         fixed(rounds() ? data_of<const float>(weights.input_scales) : nullptr),
         fixed_stride(fixed_stride),
-        by_group(rounds() && !fixed && weights.spec.format == WeightFormat::fp8_block),
+        by_group(rounds() && !fixed && info_of(weights.spec).block_scales),
         power_of_two(weights.spec.power_of_two != 0) {}
 };
 

@@ -1,8 +1,18 @@
-// How every linear kernel cuts a weight: rows into pairs (a gate row with its value row, or else neighbours), pairs
-// into warp tiles of 16, and columns into K blocks.
+// What kernels know of a weight format. Each format is a struct in a header of its own, and is listed in formats.h:
+//
+//   kInfo, describes(spec)  Its traits, and whether a spec is of this format.
+//   check(...)              Of its tensors. A private layout checks `PackArgs`, and has `packed_size`, `open`, `Pack`.
+//   Reader                  `read` gives whole kSpans of a row as floats, without its row scale.
+//   Loader<T>               A tile in shared memory as fragments of `mma.sync`, for activations of type T.
+//   OrderedLoader<T>        Optional: the same with the columns in order, which gives the bits of `wgmma`.
+//   WgmmaLoader<T>          For the main loop that dequantises.
+//
+// Every GEMM cuts a weight alike: rows into pairs (a gate row with its value row, or else neighbours), pairs into warp
+// tiles of 16, and columns into K blocks. A tile is one K block of one warp tile.
 #pragma once
 
-#include "core/common.h"
+#include "core/check.h"
+#include "core/view.h"
 #include "wootz/linear.h"
 
 namespace wootz {
@@ -12,19 +22,37 @@ inline constexpr int kWarpTilePairs = 16, kWarpTileRows = 2 * kWarpTilePairs;
 /// A K block is so many bytes of a row-major weight's row: one line of TMA's swizzle.
 inline constexpr int kRowBytes = 128;
 
-/// The columns of a K block. An FP8 K block is also what a block scale covers.
-inline constexpr int kBlockK = 64, kFp8BlockK = 128, kFp4BlockK = 256;
+/// The columns of a K block. That of FP8 is also what a block scale covers.
+inline constexpr int kBlockK = 64, kFp8BlockK = 128;
 
-/// What kernels see of an NVFP4 weight in the layout of nvfp4_rows.h. It is row-major, and to them not `nvfp4`.
-inline constexpr auto kNvfp4Rows = static_cast<WeightFormat>(int64_t{1} << 32);
+/// The main loops on `wgmma`.
+enum class MainloopKind { none, dense, fp8, dequantize };
 
-WOOTZ_INLINE bool is_quantized(const WeightSpec& spec) {
-  return spec.format != WeightFormat::plain && spec.format != WeightFormat::dense;
-}
+struct FormatInfo {
+  int bits;
+  MainloopKind mainloop;
+  Precision precision = Precision::unquantized;  ///< What its activations may have, besides 16 bits.
+  int block_k = kBlockK;
+  int tile_bytes = kWarpTileRows * kRowBytes;
+  /// Whether it lies as [warp tiles][K blocks] tiles, with its row scales by pairs. Otherwise it is row-major.
+  bool tiled = false;
+  bool row_scales = false;    ///< A float32 for each row, which the epilogue applies.
+  bool block_scales = false;  ///< A float32 for each K block of some rows, which the main loop applies.
+  int group_scale_bytes = 0;  ///< Of a tile, if its groups' scales lie apart from it, `swizzled_scales`.
 
-WOOTZ_INLINE bool is_fp8(const WeightSpec& spec) {
-  return spec.format == WeightFormat::fp8 || spec.format == WeightFormat::fp8_block;
-}
+  /// Whether tensor cores can take its codes as they are, in 8 bits, and their sums are promoted to float32.
+  constexpr bool promotes() const { return mainloop == MainloopKind::fp8; }
+  constexpr bool has_group_scales() const { return group_scale_bytes > 0; }
+  constexpr bool scales_in_mainloop() const { return block_scales || has_group_scales(); }
+};
+
+/// Of a spec that has been checked.
+const FormatInfo& info_of(const WeightSpec& spec);
+
+inline bool is_quantized(const WeightSpec& spec) { return info_of(spec).bits < 16; }
+
+/// Whether a kernel may load the weight before its PDL wait.
+WOOTZ_INLINE bool is_prefetchable(const WeightSpec& spec) { return spec.format != WeightFormat::plain; }
 
 /// The row of the weight that is on `side` (0 or 1) of a pair. It is n or more in padding.
 WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
@@ -34,21 +62,54 @@ WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
 
 WOOTZ_INLINE int64_t warp_tiles_of(const WeightSpec& spec) { return ceil_div(spec.n, kWarpTileRows); }
 
-WOOTZ_INLINE int block_k(const WeightSpec& spec) {
-  return spec.format == kNvfp4Rows ? kFp4BlockK : (is_fp8(spec) ? kFp8BlockK : kBlockK);
-}
-
-WOOTZ_INLINE int64_t k_blocks_of(const WeightSpec& spec) {
-  if (spec.format == kNvfp4Rows) return ceil_div(spec.k, kFp4BlockK);
-  return is_fp8(spec) ? ceil_div(spec.k, kFp8BlockK) : ceil_div(spec.k, kBlockK);
-}
-
-/// The sm90 GEMM splits K at multiples of so many K blocks, in all its shapes alike.
-constexpr int grain_of(bool packed) { return packed ? 2 : 1; }
+inline int64_t k_blocks_of(const WeightSpec& spec) { return ceil_div(spec.k, info_of(spec).block_k); }
 
 /// The lines of kRowBytes that a token has in a K block: several where 16-bit activations meet narrower rows.
-WOOTZ_INLINE int x_lines_of(const WeightSpec& spec) {
-  return spec.activations == Precision::fp8 ? 1 : block_k(spec) / kBlockK;
+inline int x_lines_of(const WeightSpec& spec) {
+  return spec.activations == Precision::fp8 ? 1 : info_of(spec).block_k / kBlockK;
 }
+
+/// The float32 scales that begin at `offset` in a packed buffer, or in each of a stack of them.
+inline Tensor scales_within(Tensor packed, int64_t offset, int64_t count) {
+  packed.data = data_of<char>(packed) + offset, packed.dtype = DType::float32;
+  packed.shape[packed.dims - 1] = count;
+  if (packed.dims > 1) packed.strides[0] /= int64_t{sizeof(float)};
+  return packed;
+}
+
+/// What every `Pack` is given: `out` and `out_scales` are as `open` shows the buffer. It is a job (core/parallel.h).
+struct PackJob {
+  View<uint8_t> out;
+  float* out_scales;
+  View<const uint8_t> codes, scales;
+  const float* row_scales;
+  WeightSpec spec;
+
+  PackJob(const Tensor& out, const Tensor& out_scales, const PackArgs& args)
+      : out(out),
+        out_scales(data_of<float>(out_scales)),
+        codes(args.codes),
+        scales(args.scales),
+        row_scales(data_of<const float>(args.row_scales)),
+        spec(args.spec) {}
+};
+
+/// What every `Loader` tells a kernel. It is made from the addresses of a tile and of any group scales, and
+/// `fragments(a, half, slice)` gives the A operands of 8 of the tile's pairs, whose sides are rows g and g + 8, for a
+/// slice of its columns. A row-major tile lies as 32 swizzled rows: all first sides, then all second sides.
+template <class Format, class T>
+struct LoaderTraits {
+  using Operand = T;
+  static constexpr bool kTiled = Format::kInfo.tiled, kFp8 = Format::kInfo.promotes();
+  static constexpr bool kRowScales = Format::kInfo.row_scales, kGroupScales = Format::kInfo.has_group_scales();
+  static constexpr int kBlockK = Format::kInfo.block_k, kTileBytes = Format::kInfo.tile_bytes;
+  static constexpr int kGroupScaleBytes = Format::kInfo.group_scale_bytes;
+  static constexpr int kXLines = kBlockK * sizeof(T) / kRowBytes;
+
+  /// Whether each instruction takes the next columns, as `wgmma` does, and in 16 bits gives the same sums. Otherwise K
+  /// is permuted so that lane 4g + t has the t-th quarter of the columns, which is one NVFP4 scale group.
+  static constexpr bool kInOrder = false;
+  static constexpr float kFactor = 1;  ///< Of the accumulators, to undo one that the fragments have.
+};
 
 }  // namespace wootz

@@ -1,9 +1,7 @@
 // The scales of quantised operands, as kernels read them.
 #pragma once
 
-#include "core/view.h"
-#include "formats/nvfp4.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/format.h"
 
 namespace wootz {
 
@@ -23,9 +21,31 @@ struct TokenScales {
   WOOTZ_INLINE explicit operator bool() const { return data != nullptr; }
 };
 
-inline bool has_block_scales(const WeightSpec& spec) {
-  return spec.format == WeightFormat::fp8_block || spec.format == kNvfp4Rows;
+/// The layout of `Quantizer::swizzled`. A word has the scales of four groups, and a panel a word for each of its rows.
+namespace swizzled_scales {
+
+inline constexpr int kWordColumns = 4 * kNvfp4Group, kPanelRows = 128;
+
+WOOTZ_INLINE int64_t words_of(const WeightSpec& spec) { return ceil_div(spec.k, kWordColumns); }
+
+/// Among a weight's scales they follow those of the rows, after so many words.
+WOOTZ_INLINE int64_t offset(const WeightSpec& spec) { return round_up(spec.n, kPanelRows); }
+
+/// Of a row. Its next is kPanelRows further.
+WOOTZ_INLINE int64_t first_word(uint32_t row, int64_t words) {
+  return row / kPanelRows * words * kPanelRows + row % 32 * 4 + row / 32 % 4;
 }
+
+WOOTZ_INLINE int64_t byte_at(uint32_t row, int64_t group, int64_t words) {
+  return 4 * (first_word(row, words) + group / 4 * kPanelRows) + group % 4;
+}
+
+/// Those of a weight's row.
+WOOTZ_INLINE const float* of_row(const float* scales, const WeightSpec& spec, int row) {
+  return scales + offset(spec) + first_word(row, words_of(spec));
+}
+
+}  // namespace swizzled_scales
 
 /// Those of a block-scaled GEMM, which change with each K block and so are applied in the main loop.
 struct BlockScales {
@@ -35,7 +55,7 @@ struct BlockScales {
 
   explicit BlockScales(const LinearArgs& args)
       : x(args.x_scales.shape[1] == 1 ? Tensor{} : args.x_scales),
-        weight(has_block_scales(args.spec) ? args.weight_scales : Tensor{}),
+        weight(info_of(args.spec).scales_in_mainloop() ? args.weight_scales : Tensor{}),
         row_shift(std::countr_zero(static_cast<uint64_t>(args.spec.block_rows))) {}
 
   /// Of FP8: one for each K block.
@@ -46,30 +66,28 @@ struct BlockScales {
 /// The float32 scales of a stack of weights, in any format that has them.
 class StackScales {
  public:
-  StackScales(const Tensor& weights, const Tensor& scales, const WeightSpec& spec)
+  StackScales(const Tensor& scales, const WeightSpec& spec)
       : spec_(spec),
         data_(is_quantized(spec) ? data_of<const float>(scales) : nullptr),
         matrix_stride_(scales.strides[0]) {
-    if (spec.format == WeightFormat::nvfp4) {
-      data_ = nvfp4::row_scales(weights, spec), matrix_stride_ = weights.strides[0] / int64_t{sizeof(float)};
-    } else if (spec.format == WeightFormat::fp8_block) {
+    if (info_of(spec).block_scales) {
       row_stride_ = scales.strides[1], row_shift_ = std::countr_zero(static_cast<uint64_t>(spec.block_rows));
     }
   }
 
   /// A row's scale, or the first of its K blocks'. Rows of padding get another's.
-  template <bool kPacked>
+  template <bool kTiled>
   WOOTZ_INLINE const float* of(int matrix, int pair, int side) const {
     const float* own = data_ + matrix * matrix_stride_;
     const int last = static_cast<int>(spec_.n) - 1;
-    if (kPacked) return own + clamp(2 * pair + side, 0, last);
+    if (kTiled) return own + clamp(2 * pair + side, 0, last);
     return own + (clamp(static_cast<int>(row_of(spec_, pair, side)), 0, last) >> row_shift_) * row_stride_;
   }
 
-  /// In nvfp4_rows.h: the first word of that row's groups.
+  /// The first word of that row's group scales.
   WOOTZ_INLINE const float* of_groups(int matrix, int pair, int side) const {
     const int row = clamp(static_cast<int>(row_of(spec_, pair, side)), 0, static_cast<int>(spec_.n) - 1);
-    return data_ + matrix * matrix_stride_ + nvfp4::tiles_at(spec_) + nvfp4::first_word(row, nvfp4::words_of(spec_));
+    return swizzled_scales::of_row(data_ + matrix * matrix_stride_, spec_, row);
   }
 
   WOOTZ_INLINE explicit operator bool() const { return data_ != nullptr; }

@@ -1,11 +1,11 @@
-// The CPU GEMM widens a panel of weights to float32 in the cache, and multiplies it by a few tokens at a time.
+// The CPU GEMM upcasts a panel of weights to float32 in the cache, and multiplies it by a few tokens at a time.
 
 #include <algorithm>
 #include <vector>
 
 #include "core/parallel.h"
 #include "epilogue/epilogue.h"
-#include "formats/packing.h"
+#include "formats/formats.h"
 #include "gemm/kernels.h"
 #include "gemm/problem.h"
 
@@ -45,14 +45,15 @@ class CpuGemm {
   explicit CpuGemm(const LinearArgs& args)
       : args_(args),
         epilogue_(args),
-        scales_(args),
+        by_pairs_(info_of(args.spec).tiled),
         tokens_(args.x.shape[0]),
         k_(args.spec.k),
         pairs_(ceil_div(args.spec.n, 2)),
         x_(tokens_ * k_) {
+    const TokenScales scales = BlockScales(args).x;
     for (int64_t token = 0; token < tokens_; ++token) {
       float* row = upcast(x_.data() + token * k_, View<const T>(args.x).row(token));
-      if (scales_.x) scale_blocks(row, [&](int64_t k_block) { return *scales_.x.at(token, k_block); });
+      for (int64_t i = 0; scales && i < k_; ++i) row[i] *= *scales.at(token, i / kFp8BlockK);
     }
   }
 
@@ -80,33 +81,18 @@ class CpuGemm {
     return to;
   }
 
-  template <class Scale>
-  void scale_blocks(float* row, Scale scale_of) const {
-    for (int64_t first = 0; first < k_; first += kFp8BlockK) {
-      const float scale = scale_of(first / kFp8BlockK);
-      for (int64_t i = first; i < std::min(first + kFp8BlockK, k_); ++i) row[i] *= scale;
-    }
-  }
-
   const float* load_row(float* scratch, int64_t pair, int side) const {
     const int64_t row = row_of(args_.spec, pair, side);
     if (row >= args_.spec.n) return scratch;
-    if (args_.spec.format == WeightFormat::nvfp4) {
-      const TiledRows weight(args_.weight, args_.spec);
-      for (int64_t k_block = 0; k_block < weight.k_blocks; ++k_block) {
-        weight.dequantize(scratch + k_block * kBlockK, pair, side, k_block);
+    with_format(args_.spec, [&]<class Format>() {
+      if constexpr (Format::kInfo.bits < 16) {
+        typename Format::Reader(args_.weight, args_.weight_scales, args_.spec).read(scratch, pair, side, 0, k_);
+      } else if constexpr (std::is_same_v<T, float>) {
+        scratch = View<T>(args_.weight).row(row);
+      } else {
+        upcast(scratch, View<const T>(args_.weight).row(row));
       }
-    } else if (args_.spec.format == kNvfp4Rows) {
-      const nvfp4::Rows<const uint8_t> weight(args_.weight, args_.weight_scales, args_.spec);
-      for (int64_t i = 0; i < k_; ++i) scratch[i] = weight(row, i);
-    } else if (is_fp8(args_.spec)) {
-      upcast(scratch, View<const E4M3>(args_.weight).row(row));
-      if (scales_) scale_blocks(scratch, [&](int64_t k_block) { return scales_.of_row(row)[k_block]; });
-    } else if constexpr (std::is_same_v<T, float>) {
-      return View<const T>(args_.weight).row(row);
-    } else {
-      upcast(scratch, View<const T>(args_.weight).row(row));
-    }
+    });
     return scratch;
   }
 
@@ -116,7 +102,7 @@ class CpuGemm {
     multiply(acc, rows, x_.data() + first_token * k_, k_);
     for (int64_t pair = first_pair; pair < std::min(first_pair + kPanelPairs, pairs_); ++pair) {
       const auto columns = epilogue_.columns_of(pair);
-      const auto row_scales = epilogue_.load_row_scales(pair);
+      const auto row_scales = epilogue_.load_row_scales(pair, by_pairs_);
       for (int t = 0; t < kTokens; ++t) {
         auto scale = [&](int side) { return row_scales.side[side] * epilogue_.load_token_scale(first_token + t); };
         const float* sum = acc[t] + 2 * (pair - first_pair);
@@ -129,7 +115,7 @@ class CpuGemm {
 
   const LinearArgs& args_;
   Epilogue epilogue_;
-  BlockScales scales_;
+  bool by_pairs_;
   int64_t tokens_, k_, pairs_;
   std::vector<float> x_;
 };
@@ -147,14 +133,6 @@ void cpu_linear(Context& context, const LinearArgs& args) {
 
 void cpu_linear_per_head(Context& context, const LinearArgs& args) {
   for (int64_t head = 0; head < args.x.shape[1]; ++head) cpu_linear(context, BatchedGemm{args}.at(head));
-}
-
-void cpu_pack(Context& context, const PackArgs& args) {
-  with_job(args, [&](const auto& job) { run_job(context, job); });
-}
-
-void cpu_dequantize(Context& context, const DequantizeArgs& args) {
-  with_job(args, [&](const auto& job) { run_job(context, job); });
 }
 
 }  // namespace wootz

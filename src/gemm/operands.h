@@ -3,24 +3,14 @@
 
 #include "core/check.h"
 #include "core/view.h"
+#include "formats/formats.h"
 #include "wootz/linear.h"
 #include "wootz/quantize.h"
 
 namespace wootz {
 
-/// Tokens, rows and columns are counted in 32 bits. Offsets are not.
-inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
-
-void check_spec(const Check& check, const WeightSpec& spec);
-
-void check_packed(const Check& check, const char* name, const Tensor& packed, const WeightSpec& spec);
-
-/// `dtype` is the layer's.
-void check_weight(const Check& check, const Tensor& weight, const Tensor& scales, const WeightSpec& spec, DType dtype);
-
-/// The same for `count` weights along a first dimension.
-void check_stack(const Check& check, const Tensor& weights, const Tensor& scales, const WeightSpec& spec, DType dtype,
-                 int64_t count);
+/// A `Call::problem`.
+std::string linear_problem(const LinearArgs& args);
 
 /// Activations in the weight's precision.
 void check_x(const Check& check, const Tensor& x, const Tensor& scales, const WeightSpec& spec,

@@ -1,4 +1,4 @@
-// GEMMs by a stack of weights: one for each head, or for each expert.
+// What the GEMMs share on the host: batched and grouped problems, hints for PDL, and the batch-invariant split-K.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,15 @@
 #include "wootz/linear.h"
 
 namespace wootz {
+
+/// The tokens of one `mma`.
+inline constexpr int kTileTokens = 8;
+/// Up to here the GEMM is bound by memory, and a token's sums do not depend on how many tokens there are.
+inline constexpr int kFewTokens = 16;
+/// Up to here a block still needs only half an SM.
+inline constexpr int kSomeTokens = 32;
+/// Beyond it, a block takes so many at a time.
+inline constexpr int kManyTokens = 64;
 
 /// Some neighbouring rows of x that go with one weight.
 struct alignas(16) TokenTile {
@@ -39,13 +48,21 @@ struct BatchedGemm {
   }
 };
 
-/// The sizes of tiles that `cuda_batched_gemm` takes.
-inline constexpr int kSmallBatchTile = 16, kLargeBatchTile = 64;
+/// An expert's rows are dealt evenly, in whole units, to as few tiles as hold them.
+struct TileRule {
+  int unit, tokens;
+};
 
-/// On any card. No tile has more than `tile_tokens`.
-void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_tokens);
+/// `args.out` may be FP8, with a scale in `out_scales` for each 128 values, which are rounded to `dtype` first.
+struct GroupedGemm : BatchedGemm {
+  int tile_tokens;
+  int32_t* claimed;
+  const int32_t* sources;  ///< Each row's token, if x is as it came.
+  Tensor out_scales;
+  DType dtype;
+};
 
-// What a GEMM's options say about the kernels around it, which decides how it overlaps with them.
+// What a GEMM's options say about the kernels around it, which decides its use of PDL.
 
 struct Neighbours {
   /// The wait for x is then long, and its loads must not queue behind weights.
@@ -65,30 +82,33 @@ struct Neighbours {
   bool operator==(const Neighbours&) const = default;
 };
 
-/// Within a layer, the next kernel may start when a block has so many bytes of unpacked weights left to request.
+/// Within a layer, the next kernel may start when a block has so many bytes of row-major weights left to request.
 inline constexpr int kLayerReleaseBytes = 160 * 1024;
 
-// The batch-invariant order of summation that the streaming and the sm90 GEMM share on Hopper.
+// The batch-invariant order of summation that the small-M and the sm90 GEMM share on Hopper.
 //
-// `mma.sync` and `wgmma` give the same bits for the same 16 columns of 16-bit values. So both kernels cut K into the
-// same parts, sum each from its beginning to its end, and add them up in their order.
+// `mma.sync` and `wgmma` give the same bits for the same 16 columns of 16-bit values. So both kernels split K alike,
+// sum each split from its beginning to its end, and add those up in their order.
+
+/// The sm90 GEMM splits K at multiples of so many K blocks, in all its shapes alike.
+constexpr int grain_of(bool tiled) { return tiled ? 2 : 1; }
 
 /// The other weights always take the sm90 GEMM, which is as fast for them.
 inline bool is_small_m_when_invariant(const WeightSpec& spec) {
-  return spec.format == WeightFormat::nvfp4 || (!is_fp8(spec) && spec.n < 5000);
+  return info_of(spec).tiled || (!info_of(spec).promotes() && spec.n < 5000);
 }
 
-/// Many tokens pay for each part, unless the weight has so few rows that it hardly counts.
+/// Many tokens pay for each split, unless the weight has so few rows that it hardly counts.
 inline int most_fixed_splits(const WeightSpec& spec) { return spec.n <= 512 ? 8 : 4; }
 
 /// Few tokens need enough to give most schedulers a warp, or for 16-bit weights half of them.
 inline int fixed_splits(const WeightSpec& spec, const DeviceInfo& device) {
   if (!(device.features & feature::clusters)) return 1;
-  const bool packed = spec.format == WeightFormat::nvfp4;
-  const int64_t warps = device.sms * (packed ? 35 : 19) / 10;
+  const bool tiled = info_of(spec).tiled;
+  const int64_t warps = device.sms * (tiled ? 35 : 19) / 10;
   const int64_t most = std::min({int64_t{most_fixed_splits(spec)}, device.sms, k_blocks_of(spec) / 4});
-  // Warps that share a pipeline must have parts of one length.
-  auto even = [&](int splits) { return !packed || k_blocks_of(spec) % (splits * grain_of(packed)) == 0; };
+  // Warps that share a pipeline must have splits of one length.
+  auto even = [&](int splits) { return !tiled || k_blocks_of(spec) % (splits * grain_of(tiled)) == 0; };
   int splits = 1;
   while (2 * splits <= most && even(2 * splits) && splits * warp_tiles_of(spec) < warps) splits *= 2;
   return splits;

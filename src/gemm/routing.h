@@ -3,9 +3,17 @@
 
 #include "core/divisor.h"
 #include "core/view.h"
+#include "epilogue/activation.h"
 #include "wootz/moe.h"
 
 namespace wootz {
+
+/// Kernels keep a table of them in shared memory.
+inline constexpr int64_t kMaxExperts = 4096;
+
+inline Gate gate_of(const MoeArgs& args) {
+  return {args.activation, static_cast<float>(args.alpha), static_cast<float>(args.limit)};
+}
 
 inline int64_t experts_of(const MoeArgs& args) { return args.down.weight.shape[0]; }
 

@@ -53,12 +53,26 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
   "Tensor? weight_scales, Tensor? x_scales, Tensor? out_scale, Tensor(b!)? normalized, Tensor? norm_weight, " \
   "float eps, Tensor? x_group_scales, bool x_swizzled"
 
+void lora(const TorchTensor& y, const TorchTensor& x, const std::vector<TorchTensor>& a,
+          const std::vector<TorchTensor>& b, const TorchTensor& ids) {
+  std::vector<LoraSlice> slices(std::max(a.size(), b.size()));
+  for (size_t i = 0; i < a.size(); ++i) slices[i].a = view(a[i]);
+  for (size_t i = 0; i < b.size(); ++i) slices[i].b = view(b[i]);
+  Context& context = context_of(x);
+  LoraArgs args{
+      .y = view(y), .x = view(x), .slices = slices.data(), .slice_count = std::ssize(slices), .ids = view(ids)};
+  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
+  args.workspace = view(scratch);
+  wootz::lora(context, args);
+}
+
 const Op kOps[] = {
     {"_packed_size(int[] spec) -> int", WOOTZ_BOX(packed_size)},
     {"pack(Tensor(a!) out, int[] spec, Tensor codes, Tensor scales, Tensor row_scales) -> ()", WOOTZ_BOX(pack)},
     {"dequantize(Tensor(a!) out, Tensor weight, int[] spec, Tensor? weight_scales) -> ()", WOOTZ_BOX(dequantize)},
     {"linear(" WOOTZ_LINEAR ") -> ()", WOOTZ_BOX(Reducible<linear>::alone)},
-    {"linear_all_reduce(" WOOTZ_LINEAR ", " WOOTZ_REDUCTION ") -> ()", WOOTZ_BOX(Reducible<linear>::reduced)}};
+    {"linear_all_reduce(" WOOTZ_LINEAR ", " WOOTZ_REDUCTION ") -> ()", WOOTZ_BOX(Reducible<linear>::reduced)},
+    {"lora(Tensor(a!) y, Tensor x, Tensor[] a, Tensor[] b, Tensor ids) -> ()", WOOTZ_BOX(lora)}};
 
 }  // namespace
 }  // namespace wootz::binding

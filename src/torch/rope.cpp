@@ -50,6 +50,16 @@ void mla_rope(const TorchTensor& positions, const TorchTensor& q_rope, const Tor
                                        .cache_scale = view(cache_scale)});
 }
 
+void gather_cache(const TorchTensor& out, const TorchTensor& cache, const TorchTensor& page_table,
+                  const TorchTensor& starts, const MaybeTensor& offsets, const MaybeTensor& scale) {
+  wootz::gather_cache(context_of(cache), {.out = view(out),
+                                          .cache = view(cache),
+                                          .page_table = view(page_table),
+                                          .starts = view(starts),
+                                          .offsets = view(offsets),
+                                          .scale = view(scale)});
+}
+
 const Op kOps[] = {
     {"rope(Tensor positions, Tensor(a!) q, Tensor(b!)? k, Tensor cos_sin, bool interleaved, Tensor? v, "
      "Tensor(c!)? k_cache, Tensor(d!)? v_cache, Tensor? slots, Tensor? q_weight, Tensor? k_weight, float eps, "
@@ -60,7 +70,10 @@ const Op kOps[] = {
      WOOTZ_BOX(write_cache)},
     {"mla_rope(Tensor positions, Tensor(a!) q_rope, Tensor latent, Tensor(b!) k_rope, Tensor cos_sin, "
      "bool interleaved, Tensor(c!) cache, Tensor slots, Tensor? weight, float eps, Tensor? cache_scale) -> ()",
-     WOOTZ_BOX(mla_rope)}};
+     WOOTZ_BOX(mla_rope)},
+    {"gather_cache(Tensor(a!) out, Tensor cache, Tensor page_table, Tensor starts, Tensor? offsets, Tensor? scale) -> "
+     "()",
+     WOOTZ_BOX(gather_cache)}};
 
 }  // namespace
 }  // namespace wootz::binding

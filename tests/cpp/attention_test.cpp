@@ -10,12 +10,15 @@ Tensor shaped(std::initializer_list<int64_t> shape) { return Tensor::dense(nullp
 
 /// Each request has `queries`, or one and no `q_starts` if that is 0.
 Attention batch_of(int64_t requests, int64_t queries, int64_t heads = 32) {
-  return {{.q = shaped({requests * std::max<int64_t>(queries, 1), heads, 128}),
-           .k_cache = shaped({9999, 16, 8, 128}),
-           .v_cache = shaped({9999, 16, 8, 128}),
-           .page_table = shaped({requests, 512}),
-           .kv_lens = shaped({requests}),
-           .q_starts = queries ? shaped({requests + 1}) : Tensor{}}};
+  const AttentionArgs args{.q = shaped({requests * std::max<int64_t>(queries, 1), heads, 128}),
+                           .k_cache = shaped({9999, 16, 8, 128}),
+                           .v_cache = shaped({9999, 16, 8, 128}),
+                           .page_table = shaped({requests, 512}),
+                           .kv_lens = shaped({requests}),
+                           .q_starts = queries ? shaped({requests + 1}) : Tensor{}};
+  Attention a(args);
+  a.k_cache = args.k_cache, a.v_cache = args.v_cache;
+  return a;
 }
 
 TEST(Passes, TakeEveryRequestOnce) {
@@ -33,11 +36,11 @@ TEST(Passes, TakeEveryRequestOnce) {
 
 TEST(FixedSplits, CoverTheKeysInWholeSteps) {
   for (const FixedSplits fixed_splits : {FixedSplits(), FixedSplits(192)}) {
-    for (int run = 0; run < 200; ++run) {
-      const int first = fixed_splits.first_key(run), end = fixed_splits.first_key(run + 1);
-      EXPECT_TRUE(first < end && first % kSplitKeys == 0 && fixed_splits.of(first) == run &&
-                  fixed_splits.of(end - 1) == run)
-          << run;
+    for (int split = 0; split < 200; ++split) {
+      const int first = fixed_splits.first_key(split), end = fixed_splits.first_key(split + 1);
+      EXPECT_TRUE(first < end && first % kSplitKeys == 0 && fixed_splits.of(first) == split &&
+                  fixed_splits.of(end - 1) == split)
+          << split;
     }
   }
   EXPECT_EQ(FixedSplits().of(131071), 127);

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "gemm/routing.h"
 #include "ops/moe/blackwell.h"
 #include "ops/moe/kernels.h"
@@ -50,7 +50,7 @@ MoeArgs mixture(WeightFormat format, const Sizes& sizes, Make&& make) {
 
 /// As kernels see them.
 MoeArgs opened(MoeArgs args) {
-  for (ExpertWeights* w : {&args.gate_up, &args.down}) nvfp4::open(w->weight, w->weight_scales, w->spec);
+  for (ExpertWeights* w : {&args.gate_up, &args.down}) open_weight(w->weight, w->weight_scales, w->spec);
   return args;
 }
 
@@ -65,11 +65,11 @@ TEST(BlackwellGroups, AreChosenOnceTheyHavePassed) {
     device.record = &record;
     auto chosen = [&](const MoeArgs& args) -> std::string { return moe_kernels().choose(args, device).name; };
     for (const auto format : kFormats) {
-      auto own = [&](const char* layout) {
+      auto own = [&](const char* form) {
         if (!is_built(blackwell::family_of(device))) return concat("cuda_grouped_moe");
         const bool blocks = sm100 && format == WeightFormat::fp8_block;
         return concat(sm100 ? "sm100_" : "sm120_", format == WeightFormat::nvfp4 ? "nvfp4_" : "fp8_",
-                      blocks ? "block_" : "", sm100 ? layout : "wide", "_moe");
+                      blocks ? "block_" : "", sm100 ? form : "wide", "_moe");
       };
       auto of = [&](int64_t tokens, int64_t hidden = 7168) {
         return without_memory(format, {tokens, 256, hidden, 256, 8});
@@ -111,17 +111,17 @@ blackwell::Inspection::Operand term_of(const Groups& groups, const blackwell::Op
   if (!operand.scales) return {code, nullptr};
   if (!groups.tiled) return {code, operand.scales + row / rows_in_block * operand.scales_pitch + column / 128};
   const auto* tiles = reinterpret_cast<const E4M3*>(operand.scales);
-  return {code, tiles + nvfp4::scale_at(row, column / kNvfp4Group, operand.scales_pitch)};
+  return {code, tiles + swizzled_scales::byte_at(row, column / kNvfp4Group, operand.scales_pitch)};
 }
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
+template <Family kFamily, class Format, Form kForm>
 void inspect_groups(const Groups& groups, const DeviceInfo& device) {
   const int64_t size = blackwell::scratch_size(groups.list.most, groups.k, device.sms);
   std::vector<float> scratch(size / 4 + 1);
   for (const int index : {0, 1, 2, static_cast<int>(groups.list.most) - 1}) {
     const Group group = groups[index];
     const blackwell::Coordinates at{std::max(group.tokens - 1, 0), groups.n - 1 - index, (groups.k - 1) / (index + 1)};
-    const auto found = blackwell::GroupedGemm<kFamily, kFormat, kForm>::inspect(
+    const auto found = blackwell::GroupedGemm<kFamily, Format, kForm>::inspect(
         groups, reinterpret_cast<char*>(scratch.data()), static_cast<int>(device.sms), index, at);
     EXPECT_TRUE(found.implementable);
     EXPECT_LE(found.shared_memory, device.shared_memory);
@@ -131,7 +131,7 @@ void inspect_groups(const Groups& groups, const DeviceInfo& device) {
     for (const auto& [own, expected] : {std::pair(found.x, term_of(groups, group.x, at.token, at.column, 1)),
                                         {found.weight, term_of(groups, group.weight, at.row, at.column, 128)}}) {
       EXPECT_EQ(own.code, expected.code);
-      if (expected.scale || kFormat == WeightFormat::fp8) {
+      if (expected.scale || kFormat<Format> == WeightFormat::fp8) {
         EXPECT_EQ(own.scale, expected.scale);
       } else {
         EXPECT_EQ(*static_cast<const float*>(own.scale), 1);
@@ -140,15 +140,15 @@ void inspect_groups(const Groups& groups, const DeviceInfo& device) {
   }
 }
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
-void inspect_product(const DeviceInfo& device) {
+template <Family kFamily, class Format, Form kForm>
+void inspect_gemm(const DeviceInfo& device) {
   const TokenTile tiles[] = {{1, 0, 1}, {2, 1, 130}, {4, 131, 7}};
   const int count = std::size(tiles);
   int taken = 0;
   for (const auto format : kFormats) {
     for (const Sizes& sizes : {Sizes{80, 5, 384, 128}, {80, 5, 400, 64}, {80, 5, 192, 64}, {9000, 4096, 7168, 2048}}) {
       MoeArgs args = without_memory(format, sizes);
-      if (!blackwell::suits(kFamily, kFormat, kForm, args)) continue;
+      if (!blackwell::suits(kFamily, Format::kInfo, kForm, args)) continue;
       SCOPED_TRACE(concat(sizes.hidden, " x ", sizes.width, " in format ", static_cast<int>(format)));
       ++taken;
       args.workspace = args.out;
@@ -156,24 +156,23 @@ void inspect_product(const DeviceInfo& device) {
       for (const bool down : {false, true}) {
         Groups groups = buffers.groups(args, down, down ? buffers.rounded_hidden : buffers.x);
         groups.list.tiles = tiles, groups.list.count = &count;
-        inspect_groups<kFamily, kFormat, kForm>(groups, device);
+        inspect_groups<kFamily, Format, kForm>(groups, device);
       }
     }
   }
   EXPECT_GT(taken, 0);
 }
 
-template <Family kFamily, Form kForm, WeightFormat... kOwn>
-void inspect_products(const DeviceInfo& device) {
-  if constexpr (is_built(kFamily)) (inspect_product<kFamily, kOwn, kForm>(device), ...);
+template <Family kFamily, Form kForm, class... Own>
+void inspect_gemms(const DeviceInfo& device) {
+  if constexpr (is_built(kFamily)) (inspect_gemm<kFamily, Own, kForm>(device), ...);
 }
 
 TEST(BlackwellGroups, CutlassTakesTheDescriptorsAndFindsEachTerm) {
   if (!blackwell::kAnyIsBuilt) GTEST_SKIP() << "this build has no CUTLASS";
-  using enum WeightFormat;
-  inspect_products<Family::sm100, Form::wide, fp8, fp8_block, kNvfp4Rows>(card(100, 148, 227, "sm_100f"));
-  inspect_products<Family::sm100, Form::swapped, fp8, fp8_block, kNvfp4Rows>(card(100, 148, 227, "sm_100f"));
-  inspect_products<Family::sm120, Form::wide, fp8_block, kNvfp4Rows>(card(120, 170, 99, "sm_120f"));
+  inspect_gemms<Family::sm100, Form::wide, Fp8, Fp8Block, Nvfp4Rows>(card(100, 148, 227, "sm_100f"));
+  inspect_gemms<Family::sm100, Form::swapped, Fp8, Fp8Block, Nvfp4Rows>(card(100, 148, 227, "sm_100f"));
+  inspect_gemms<Family::sm120, Form::wide, Fp8Block, Nvfp4Rows>(card(120, 170, 99, "sm_120f"));
 }
 
 #if WOOTZ_WITH_CUDA

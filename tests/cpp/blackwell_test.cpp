@@ -4,9 +4,9 @@
 
 #include "core/parallel.h"
 #include "epilogue/quantizer.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "gemm/blackwell/gemm.h"
-#include "gemm/kernels.h"
+#include "ops/linear/kernels.h"
 #include "support.h"
 
 namespace wootz::test {
@@ -27,13 +27,13 @@ LinearArgs layer(WeightFormat format, int64_t tokens, int64_t n, int64_t k, bool
                                           : tensor(DType::float32, {n}),
                   .x_scales = tensor(DType::float32, {tokens, blocks ? ceil_div(k, 128) : 1})};
   args.x_scales.strides[0] = 1, args.x_scales.strides[1] = round_up(tokens, 4);
-  if (format != kNvfp4Rows) return args;
+  if (format != WeightFormat::nvfp4) return args;
   const int64_t groups = ceil_div(k, kNvfp4Group);
-  args.spec.format = WeightFormat::nvfp4, args.spec.activations = Precision::nvfp4;
+  args.spec.activations = Precision::nvfp4;
   args.weight = tensor(DType::uint8, {packed_size(args.spec)});
   args.x = tensor(DType::uint8, {tokens, groups * kNvfp4Group / 2});
   args.x_group_scales = tensor(DType::float8_e4m3, {round_up(tokens, 128), round_up(groups, 4)}), args.x_swizzled = 1;
-  nvfp4::open(args.weight, args.weight_scales, args.spec);
+  open_weight(args.weight, args.weight_scales, args.spec);
   return args;
 }
 
@@ -53,11 +53,11 @@ TEST(Blackwell, KernelsAreChosenOnceTheyHavePassed) {
     auto chosen = [&](const LinearArgs& args, int64_t missing = 0) -> std::string {
       return linear_kernels().choose(with_workspace(args, device, missing), device).name;
     };
-    for (const auto format : {WeightFormat::fp8, WeightFormat::fp8_block, kNvfp4Rows}) {
-      auto own = [&](const char* layout) {
+    for (const auto format : {WeightFormat::fp8, WeightFormat::fp8_block, WeightFormat::nvfp4}) {
+      auto own = [&](const char* form) {
         if (!built) return concat("sm90_linear");
-        return concat(sm100 ? "sm100" : "sm120", format == kNvfp4Rows ? "_nvfp4_" : "_fp8_",
-                      format == WeightFormat::fp8_block ? "block_" : "", layout, "_linear");
+        return concat(sm100 ? "sm100" : "sm120", format == WeightFormat::nvfp4 ? "_nvfp4_" : "_fp8_",
+                      format == WeightFormat::fp8_block ? "block_" : "", form, "_linear");
       };
       record.passed.clear();
       EXPECT_EQ(chosen(layer(format, 4096, 4096, 4096)), "sm90_linear");
@@ -67,7 +67,7 @@ TEST(Blackwell, KernelsAreChosenOnceTheyHavePassed) {
       EXPECT_EQ(chosen(layer(format, 129, 4096, 4096)), own("wide"));
       LinearArgs unswizzled = layer(format, 129, 4096, 4096);
       unswizzled.x_swizzled = 0;
-      EXPECT_EQ(chosen(unswizzled), format == kNvfp4Rows ? "sm90_linear" : own("wide"));
+      EXPECT_EQ(chosen(unswizzled), format == WeightFormat::nvfp4 ? "sm90_linear" : own("wide"));
       EXPECT_EQ(chosen(layer(format, 65, 4096, 4096, true)), own("sums"));
       EXPECT_EQ(chosen(layer(format, 65, 4096, 4096, true), 1), "sm90_linear");
       EXPECT_EQ(chosen(layer(format, 129, 4096, 4100)), "cuda_linear");
@@ -126,41 +126,42 @@ TEST(Blackwell, SumsBecomeWhatTheCpuKernelGives) {
   linear(context, args);
 
   args.out = args.residual, args.workspace = on_cpu(sums, DType::uint8, {4 * std::ssize(sums)});
-  blackwell::through_sums(context, args, add_up, [](Context& own, const LinearArgs& m_tile, const Tensor& bare) {
-    run_job(own, blackwell::FinishJob(m_tile, bare));
+  blackwell::through_sums(context, args, add_up, [](Context& own, const LinearArgs& slice, const Tensor& bare) {
+    run_job(own, blackwell::FinishJob(slice, bare));
   });
   EXPECT_TRUE(std::ranges::equal(residual, expected, {}, &Float16::bits));
 }
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
-void inspect_product(const DeviceInfo& device) {
+template <Family kFamily, class Format, Form kForm>
+void inspect_gemm(const DeviceInfo& device) {
   int taken = 0;
   for (const int64_t tokens : {17, 66, 127, 128, 4099, 1 << 22}) {
     for (const int64_t n : {8, 100, 128, 2112, 7168}) {
       for (const int64_t k : {16, 96, 100, 128, 576, 7168}) {
-        LinearArgs args = with_workspace(layer(kFormat, tokens, n, k, kForm == Form::sums), device);
-        if (!blackwell::suits(kFamily, kFormat, kForm, args)) continue;
+        LinearArgs args = with_workspace(layer(kFormat<Format>, tokens, n, k, kForm == Form::sums), device);
+        if (!blackwell::suits(kFamily, Format::kInfo, kForm, args)) continue;
         SCOPED_TRACE(concat(tokens, " x ", n, " x ", k, " in form ", static_cast<int>(kForm)));
         ++taken;
         if (kForm == Form::sums) args.out = Tensor::dense(args.out.data, DType::float32, Device::cpu(), {tokens, n});
-        for (const int64_t split : {1, 2, 7}) {
-          const int token = (tokens - 1) / split, row = (n - 1) / split, column = (k - 1) / split;
-          const auto found = blackwell::Gemm<kFamily, kFormat, kForm>::inspect(args, {token, row, column});
+        for (const int64_t part : {1, 2, 7}) {
+          const int token = (tokens - 1) / part, row = (n - 1) / part, column = (k - 1) / part;
+          const auto found = blackwell::Gemm<kFamily, Format, kForm>::inspect(args, {token, row, column});
           EXPECT_TRUE(found.implementable);
           EXPECT_LE(found.shared_memory, device.shared_memory);
           EXPECT_EQ(found.workspace, 0);
           EXPECT_EQ(found.tokens, tokens);
-          const int byte = kFormat == kNvfp4Rows ? column / 2 : column, group = column / kNvfp4Group;
+          const int byte = kFormat<Format> == WeightFormat::nvfp4 ? column / 2 : column, group = column / kNvfp4Group;
           EXPECT_EQ(found.x.code, View<uint8_t>(args.x).row(token) + byte);
           EXPECT_EQ(found.weight.code, View<uint8_t>(args.weight).row(row) + byte);
           EXPECT_EQ(found.out, data_of<uint8_t>(args.out) + (token * n + row) * size_of(args.out.dtype));
-          if (kFormat == WeightFormat::fp8_block) {
+          if (kFormat<Format> == WeightFormat::fp8_block) {
             EXPECT_EQ(found.x.scale, BlockScales(args).x.at(token, column / 128));
             EXPECT_EQ(found.weight.scale, BlockScales(args).of_row(row) + column / 128);
-          } else if (kFormat == kNvfp4Rows) {
+          } else if (kFormat<Format> == WeightFormat::nvfp4) {
             EXPECT_EQ(found.x.scale, &ScaleMatrix<E4M3>(args.x_group_scales, true)(token, group));
             EXPECT_EQ(found.weight.scale,
-                      &nvfp4::Rows<uint8_t>(args.weight, args.weight_scales, args.spec).scale(row, group));
+                      Nvfp4Rows::Reader(args.weight, args.weight_scales, args.spec).scales +
+                          swizzled_scales::byte_at(row, group, swizzled_scales::words_of(args.spec)));
           }
         }
       }
@@ -170,18 +171,18 @@ void inspect_product(const DeviceInfo& device) {
 }
 
 template <Family kFamily, Form... kForms>
-void inspect_products(const DeviceInfo& device) {
+void inspect_gemms(const DeviceInfo& device) {
   if constexpr (is_built(kFamily)) {
-    (inspect_product<kFamily, WeightFormat::fp8, kForms>(device), ...);
-    (inspect_product<kFamily, WeightFormat::fp8_block, kForms>(device), ...);
-    (inspect_product<kFamily, kNvfp4Rows, kForms>(device), ...);
+    (inspect_gemm<kFamily, Fp8, kForms>(device), ...);
+    (inspect_gemm<kFamily, Fp8Block, kForms>(device), ...);
+    (inspect_gemm<kFamily, Nvfp4Rows, kForms>(device), ...);
   }
 }
 
 TEST(Blackwell, CutlassTakesWhatTheRowsAcceptAndFindsEachTerm) {
   if (!blackwell::kAnyIsBuilt) GTEST_SKIP() << "this build has no CUTLASS";
-  inspect_products<Family::sm100, Form::wide, Form::swapped, Form::sums>(card(100, 148, 227, "sm_100f"));
-  inspect_products<Family::sm120, Form::wide, Form::sums>(card(120, 170, 99, "sm_120f"));
+  inspect_gemms<Family::sm100, Form::wide, Form::swapped, Form::sums>(card(100, 148, 227, "sm_100f"));
+  inspect_gemms<Family::sm120, Form::wide, Form::sums>(card(120, 170, 99, "sm_120f"));
 }
 
 }  // namespace

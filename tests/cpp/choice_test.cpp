@@ -1,10 +1,11 @@
 // The choice of kernels and tiles, for cards that need not be present.
 
 #include "core/table.h"
-#include "gemm/kernels.h"
+#include "gemm/operands.h"
 #include "gemm/problem.h"
 #include "gemm/sm90/config.h"
 #include "gemm/small_m/config.h"
+#include "ops/linear/kernels.h"
 #include "support.h"
 
 namespace wootz::test {
@@ -114,7 +115,7 @@ TEST(SmallMConfig, FitsEveryCard) {
         for (const int64_t k : {0, 80, 576, 4096, 8192, 28672}) {
           check_tiling({format, n, k}, device);
           if (format >= WeightFormat::fp8) check_tiling({format, n, k, 0, Precision::fp8}, device);
-          if (format == WeightFormat::nvfp4) check_tiling({kNvfp4Rows, n, k, 0, Precision::nvfp4}, device);
+          if (format == WeightFormat::nvfp4) check_tiling({format, n, k, 0, Precision::nvfp4}, device);
         }
       }
     }
@@ -130,7 +131,7 @@ void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
   SCOPED_TRACE(concat(spec.n, " x ", spec.k, " in format ", static_cast<int>(spec.format)));
   for (const int64_t tokens : {1, 7, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
     const Sm90Config config = choose_sm90_config(mainloop(spec, tokens), device);
-    const TileShape shape = shapes_for(spec)[config.shape];
+    const TileShape shape = shape_of(info_of(spec), config.shape);
     EXPECT_LE(config.shared_memory, device.shared_memory);
     LinearArgs adding = mainloop(spec, tokens);
     adding.residual = adding.out;

@@ -89,7 +89,8 @@ void nothing(Context&, const int&) {}
 
 const Table<int> kTable("recorded",
                         {{"novel", feature::cpu, nothing, nullptr, "any", kVaries | kUnproven},
-                         {"even", feature::cpu, nothing, [](const int& n) { return n % 2 == 0; }, "even numbers", 0,
+                         {"even", feature::cpu, nothing, [](const int& n) { return n % 2 == 0; }, "even numbers", 0, 0,
+                          nullptr,
                           [](const int&, const DeviceInfo&) {
                             return std::vector<int64_t>{7, 3};
                           }},

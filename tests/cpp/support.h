@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/features.h"
+#include "formats/formats.h"
 #include "wootz/wootz.h"
 
 namespace wootz::test {
@@ -51,5 +52,10 @@ inline std::vector<DeviceInfo> all_cards() {
           card(89, 128, 99, "sm_89"),    card(90, 132, 227, "sm_90a"),  card(100, 148, 227, "sm_100f"),
           card(110, 20, 227, "sm_110f"), card(120, 170, 99, "sm_120f"), card(121, 48, 99, "sm_121a")};
 }
+
+template <class Format>
+constexpr WeightFormat kFormat = std::is_same_v<Format, Fp8>        ? WeightFormat::fp8
+                                 : std::is_same_v<Format, Fp8Block> ? WeightFormat::fp8_block
+                                                                    : WeightFormat::nvfp4;
 
 }  // namespace wootz::test

@@ -16,17 +16,17 @@
 
 namespace wootz::blackwell {
 
-template <WeightFormat kFormat, class Rows, class Blocks, class Nvfp4>
-using ByFormat = std::conditional_t<kFormat == kNvfp4Rows, Nvfp4,
-                                    std::conditional_t<kFormat == WeightFormat::fp8_block, Blocks, Rows>>;
+template <class Format, class Rows, class Blocks, class Groups>
+using ByScales = std::conditional_t<Format::kInfo.has_group_scales(), Groups,
+                                    std::conditional_t<Format::kInfo.block_scales, Blocks, Rows>>;
 
-template <Family kFamily, WeightFormat kFormat, bool kSwapped, bool kGrouped>
+template <Family kFamily, class Format, bool kSwapped, bool kGrouped>
 struct Schedule;
 
 /// Two SMs share a tile of 256 tokens, where there are likely to be so many. A step of K is 128 bytes.
-template <WeightFormat kFormat, bool kSwapped, bool kGrouped>
-struct Schedule<Family::sm100, kFormat, kSwapped, kGrouped> {
-  static constexpr int kSms = kSwapped || kGrouped ? 1 : 2, kPacking = kFormat == kNvfp4Rows ? 2 : 1;
+template <class Format, bool kSwapped, bool kGrouped>
+struct Schedule<Family::sm100, Format, kSwapped, kGrouped> {
+  static constexpr int kSms = kSwapped || kGrouped ? 1 : 2, kPacking = Format::kInfo.has_group_scales() ? 2 : 1;
 
   template <class Paired, class Lone, class Grouped>
   using ByKind = std::conditional_t<kGrouped, Grouped, std::conditional_t<kSms == 2, Paired, Lone>>;
@@ -34,8 +34,8 @@ struct Schedule<Family::sm100, kFormat, kSwapped, kGrouped> {
   using Arch = cutlass::arch::Sm100;
   using Tile = cute::Shape<cute::Int<128 * kSms>, cute::Int<kSwapped ? 32 * kPacking : 128>, cute::Int<128 * kPacking>>;
   using Cluster = cute::Shape<cute::Int<kSms>, cute::_1, cute::_1>;
-  using Mainloop = ByFormat<
-      kFormat,
+  using Mainloop = ByScales<
+      Format,
       ByKind<cutlass::gemm::KernelTmaWarpSpecialized2SmSm100, cutlass::gemm::KernelTmaWarpSpecialized1SmSm100,
              cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100>,
       ByKind<cutlass::gemm::KernelTmaWarpSpecializedBlockwise2SmSm100,
@@ -47,8 +47,8 @@ struct Schedule<Family::sm100, kFormat, kSwapped, kGrouped> {
                           cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm>;
 };
 
-template <WeightFormat kFormat, bool kGrouped>
-struct Schedule<Family::sm120, kFormat, false, kGrouped> {
+template <class Format, bool kGrouped>
+struct Schedule<Family::sm120, Format, false, kGrouped> {
   using Arch = cutlass::arch::Sm120;
   using Tile = cute::Shape<cute::_128, cute::_128, cute::_128>;
   using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
@@ -81,15 +81,15 @@ WOOTZ_INLINE Stride stride_of(int64_t elements) {
   return stride;
 }
 
-/// `Finish<block's tile>` says what happens to the sums. `XLayout` is that of the block scales of x.
-template <Family kFamily, WeightFormat kFormat, bool kSwapped, bool kGrouped, class XLayout, class Out, class Residual,
+/// `Finish<block's tile>` is the epilogue. `XLayout` is that of the block scales of x.
+template <Family kFamily, class Format, bool kSwapped, bool kGrouped, class XLayout, class Out, class Residual,
           template <class> class Finish>
 class Collectives {
-  using S = Schedule<kFamily, kFormat, kSwapped, kGrouped>;
-  using Unit = ByFormat<kFormat, cutlass::arch::OpClassTensorOp, cutlass::arch::OpClassTensorOp,
+  using S = Schedule<kFamily, Format, kSwapped, kGrouped>;
+  using Unit = ByScales<Format, cutlass::arch::OpClassTensorOp, cutlass::arch::OpClassTensorOp,
                         cutlass::arch::OpClassBlockScaledTensorOp>;
   using Code =
-      ByFormat<kFormat, cutlass::float_e4m3_t, cutlass::float_e4m3_t, cutlass::nv_float4_t<cutlass::float_e2m1_t>>;
+      ByScales<Format, cutlass::float_e4m3_t, cutlass::float_e4m3_t, cutlass::nv_float4_t<cutlass::float_e2m1_t>>;
 
   /// A group's are in arrays.
   template <class T>
@@ -97,12 +97,12 @@ class Collectives {
 
   template <class Order, bool kIsX>
   using Layout =
-      ByFormat<kFormat, Each<Order>,
-               cute::tuple<Each<Order>, Each<std::conditional_t<kIsX, XLayout, BlockLayout<128>>>>, Each<Order>>;
+      ByScales<Format, Each<Order>, cute::tuple<Each<Order>, Each<std::conditional_t<kIsX, XLayout, BlockLayout<128>>>>,
+               Each<Order>>;
   using OutLayout = Each<std::conditional_t<kSwapped, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>>;
 
  public:
-  static constexpr int kCodesInByte = kFormat == kNvfp4Rows ? 2 : 1;
+  static constexpr int kCodesInByte = Format::kInfo.has_group_scales() ? 2 : 1;
 
   using BlockTile = decltype(cute::shape_div(typename S::Tile{}, typename S::Cluster{}));
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
@@ -122,7 +122,7 @@ class Collectives {
   /// scales behind those.
   template <class Loop, class Visit>
   WOOTZ_INLINE static void for_operands(Loop& loop, Visit visit) {
-    if constexpr (kFormat == WeightFormat::fp8) {
+    if constexpr (!Format::kInfo.scales_in_mainloop()) {
       visit(std::bool_constant<!kSwapped>{}, loop.ptr_A, loop.dA);
       visit(std::bool_constant<kSwapped>{}, loop.ptr_B, loop.dB);
     } else {
@@ -182,9 +182,9 @@ void launch_cutlass(const Context& context, typename Kernel::Arguments arguments
   const auto stream = static_cast<cudaStream_t>(context.stream());
   arguments.hw_info.device_id = context.device().index, arguments.hw_info.sm_count = context.info().sms;
   cutlass::gemm::device::GemmUniversalAdapter<Kernel> adapter;
-  check(adapter.can_implement(arguments), "accept a product");
-  check(adapter.initialize(arguments, workspace, stream), "prepare a product");
-  check(adapter.run(stream), "launch a product");
+  check(adapter.can_implement(arguments), "accept a GEMM");
+  check(adapter.initialize(arguments, workspace, stream), "prepare a GEMM");
+  check(adapter.run(stream), "launch a GEMM");
 }
 
 template <class Kernel>

@@ -10,7 +10,10 @@ namespace {
 
 /// Up to here the small-M kernel reads a weight once, and is kept. On sm_100 it has no FP8 tensor cores to use, and
 /// nowhere does it use those for NVFP4.
-constexpr int64_t kSmallMTokens = 64, kSmallMTokensSm100 = 16, kSmallMTokensNvfp4 = 32;
+constexpr int64_t kSmallMTokens = 64;
+int64_t small_m_tokens(Family family, const FormatInfo& format) {
+  return family == Family::sm100 ? 16 : (format.bits < 8 ? 32 : kSmallMTokens);
+}
 
 constexpr int64_t kMostSwappedTokens = 128;
 
@@ -23,11 +26,11 @@ constexpr int64_t kMostExtent = 1 << 22;
 bool scales_suit(Family family, const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   const Tensor& scales = args.x_scales;
-  if (spec.format == kNvfp4Rows) {
+  if (info_of(spec).has_group_scales()) {
     const bool tiled = args.x_swizzled && reinterpret_cast<uintptr_t>(args.x_group_scales.data) % 16 == 0;
     if (!tiled || !counts_group_scales(std::max(args.x.shape[0], spec.n), spec.k)) return false;
   }
-  if (spec.format != WeightFormat::fp8_block) return scales.shape[0] == 1 || scales.strides[0] == 1;
+  if (!info_of(spec).block_scales) return scales.shape[0] == 1 || scales.strides[0] == 1;
   const bool whole = spec.k % kFp8BlockK == 0 && (family == Family::sm100 || spec.n % 128 == 0);
   const bool by_token = scales.shape[0] == args.x.shape[0] && scales.shape[1] > 1 && scales.strides[0] == 1;
   const bool aligned = (reinterpret_cast<uintptr_t>(scales.data) | 4 * scales.strides[1]) % 16 == 0;
@@ -75,27 +78,22 @@ bool is_describable(const Tensor& matrix) {
   return !matrix || (apart && rows_aligned(16, matrix) && row_bytes(matrix) % 16 == 0);
 }
 
-bool suits(Family family, WeightFormat format, Form form, const LinearArgs& args) {
-  if (args.spec.format != format) return false;
+bool suits(Family family, const FormatInfo& format, Form form, const LinearArgs& args) {
+  if (&info_of(args.spec) != &format) return false;
   if (form == Form::sums)
     return needs_sums(family, args) && args.workspace && args.workspace.shape[0] >= slice_bytes(args);
   const int64_t tokens = args.x.shape[0];
-  const int64_t small_m = format == kNvfp4Rows ? kSmallMTokensNvfp4 : kSmallMTokens;
-  if (tokens <= (family == Family::sm100 ? kSmallMTokensSm100 : small_m)) return false;
+  if (tokens <= small_m_tokens(family, format)) return false;
   return (form == Form::wide || tokens <= kMostSwappedTokens) && results_suit(args) && operands_suit(family, args);
 }
 
-const char* takes(Family family, WeightFormat format, Form form) {
-#define WOOTZ_TAKES(rest)                                                                \
-  (format == kNvfp4Rows          ? "aligned NVFP4 by NVFP4 with swizzled scales, " rest  \
-   : format == WeightFormat::fp8 ? "aligned FP8 by FP8 with a scale for each row, " rest \
-                                 : "aligned FP8 by FP8 in whole blocks, " rest)
-  if (form == Form::sums) return WOOTZ_TAKES("over 64 tokens, other results than the last kernel's, and a workspace");
-  if (form == Form::swapped) return WOOTZ_TAKES("17 to 128 tokens, bfloat16 results and no activation");
-  if (family == Family::sm100) return WOOTZ_TAKES("over 16 tokens, bfloat16 results and no activation");
-  if (format == kNvfp4Rows) return WOOTZ_TAKES("over 32 tokens, bfloat16 results and no activation");
-  return WOOTZ_TAKES("over 64 tokens, bfloat16 results and no activation");
-#undef WOOTZ_TAKES
+std::string takes(Family family, const FormatInfo& format, Form form) {
+  const std::string operands = format.has_group_scales() ? "aligned NVFP4 by NVFP4 with swizzled scales, "
+                               : format.block_scales     ? "aligned FP8 by FP8 in whole blocks, "
+                                                         : "aligned FP8 by FP8 with a scale for each row, ";
+  if (form == Form::sums) return operands + "over 64 tokens, other results than the last kernel's, and a workspace";
+  const std::string tokens = form == Form::swapped ? "17 to 128" : concat("over ", small_m_tokens(family, format));
+  return operands + tokens + " tokens, bfloat16 results and no activation";
 }
 
 int64_t sums_size(const LinearArgs& args, const DeviceInfo& device) {

@@ -4,13 +4,13 @@
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 
 #include "core/view.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "gemm/blackwell/collectives.cuh"
 #include "wootz/linear.h"
 
 namespace wootz::blackwell {
 
-// What happens to sums on their way out of a CUTLASS kernel, as a tree of its visitors.
+// The epilogue, as a tree of CUTLASS's visitors.
 
 /// residual + bias + token_scale * row_scale * sum, in float32. With block scales the sum has been scaled.
 template <class Tile, bool kSwapped, bool kScaled>
@@ -65,12 +65,12 @@ class Fusion {
 /// A lone row's own stride may be anything.
 inline int64_t pitch_of(const Tensor& matrix) { return matrix.shape[0] > 1 ? matrix.strides[0] : matrix.shape[1]; }
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
+template <Family kFamily, class Format, Form kForm>
 class CutlassGemm {
   static constexpr bool kSwapped = kForm == Form::swapped, kBare = kForm == Form::sums;
 
   template <class Tile>
-  using Fused = Fusion<Tile, kSwapped, kFormat != WeightFormat::fp8_block>;
+  using Fused = Fusion<Tile, kSwapped, !Format::kInfo.block_scales>;
   template <class Tile>
   using Finish = std::conditional_t<kBare, BareSums<Tile>, typename Fused<Tile>::Tree>;
   using Out = std::conditional_t<kBare, float, cutlass::bfloat16_t>;
@@ -79,7 +79,7 @@ class CutlassGemm {
   using XLayout = BlockLayout<1, cute::UMMA::Major::MN>;
 
  public:
-  using Parts = Collectives<kFamily, kFormat, kSwapped, /*kGrouped=*/false, XLayout, Out,
+  using Parts = Collectives<kFamily, Format, kSwapped, /*kGrouped=*/false, XLayout, Out,
                             std::conditional_t<kBare, void, Out>, Finish>;
 
   static typename Parts::Kernel::Arguments arguments(const LinearArgs& args) {
@@ -105,8 +105,9 @@ class CutlassGemm {
   template <bool kIsX, class Scale, class Layout>
   static void describe_scales(const LinearArgs& args, const Scale*& address, Layout& layout) {
     const int rows = kIsX ? args.x.shape[0] : args.spec.n, k = args.spec.k;
-    if constexpr (kFormat == kNvfp4Rows) {
-      point(address, kIsX ? args.x_group_scales.data : data_of<float>(args.weight_scales) + nvfp4::tiles_at(args.spec));
+    if constexpr (Format::kInfo.has_group_scales()) {
+      point(address,
+            kIsX ? args.x_group_scales.data : data_of<float>(args.weight_scales) + swizzled_scales::offset(args.spec));
       layout = tile_layout(rows, k);
     } else if constexpr (kIsX) {
       // With its padding, because scales are copied four at a time.
@@ -119,15 +120,15 @@ class CutlassGemm {
   }
 };
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
-void Gemm<kFamily, kFormat, kForm>::launch(Context& context, const LinearArgs& args) {
-  using G = CutlassGemm<kFamily, kFormat, kForm>;
+template <Family kFamily, class Format, Form kForm>
+void Gemm<kFamily, Format, kForm>::launch(Context& context, const LinearArgs& args) {
+  using G = CutlassGemm<kFamily, Format, kForm>;
   launch_cutlass<NamedKernel<G>>(context, G::arguments(args));
 }
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
-Inspection Gemm<kFamily, kFormat, kForm>::inspect(const LinearArgs& args, Coordinates at) {
-  using G = CutlassGemm<kFamily, kFormat, kForm>;
+template <Family kFamily, class Format, Form kForm>
+Inspection Gemm<kFamily, Format, kForm>::inspect(const LinearArgs& args, Coordinates at) {
+  using G = CutlassGemm<kFamily, Format, kForm>;
   const auto arguments = G::arguments(args);
   Inspection found = inspect_cutlass<NamedKernel<G>>(arguments);
   G::Parts::for_operands(arguments.mainloop, [&](auto is_x, const auto&... operand) {

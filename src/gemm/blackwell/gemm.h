@@ -1,10 +1,9 @@
 // FP8 by FP8 and NVFP4 by NVFP4 on Blackwell's tensor cores, with CUTLASS. None has run on hardware.
 #pragma once
 
-#include "core/numbers.h"
-#include "core/table.h"
 #include "epilogue/epilogue.h"
-#include "formats/format.h"
+#include "formats/formats.h"
+#include "gemm/kernels.h"
 
 namespace wootz::blackwell {
 
@@ -42,14 +41,14 @@ struct Inspection {
   int tokens;
 };
 
-/// Each is compiled in a file of its own.
-template <Family kFamily, WeightFormat kFormat, Form kForm>
+/// The build instantiates one for each row of a table.
+template <Family kFamily, class Format, Form kForm>
 struct Gemm {
   static void launch(Context& context, const LinearArgs& args);
   static Inspection inspect(const LinearArgs& args, Coordinates at);
 };
 
-bool suits(Family family, WeightFormat format, Form form, const LinearArgs& args);
+bool suits(Family family, const FormatInfo& format, Form form, const LinearArgs& args);
 
 inline constexpr Features kTensorCores = feature::tcgen05 | feature::block_scaled_mma;
 
@@ -84,13 +83,13 @@ void through_sums(Context& context, const LinearArgs& args, Launcher multiply, F
 void cuda_finish(Context& context, const LinearArgs& args, const Tensor& sums);
 
 /// `suits`, in words.
-const char* takes(Family family, WeightFormat format, Form form);
+std::string takes(Family family, const FormatInfo& format, Form form);
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
+template <Family kFamily, class Format, Form kForm>
 Kernel<LinearArgs> row(const char* name) {
   Launcher launch = nullptr;
   if constexpr (is_built(kFamily)) {
-    using Own = Gemm<kFamily, kFormat, kForm>;
+    using Own = Gemm<kFamily, Format, kForm>;
     if constexpr (kForm == Form::sums) {
       launch = [](Context& context, const LinearArgs& args) { through_sums(context, args, Own::launch, cuda_finish); };
     } else {
@@ -100,9 +99,10 @@ Kernel<LinearArgs> row(const char* name) {
   return {name,
           needs_of(kFamily),
           launch,
-          [](const LinearArgs& args) { return suits(kFamily, kFormat, kForm, args); },
-          takes(kFamily, kFormat, kForm),
-          kVaries | kUnproven};
+          [](const LinearArgs& args) { return suits(kFamily, Format::kInfo, kForm, args); },
+          takes(kFamily, Format::kInfo, kForm),
+          kVaries | kUnproven,
+          kTakesCodes};
 }
 
 /// From bare sums to results. An item is a pair of rows for a few tokens, which share its scales and bias.

@@ -4,15 +4,15 @@
 #include "core/carver.h"
 #include "device/launch.cuh"
 #include "gemm/blackwell/collectives.cuh"
-#include "ops/moe/blackwell.h"
+#include "gemm/blackwell/grouped.h"
 
 namespace wootz::blackwell {
 
 /// An item is a group, and a K block's scale of 1 for an operand that has none.
-template <Family kFamily, WeightFormat kFormat, Form kForm>
+template <Family kFamily, class Format, Form kForm>
 struct CutlassGroupedGemm {
   static constexpr bool kSwapped = kForm == Form::swapped;
-  using Parts = Collectives<kFamily, kFormat, kSwapped, /*kGrouped=*/true, BlockLayout<1>, float, void, BareSums>;
+  using Parts = Collectives<kFamily, Format, kSwapped, /*kGrouped=*/true, BlockLayout<1>, float, void, BareSums>;
 
   // The arrays in these are in the scratch.
   Groups groups;
@@ -60,7 +60,7 @@ struct CutlassGroupedGemm {
   template <bool kIsX, class Scale, class Layout>
   WOOTZ_INLINE void describe_scales(const Operand& own, int rows, const Scale*& address, Layout& layout) const {
     point(address, own.scales ? own.scales : ones);
-    if constexpr (kFormat == kNvfp4Rows) {
+    if constexpr (Format::kInfo.has_group_scales()) {
       layout = tile_layout(rows, groups.k);
     } else {
       layout = block_layout<(kIsX ? 1 : 128)>(rows, groups.k, own.scales_pitch);
@@ -68,18 +68,18 @@ struct CutlassGroupedGemm {
   }
 };
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
-void GroupedGemm<kFamily, kFormat, kForm>::launch(Context& context, const Groups& groups, char* scratch) {
-  using G = CutlassGroupedGemm<kFamily, kFormat, kForm>;
+template <Family kFamily, class Format, Form kForm>
+void GroupedGemm<kFamily, Format, kForm>::launch(Context& context, const Groups& groups, char* scratch) {
+  using G = CutlassGroupedGemm<kFamily, Format, kForm>;
   const G gemm(groups, scratch);
   launch_job(context, gemm);
   launch_cutlass<NamedKernel<G>>(context, gemm.arguments(), scratch + gemm.bytes);
 }
 
-template <Family kFamily, WeightFormat kFormat, Form kForm>
-Inspection GroupedGemm<kFamily, kFormat, kForm>::inspect(const Groups& groups, char* scratch, int sms, int group,
-                                                         Coordinates at) {
-  using G = CutlassGroupedGemm<kFamily, kFormat, kForm>;
+template <Family kFamily, class Format, Form kForm>
+Inspection GroupedGemm<kFamily, Format, kForm>::inspect(const Groups& groups, char* scratch, int sms, int group,
+                                                        Coordinates at) {
+  using G = CutlassGroupedGemm<kFamily, Format, kForm>;
   const G gemm(groups, scratch);
   for (int64_t item = 0; item < gemm.items(); ++item) gemm(item);
   auto arguments = gemm.arguments();

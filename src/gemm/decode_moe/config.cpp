@@ -1,23 +1,23 @@
 #include "gemm/decode_moe/config.h"
+#include "gemm/problem.h"
 
 #include <utility>
 
 #include "core/pipeline_layout.h"
 #include "gemm/routing.h"
-#include "gemm/small_m/config.h"
 
 namespace wootz {
 namespace {
 
 /// As many as fit the smallest card's shared memory beside the most experts.
-int64_t most_slots(const WeightSpec& spec) { return spec.format == kNvfp4Rows ? 512 : 1024; }
+int64_t most_slots(const WeightSpec& spec) { return info_of(spec).has_group_scales() ? 512 : 1024; }
 
 }  // namespace
 
 bool suits_decode(const MoeArgs& args) {
   const int64_t slots = slots_of(args);
   // The grouped kernels are level with these at so many quarters of a slot for each expert.
-  const int64_t quarters = is_quantized(args.down.spec) && !is_fp8(args.down.spec) ? 8 : 3;
+  const int64_t quarters = info_of(args.down.spec).bits < 8 ? 8 : 3;
   return slots <= most_slots(args.down.spec) &&
          (args.x.shape[0] <= kFewTokens || 4 * slots <= quarters * experts_of(args));
 }
@@ -25,23 +25,23 @@ bool suits_decode(const MoeArgs& args) {
 DecodeConfig::DecodeConfig(const MoeArgs& args, Projection projection, const DeviceInfo& device) {
   const bool down = projection == Projection::down;
   const WeightSpec& spec = down ? args.down.spec : args.gate_up.spec;
-  const bool packed = spec.format == WeightFormat::nvfp4;
+  const bool tiled = info_of(spec).tiled;
   const int slots = static_cast<int>(slots_of(args)), experts = static_cast<int>(experts_of(args));
-  steps = static_cast<int>(ceil_div(k_blocks_of(spec), k_blocks_per_step(packed)));
+  steps = static_cast<int>(ceil_div(k_blocks_of(spec), k_blocks_per_step(tiled)));
   // The grouped kernels never split K.
   split_shift = device.batch_invariant ? 0 : std::bit_width(clamp<unsigned>(steps / 2, 1, kDecodeWarps)) - 1;
-  // Where a warp has few steps of an item, a second round of items costs more than a smaller team.
+  // Where a warp has few steps of an item, a second round of items costs more than a smaller warp group.
   const int64_t token_items = Routing(args).token_slots * (down ? 1 : warp_tiles_of(spec));
   const int64_t warps = (down ? 1 : 2 * device.sms) * kDecodeWarps;
   while (split_shift > 0 && steps >> split_shift < 4 && token_items << split_shift > warps) --split_shift;
 
-  const int x_lines = k_blocks_per_step(packed) * block_k(spec) / kBlockK;  // As it arrives, in 16 bits.
+  const int x_lines = k_blocks_per_step(tiled) * info_of(spec).block_k / kBlockK;  // As it arrives, in 16 bits.
   auto lay_out = [&] {
-    const int size = 1 << group_shift, stages = kDecodeWarps * steps_in_pipeline(packed);
+    const int size = 1 << group_shift, stages = kDecodeWarps * steps_in_pipeline(tiled);
     most_groups = std::min(slots, experts + slots / size);
-    scales_offset = k_blocks_per_step(packed) * tile_bytes(packed) + x_lines * size * kRowBytes;
-    const int scales = is_quantized(spec) * kWarpTileRows + is_fp8(spec) * kTileTokens;
-    stage_bytes = round_up(scales_offset + 4 * scales + (spec.format == kNvfp4Rows) * kGroupScaleBytes, kRowBytes);
+    scales_offset = k_blocks_per_step(tiled) * info_of(spec).tile_bytes + x_lines * size * kRowBytes;
+    const int scales = is_quantized(spec) * kWarpTileRows + info_of(spec).promotes() * kTileTokens;
+    stage_bytes = round_up(scales_offset + 4 * scales + info_of(spec).group_scale_bytes, kRowBytes);
     shared_memory = stages * stage_bytes;
     auto take = [&](int bytes) { return std::exchange(shared_memory, shared_memory + round_up(bytes, 16)); };
     partial_sums = take(kDecodeWarps * size * kWarpTileRows * 4);

@@ -8,10 +8,10 @@ namespace wootz {
 inline constexpr int kDecodeWarps = 8;
 
 /// A step is what a warp multiplies between two waits.
-constexpr int k_blocks_per_step(bool packed) { return packed ? 2 : 1; }
+constexpr int k_blocks_per_step(bool tiled) { return tiled ? 2 : 1; }
 
 /// The steps that a warp has in shared memory or under way.
-constexpr int steps_in_pipeline(bool packed) { return packed ? 3 : 2; }
+constexpr int steps_in_pipeline(bool tiled) { return tiled ? 3 : 2; }
 
 enum class Projection { gate_up, down };
 

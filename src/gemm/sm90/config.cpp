@@ -9,6 +9,7 @@
 #include "core/view.h"
 #include "epilogue/epilogue.h"
 #include "gemm/kernels.h"
+#include "gemm/operands.h"
 #include "gemm/problem.h"
 #include "gemm/sm90/config.h"
 
@@ -18,7 +19,7 @@ namespace {
 // Bytes in a cycle: into one SM, and an SM's share of what L2 and memory give to all.
 constexpr double kSmBytes = 74, kL2Bytes = 49, kMemoryBytes = 13;
 
-/// From handing a stage back to having it filled.
+/// From releasing a stage to having it full.
 constexpr double kRefill = 1400;
 
 /// A maximum with a rounded corner, because two bounds that are close overlap badly.
@@ -37,10 +38,10 @@ struct Overhead {
 
 Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
   constexpr double kLatency = 85, kLockstep = 1.057;
-  if (shape.packed()) return {1, 86, kLatency, kLockstep};
-  if (!is_fp8(spec)) return {shape.groups > 2 ? 1.2 : 1};  // Its pipeline is short.
+  if (shape.dequantizes()) return {1, 86, kLatency, kLockstep};
+  if (!info_of(spec).promotes()) return {shape.groups > 2 ? 1.2 : 1};  // Its pipeline is short.
   if (!shape.swapped()) return {1.093, 0, kLatency, kLockstep};
-  return {spec.format == WeightFormat::fp8_block ? 1.52 : 1, 29, kLatency, kLockstep};
+  return {info_of(spec).block_scales ? 1.52 : 1, 29, kLatency, kLockstep};
 }
 
 }  // namespace
@@ -91,7 +92,7 @@ double estimate(const Sm90Config& config, const TileShape& shape, const LinearAr
   const double between = rounds * (sent > 0 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
   // Memory serves the next kernel during the start and the end of blocks that leave room for it.
   if (!shape.whole_sm()) return soft_max(main + between + (config.blocks > device.sms ? 2500 : 1400), memory);
-  return soft_max(main, memory) + between + (shape.packed() ? 3100 : 3900);
+  return soft_max(main, memory) + between + (shape.dequantizes() ? 3100 : 3900);
 }
 
 namespace {
@@ -102,8 +103,8 @@ constexpr int kPrefetchBytes = 20 * kKiB;
 /// As kLayerReleaseBytes. A packed byte takes longer.
 constexpr int kDequantizeReleaseBytes = 40 * kKiB;
 
-/// Memory idles while sums are stored and the next kernel's x arrives, unless that kernel's weights fill the gap. If it
-/// starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
+/// Memory idles during the epilogue and while the next kernel's x arrives, unless that kernel's weights fill the gap.
+/// If it starts much earlier they only slow this one. So it starts when a block has so many bytes left to request.
 int release_bytes(const Sm90Config& config, int64_t tokens, const DeviceInfo& device) {
   // With an early start, SMs that this kernel leaves empty take two blocks of the next.
   const bool full = config.blocks >= device.sms;
@@ -116,9 +117,9 @@ int64_t band_tokens(const WeightSpec& spec) {
   return std::max<int64_t>(12 * kKiB * kKiB / (k_blocks_of(spec) * kRowBytes), 2048);
 }
 
-/// Shared memory's share of the plan. False if the shape does not fit.
+/// Lays out shared memory. False if the shape does not fit.
 bool lay_out(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
-  const int block_scales = args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * config.tokens : 0;
+  const int block_scales = info_of(args.spec).block_scales ? kRowScaleBytes + 4 * config.tokens : 0;
   config.weights_offset = shape.depth() * config.tokens * kRowBytes;
 
   const bool stays = config.blocks < int64_t{config.token_tiles} * config.row_tiles * config.cluster();
@@ -143,28 +144,28 @@ bool lay_out(Sm90Config& config, const TileShape& shape, const LinearArgs& args,
   return pipeline.stages >= 3 && pipeline.shared_memory() <= budget;
 }
 
-/// How the launch overlaps with those before and after it.
+/// The launch's use of PDL.
 void settle_pdl(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
   const auto neighbours = Neighbours::of(args);
   const int64_t own_k_blocks = ceil_div(k_blocks_of(args.spec), config.splits);
   // Two blocks on an SM cost most if they are long, or bound by dequantising.
   const bool is_long = neighbours.in_layer() && own_k_blocks * shape.weight_bytes() > 256 * kKiB;
   const bool lone =
-      (shape.packed() || is_long) && config.blocks <= config.cluster() * places_for(config.cluster(), device.sms);
+      (shape.dequantizes() || is_long) && config.blocks <= config.cluster() * places_for(config.cluster(), device.sms);
   config.shared_memory = std::max(config.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
   config.release_k_blocks = INT_MAX;
   if (shape.whole_sm()) return;
 
-  const int in_layer = shape.packed() ? kDequantizeReleaseBytes : kLayerReleaseBytes;
+  const int in_layer = shape.dequantizes() ? kDequantizeReleaseBytes : kLayerReleaseBytes;
   const int release = neighbours.in_layer() ? in_layer : release_bytes(config, args.x.shape[0], device);
   config.release_k_blocks = release * shape.depth() / shape.weight_bytes();
-  // The loads of a norm or of attention's merge would queue behind these.
+  // The loads of a norm or of attention's combine would queue behind these.
   config.l2_stages =
       neighbours.follows_norm || (neighbours.adds && !is_long) ? 0 : kPrefetchBytes / shape.weight_bytes();
   // Short splits of K, two to an SM, cannot afford to fill their pipelines slowly.
   const bool hurried = !neighbours.in_layer() && config.splits > 1 && config.blocks > device.sms &&
                        own_k_blocks <= 2 * config.pipeline.stages;
-  config.pipeline.pace = shape.packed() || hurried ? 0 : pace_for(shape.weight_bytes(), config.blocks, device);
+  config.pipeline.pace = shape.dequantizes() || hurried ? 0 : pace_for(shape.weight_bytes(), config.blocks, device);
 }
 
 /// Rules out what the cost model was not fitted to: needless padding, and splits that overfill the card.
@@ -186,12 +187,12 @@ bool can_tma_store(const LinearArgs& args) {
   return row_bytes(args.out) % 16 == 0 && args.out.strides[0] > 0 && rows_aligned(16, args.out, args.residual);
 }
 
-/// Completes a plan that has its tile and its mode. False if those do not suit the arguments.
+/// Completes a config that has its tile and its mode. False if those do not suit the arguments.
 bool complete(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
   const int cluster = config.cluster();
   if (cluster > 1 && (!(device.features & feature::clusters) || cluster > device.sms)) return false;
   if (config.splits > ceil_div(k_blocks_of(args.spec), shape.grain())) return false;
-  if (args.spec.format == WeightFormat::fp8_block && !has_one_scale(args.spec, shape.unit_rows())) return false;
+  if (info_of(args.spec).block_scales && !has_one_scale(args.spec, shape.unit_rows())) return false;
 
   if (config.multicast != Multicast::none && !shape.whole_sm()) return false;
   const bool whole_lines = shape.rows() / (args.activation == Activation::none ? 1 : 2) % kBlockK == 0;
@@ -222,9 +223,9 @@ struct Splits {
 template <class Visit>
 void each_config(const LinearArgs& args, const DeviceInfo& device, int64_t variant, Splits splits, Visit visit) {
   int number = 0;
-  const auto shapes = shapes_for(args.spec);
-  for (int index = 0; index < std::ssize(shapes); ++index) {
-    const TileShape& shape = shapes[index];
+  const FormatInfo& format = info_of(args.spec);
+  for (int index = 0; index < std::ssize(shapes_of(format)); ++index) {
+    const TileShape shape = shape_of(format, index);
     for (int tokens = shape.least_tokens(); tokens <= shape.most_tokens(); tokens += kWidthStep) {
       for (int mode = 0; mode < kModes; ++mode) {
         if (++number != variant && variant) continue;
@@ -246,7 +247,7 @@ std::optional<Sm90Config> search(const LinearArgs& args, const DeviceInfo& devic
   each_config(args, device, variant, splits, [&](int64_t, const Sm90Config& config, double cycles) {
     if (!best || cycles < fewest) best = config, fewest = cycles;
   });
-  if (best) settle_pdl(*best, shapes_for(args.spec)[best->shape], args, device);
+  if (best) settle_pdl(*best, shape_of(info_of(args.spec), best->shape), args, device);
   return best;
 }
 
@@ -276,9 +277,9 @@ Sm90Config choose_sm90_config(const LinearArgs& args, const DeviceInfo& device, 
   // A search takes longer than a launch, and a model's layers repeat a few GEMMs.
   const WeightSpec& spec = args.spec;
   const auto key =
-      std::tuple(spec.format, spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0], args.activation,
-                 can_tma_store(args), form_of_results(args), Neighbours::of(args), device.features, device.sms,
-                 device.shared_memory, device.batch_invariant, variant, tuned);
+      std::tuple(&info_of(spec), is_prefetchable(spec), spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0],
+                 args.activation, can_tma_store(args), form_of_results(args), Neighbours::of(args), device.features,
+                 device.sms, device.shared_memory, device.batch_invariant, variant, tuned);
   thread_local std::array<std::pair<std::decay_t<decltype(key)>, Sm90Config>, 16> recent{};
   thread_local size_t searches = 0;
   for (const auto& [known, config] : recent) {

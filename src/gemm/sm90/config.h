@@ -1,11 +1,11 @@
-// The shapes that the `wgmma` kernel is compiled for.
+// The tile shapes that the sm90 GEMM is compiled for, and how it deals a problem's tiles to the SMs.
 #pragma once
 
 #include <algorithm>
 #include <span>
 
 #include "core/pipeline_layout.h"
-#include "formats/nvfp4.h"
+#include "gemm/problem.h"
 
 namespace wootz {
 
@@ -18,7 +18,7 @@ inline constexpr int kRowScaleBytes = 32;
 /// What the M tiles are made of.
 enum class AOperand {
   weights,      ///< The width is then the tokens', and follows their count closely.
-  dequantized,  ///< NVFP4 weights, which are dequantised in registers. Only M tiles can come from there.
+  dequantized,  ///< Weights that are dequantised in registers. Only M tiles can come from there.
   tokens,       ///< A thread then needs few of their block scales.
 };
 
@@ -26,7 +26,7 @@ enum class AOperand {
 enum class Residency {
   half,        ///< It leaves the other half for the next kernel to load its weights into.
   whole,       ///< For one tile.
-  persistent,  ///< For as many tiles as there are, if they are staged.
+  persistent,  ///< For as many tiles as there are, if TMA stores them.
 };
 
 /// Each of `groups` warpgroups multiplies `m_tiles` M tiles. There is a main loop for each width in the range.
@@ -34,11 +34,16 @@ struct TileShape {
   AOperand a;
   int groups, m_tiles, least_width, width;
   Residency residency;
+  int tile_bytes = 0;  ///< The format's.
+
+  constexpr TileShape with(const FormatInfo& format) const {
+    return {a, groups, m_tiles, least_width, width, residency, format.tile_bytes};
+  }
 
   constexpr bool whole_sm() const { return residency != Residency::half; }
   constexpr bool is_persistent() const { return residency == Residency::persistent; }
   constexpr bool swapped() const { return a != AOperand::tokens; }
-  constexpr bool packed() const { return a == AOperand::dequantized; }
+  constexpr bool dequantizes() const { return a == AOperand::dequantized; }
   constexpr int height() const { return kWgmmaM * groups * m_tiles; }
   constexpr int least_tokens() const { return swapped() ? least_width : height(); }
   constexpr int most_tokens() const { return swapped() ? width : height(); }
@@ -50,20 +55,18 @@ struct TileShape {
   /// What a consumer thread may use.
   constexpr int registers() const { return whole_sm() ? (groups == 2 ? 232 : 160) : (groups == 1 ? 168 : 96); }
 
-  /// Whether it is only for many tokens: no split of K, and staged 16-bit results. Storing float32 sums as vectors
-  /// would bind them to the register banks of the FP8 partial sums that are added to them.
+  /// Whether it is only for many tokens: no split-K, and 16-bit results that TMA stores. Storing accumulators as
+  /// vectors would bind them to the register banks of the FP8 partial sums that are added to them.
   constexpr bool bare() const { return is_persistent() && least_width == width; }
 
   /// Whether a warpgroup whose M tile has no tokens leaves the tensor cores to the others, which keep them busy.
   constexpr bool skips() const { return !swapped() && groups > 2; }
 
   /// The K blocks in a stage, which holds [depth][tokens] lines of x, the weights, and any block scales.
-  constexpr int depth() const { return packed() && m_tiles == 1 ? 2 : 1; }
-  constexpr int weight_bytes() const {
-    return depth() * (packed() ? rows() / kWarpTileRows * int{sizeof(nvfp4::Tile)} : rows() * kRowBytes);
-  }
+  constexpr int depth() const { return dequantizes() && m_tiles == 1 ? 2 : 1; }
+  constexpr int weight_bytes() const { return depth() * rows() / kWarpTileRows * tile_bytes; }
 
-  constexpr int grain() const { return grain_of(packed()); }
+  constexpr int grain() const { return grain_of(dequantizes()); }
 
   /// Each side of a unit of rows has one block scale.
   constexpr int unit_rows() const { return std::min(rows() & -rows(), 128); }
@@ -95,7 +98,7 @@ inline constexpr TileShape kFp8Shapes[] = {{AOperand::weights, 1, 1, 16, 128, Re
                                            {AOperand::tokens, 2, 1, 192, 192, Residency::persistent},
                                            {AOperand::tokens, 2, 2, 128, 128, Residency::persistent}};
 
-/// ptxas keeps each main loop's unpacked weights alive all round a loop over tiles, so that has room for only one.
+/// ptxas keeps each main loop's dequantised weights alive all round a loop over tiles, so that has room for only one.
 inline constexpr TileShape kDequantizeShapes[] = {{AOperand::dequantized, 2, 1, 16, 64, Residency::half},
                                                   {AOperand::dequantized, 2, 1, 64, 208, Residency::whole},
                                                   {AOperand::dequantized, 3, 1, 48, 128, Residency::whole},
@@ -103,18 +106,18 @@ inline constexpr TileShape kDequantizeShapes[] = {{AOperand::dequantized, 2, 1, 
                                                   {AOperand::dequantized, 2, 2, 96, 96, Residency::persistent},
                                                   {AOperand::dequantized, 2, 2, 128, 128, Residency::persistent}};
 
-inline std::span<const TileShape> shapes_for(const WeightSpec& spec) {
-  if (spec.format == WeightFormat::nvfp4) return kDequantizeShapes;
-  if (is_fp8(spec)) return kFp8Shapes;
+constexpr std::span<const TileShape> shapes_of(const FormatInfo& format) {
+  if (format.mainloop == MainloopKind::dequantize) return kDequantizeShapes;
+  if (format.mainloop == MainloopKind::fp8) return kFp8Shapes;
   return kDenseShapes;
 }
+
+constexpr TileShape shape_of(const FormatInfo& format, int index) { return shapes_of(format)[index].with(format); }
 
 /// Whether each side of every so many rows lies within one block of scales.
 inline bool has_one_scale(const WeightSpec& spec, int rows) {
   return spec.block_rows >= rows && !(spec.gated && spec.n % rows);
 }
-
-// How the `wgmma` kernel cuts a GEMM into tiles and deals them to the SMs.
 
 /// The operand that two blocks load half each of, for both.
 enum class Multicast { none, x, weights };
@@ -138,12 +141,12 @@ struct Sm90Config : StageLayout {
 
   /// Whether the results take the pipeline's place.
   WOOTZ_INLINE bool in_pipeline() const { return out_offset == 0; }
-  /// Where sums are gathered, the warps that finish those of one.
+  /// In the split-K epilogue, the warps that finish the accumulators of one.
   int sharers(const TileShape& tile) const { return tile.warps() / ceil_div(tile.warps(), splits); }
   WOOTZ_INLINE int cluster() const { return multicast == Multicast::none ? splits : 2; }
 };
 
-/// The ways to divide the work: K in 1 to 8 parts, or else with an operand shared.
+/// The ways to divide the work: 1 to 8 splits of K, or else an operand's multicast.
 inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;
 
 /// `variant` is that of `Settings`: 1 + kModes * tile + mode, counting tiles through each width of each shape. Without

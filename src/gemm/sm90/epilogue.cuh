@@ -1,4 +1,4 @@
-// The scales and biases that a tile's sums meet on their way out.
+// The sm90 GEMM's two epilogues: by TMA store, and split-K.
 #pragma once
 
 #include <array>
@@ -11,7 +11,8 @@
 
 namespace wootz {
 
-/// Thread i loads those of row i and token i before the main loop, and shows them to the others after it.
+/// A tile's scales and biases. Thread i loads those of row i and token i before the main loop, and shows them to the
+/// others after it.
 template <class Mainloop>
 class TileScales {
   static constexpr TileShape kShape = Mainloop::kShape;
@@ -22,7 +23,7 @@ class TileScales {
   WOOTZ_DEVICE TileScales(const Sm90GemmParams& params, Tile tile) : p(params), e(params.epilogue), tile(tile) {
     if (!e.row_scales) return;
     const int64_t by_pairs = min(2 * int64_t{tile.first_pair} + threadIdx.x, e.spec.n - 1);
-    row_scale = e.row_scales[kShape.packed() ? by_pairs : own_row()];
+    row_scale = e.row_scales[kShape.dequantizes() ? by_pairs : own_row()];
   }
 
   WOOTZ_DEVICE bool any() const { return p.has_scales; }
@@ -65,9 +66,7 @@ class TileScales {
   uint32_t bias = 0;
 };
 
-// How whole sums leave the sm90 GEMM: through a tile of results in shared memory, which TMA stores
-// during the next main loop.
-
+/// Stages a tile of results in shared memory, which TMA stores during the next main loop.
 template <class Mainloop>
 class TmaEpilogue {
   static constexpr TileShape kShape = Mainloop::kShape;
@@ -190,7 +189,7 @@ class TmaEpilogue {
     }
   }
 
-  /// Panels lie in an inbox as they do here. A conversion never gives kEmpty, because its NaN is positive.
+  /// Panels lie in a Lamport buffer as they do here. A conversion never gives kEmpty, because its NaN is positive.
   WOOTZ_DEVICE void start_sending() const {
     const Round round = p.peers.round();
     const int first_panel = tile.first_pair * 4 / kRowBytes;
@@ -215,12 +214,12 @@ class TmaEpilogue {
   const Tile tile;
 };
 
-// How partial sums leave the sm90 GEMM, and whole ones that are few or that TMA cannot store.
+// The split-K epilogue. It also takes results that are few, or that TMA cannot store.
 //
-// Of a cluster that splits K, block r finishes the sums of warps r, r + splits and so on. Every such warp puts its
-// registers as they are where that block's pipeline was. Then all warps there add them up in the order of ranks, and
-// store them. With few tokens the bound is one warp's latency, so addresses are worked out during the two waits, and
-// residuals come into shared memory during the main loop.
+// Of a cluster that splits K, block r finishes the accumulators of warps r, r + splits and so on. Every such warp puts
+// its registers as they are where that block's pipeline was. Then all warps there add them up in the order of ranks,
+// and store them. With few tokens the bound is one warp's latency, so addresses are worked out during the two waits,
+// and residuals come into shared memory during the main loop.
 
 template <class Mainloop>
 class SplitKEpilogue {
@@ -298,7 +297,7 @@ class SplitKEpilogue {
     return dynamic_shared_memory() + index * splits * split_bytes();
   }
 
-  WOOTZ_DEVICE Barrier reduced() const { return Pipeline{p.config.pipeline}.reduced(); }
+  WOOTZ_DEVICE Barrier reduced() const { return p.pipeline().reduced(); }
 
   WOOTZ_DEVICE void scatter(Mainloop& mainloop, int warp) const {
     if (splits > 1) cluster::arrive();  // This block's pipeline is free.
@@ -372,6 +371,40 @@ class SplitKEpilogue {
   const Epilogue& e;
   const Tile tile;
   const int rank, splits;
+};
+
+/// The `Output` of `consume_tiles`, by either of the two.
+template <class Mainloop>
+class Sm90Epilogue {
+  static constexpr bool kMaySplit = !Mainloop::kShape.bare();
+
+ public:
+  /// A block's first holds its PDL wait.
+  WOOTZ_DEVICE Sm90Epilogue(const Sm90GemmParams& params, const TileScheduler<Mainloop>& scheduler, int warp)
+      : p(params), tile(scheduler.tile()), split(scheduler.split()), warp(warp), scales(params, tile) {
+    if (scheduler.is_first()) p.pipeline().await_inputs(OwnLaunch{});
+    scales.load_inputs();
+    if constexpr (kMaySplit) {
+      if (!p.config.tma_store) SplitKEpilogue<Mainloop>(p, tile, split).request_residuals(warp);
+    }
+  }
+
+  WOOTZ_DEVICE bool store(Mainloop& mainloop) const {
+    if constexpr (kMaySplit) {
+      if (!p.config.tma_store) return SplitKEpilogue<Mainloop>(p, tile, split).store(mainloop, scales, warp), false;
+    }
+    return TmaEpilogue<Mainloop>(p, mainloop, tile).store(scales), true;
+  }
+
+  WOOTZ_DEVICE static bool stores(const Sm90GemmParams& p) {
+    return p.config.tma_store && TmaEpilogue<Mainloop>::stores();
+  }
+
+ private:
+  const Sm90GemmParams& p;
+  const Tile tile;
+  const int split, warp;
+  TileScales<Mainloop> scales;
 };
 
 }  // namespace wootz

@@ -1,13 +1,11 @@
-// The tiled GEMM, on Hopper's `wgmma`: for more tokens than the small-M kernel takes at the speed of memory.
+// The sm90 GEMM, on Hopper's `wgmma`: for more tokens than the small-M kernel takes at the speed of memory.
 //
 // Up to a hundred or so tokens the bound is still the time to read the weights, and x from L2. Blocks then take one
-// tile and half an SM each, load weights before the PDL wait, and split K within a cluster so that tiles can be
-// wide. With many tokens the bound is the tensor cores. Blocks then stay for many tiles, in pairs that share one
-// operand's loads, and a tile is stored while the next is multiplied. Either way a producer fills a pipeline of stages
-// for up to three warpgroups of consumers.
+// tile and half an SM each, load weights before the PDL wait, and split K within a cluster so that tiles can be wide.
+// With many tokens the bound is the tensor cores. Blocks are then persistent, in pairs that multicast one operand, and
+// a tile is stored while the next is multiplied. Either way a producer fills a pipeline of stages for up to three
+// warpgroups of consumers.
 #pragma once
-
-#include <utility>
 
 #include "device/copy.cuh"
 #include "device/launch.cuh"
@@ -18,9 +16,7 @@
 
 namespace wootz {
 
-// The sm90 GEMM's producers, which take the pipeline through all of a block's tiles.
-
-/// By one warp, so that addresses stay in uniform registers.
+/// The producer, for all of a block's tiles. It is one warp, so that addresses stay in uniform registers.
 template <class Mainloop>
 WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
   static constexpr TileShape kShape = Mainloop::kShape;
@@ -28,7 +24,7 @@ WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
   const Multicast multicast = kShape.whole_sm() ? p.config.multicast : Multicast::none;
   const int half = blockIdx.x % 2;
   const Eviction eviction = p.config.token_tiles > 1 ? Eviction::normal : Eviction::first;
-  const bool prefetchable = p.epilogue.spec.format != WeightFormat::plain;
+  const bool prefetchable = is_prefetchable(p.epilogue.spec);
   TileScheduler<Mainloop> scheduler(p);
   const KRange k_blocks = scheduler.k_blocks();
   if (k_blocks.releases_at_once(p.config.release_k_blocks)) pdl::release();
@@ -72,7 +68,7 @@ WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
   };
 
   enter_tile();
-  PipelineState at = pipeline.fill(k_blocks, prefetchable, copy_weights, prefetch, copy_x);
+  PipelineState at = pipeline.fill(OwnLaunch{}, k_blocks, prefetchable, copy_weights, prefetch, copy_x);
   while (scheduler.next()) {
     enter_tile();
     at = pipeline.refill(at, k_blocks, copy_weights, copy_x);
@@ -91,15 +87,14 @@ WOOTZ_DEVICE void preset_scales(const Sm90GemmParams& p) {
   if (!Mainloop::kBlockScaled || p.scales.x || threadIdx.x >= p.config.tokens) return;
   const int own = p.config.weights_offset + Mainloop::kShape.weight_bytes() + kRowScaleBytes + 4 * threadIdx.x;
 #pragma unroll 1
-  for (int slot = 0; slot < p.config.pipeline.stages; ++slot)
-    shared<float>(Pipeline{p.config.pipeline}.stage(slot) + own) = 1;
+  for (int slot = 0; slot < p.config.pipeline.stages; ++slot) shared<float>(p.pipeline().stage(slot) + own) = 1;
 }
 
 /// By one warp. A stage has a scale for each side of each unit of rows, and then one for each token.
 template <class Mainloop>
 WOOTZ_DEVICE void load_scales(const Sm90GemmParams& p) {
   static constexpr TileShape kShape = Mainloop::kShape;
-  const Pipeline pipeline{p.config.pipeline};
+  const Pipeline pipeline = p.pipeline();
   const int lane = lane_index(), scales_at = p.config.weights_offset + kShape.weight_bytes();
   TileScheduler<Mainloop> scheduler(p);
   const KRange k_blocks = scheduler.k_blocks();
@@ -130,7 +125,7 @@ WOOTZ_DEVICE void load_scales(const Sm90GemmParams& p) {
 
   enter_tile();
   PipelineState at = pipeline.fill</*kReclaims=*/true>(
-      k_blocks, /*prefetchable=*/true, copy_weights, [](int) {}, copy_x);
+      OwnLaunch{}, k_blocks, /*prefetchable=*/true, copy_weights, [](int) {}, copy_x);
   while (scheduler.next()) {
     enter_tile();
     at = pipeline.refill</*kReclaims=*/true>(at, k_blocks, copy_weights, copy_x);
@@ -146,45 +141,6 @@ constexpr int sm90_gemm_threads() {
 }
 
 template <class Mainloop>
-WOOTZ_DEVICE void consume_tiles(const Sm90GemmParams& p, int warp) {
-  const Pipeline pipeline{p.config.pipeline, uniform(dynamic_shared_memory())};
-  const ConsumerRelease release(pipeline, Mainloop::kShape.whole_sm() && p.config.multicast != Multicast::none);
-
-  TileScheduler<Mainloop> scheduler(p);
-  const KRange k_blocks = scheduler.k_blocks();
-  const int stages = (k_blocks.end - k_blocks.first) / k_blocks.step;
-  PipelineState at;
-  Mainloop mainloop(p.config, warp);
-
-  bool woken = false;
-  do {
-    const Tile tile = scheduler.tile();
-    TileScales<Mainloop> scales(p, tile);
-    if (!std::exchange(woken, true)) pipeline.await_inputs();
-    scales.load_inputs();
-    if constexpr (!Mainloop::kShape.bare()) {
-      if (!p.config.tma_store) SplitKEpilogue<Mainloop>(p, tile, scheduler.split()).request_residuals(warp);
-    }
-    if (Mainloop::kShape.skips() && tile.first_token + warp / wgmma::kWarps * kWgmmaM >= p.tokens) {
-      for (int left = stages; left > 0; --left, pipeline.advance(at))
-        pipeline.full(at.slot).wait(at.parity), release(at.slot);
-    } else {
-      mainloop.multiply(pipeline, at, stages, release);
-    }
-    if constexpr (!Mainloop::kShape.bare()) {
-      if (!p.config.tma_store) {
-        SplitKEpilogue<Mainloop>(p, tile, scheduler.split()).store(mainloop, scales, warp);
-        break;
-      }
-    }
-    TmaEpilogue<Mainloop>(p, mainloop, tile).store(scales);
-  } while (scheduler.next());
-
-  if (p.config.tma_store && TmaEpilogue<Mainloop>::stores()) await_stores();
-  release.finish();
-}
-
-template <class Mainloop>
 __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShape.whole_sm() ? 1 : 2)
     sm90_gemm_kernel(const __grid_constant__ Sm90GemmParams p) {
   constexpr TileShape kShape = Mainloop::kShape;
@@ -192,7 +148,7 @@ __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShap
   const int warp = warp_index();
   const bool multicast = Mainloop::kShape.whole_sm() && p.config.multicast != Multicast::none;
   if (warp == 0) {
-    const Pipeline pipeline{p.config.pipeline};
+    const Pipeline pipeline = p.pipeline();
     pipeline.init(producer_arrivals<Mainloop>(), multicast ? 2 * kConsumers : kConsumers);
     if (lane_index() == 0) pipeline.reduced().init(1);
     publish_barriers();
@@ -203,7 +159,7 @@ __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShap
 
   if (warp < kConsumers) {
     if constexpr (kShape.whole_sm()) wgmma::grow_to<kShape.registers()>();
-    consume_tiles<Mainloop>(p, warp);
+    consume_tiles<Mainloop, TileScheduler<Mainloop>, Sm90Epilogue<Mainloop>>(p, p.config.pipeline, multicast, warp);
   } else {
     if constexpr (kShape.whole_sm()) wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
     if (warp == kConsumers) {
@@ -214,25 +170,19 @@ __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShap
   }
 }
 
-/// Launches `Mainloop<config.shape>`, of kShapes.
-template <template <int> class Mainloop, int kShapes>
+struct Sm90Shapes {
+  static constexpr TileShape at(const FormatInfo& format, int index) { return shape_of(format, index); }
+};
+
+template <class Format>
 void launch_sm90_gemm(Context& context, const LinearArgs& args, const Sm90Config& config) {
-  auto attempt = [&]<int kIndex>() {
-    if (config.shape != kIndex) return;
-    constexpr TileShape kShape = Mainloop<kIndex>::kShape;
+  with_mainloop<Format, Sm90Shapes, shapes_of(Format::kInfo).size()>(args.x.dtype, config.shape, [&]<class Mainloop>() {
     const Grid grid{.blocks = config.blocks,
-                    .threads = sm90_gemm_threads<Mainloop<kIndex>>(),
+                    .threads = sm90_gemm_threads<Mainloop>(),
                     .shared_memory = config.shared_memory,
                     .cluster = config.cluster()};
-    launch<sm90_gemm_kernel<Mainloop<kIndex>>>(context, grid, Sm90GemmParams(args, config, kShape));
-  };
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) { (attempt.template operator()<kIndex>(), ...); }
-  (std::make_integer_sequence<int, kShapes>());
+    launch<sm90_gemm_kernel<Mainloop>>(context, grid, Sm90GemmParams(args, config, Mainloop::kShape));
+  });
 }
-
-// Each in a file of its own, to compile side by side.
-void launch_dense_gemm(Context& context, const LinearArgs& args, const Sm90Config& config);
-void launch_fp8_gemm(Context& context, const LinearArgs& args, const Sm90Config& config);
-void launch_nvfp4_gemm(Context& context, const LinearArgs& args, const Sm90Config& config);
 
 }  // namespace wootz

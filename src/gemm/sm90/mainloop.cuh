@@ -1,18 +1,18 @@
-// What the sm90 GEMM's main loops share. A GEMM multiplies a tile's stages, and knows where its sums belong:
+// The three main loops on `wgmma`, which `linear` and `moe` share: 16-bit, FP8 with promotion, and dequantising in
+// registers. Each multiplies a tile's stages, and knows where its accumulators belong:
 //
-//   multiply(pipeline, at, stages, release)  `release(slot)` hands a stage back.
-//   join_pairs(), for_each(visit)        Calls `visit(token, pair, first, second)` for this thread's sums, counting
-//                                        from its own `token` and `pair`.
-//   own_sums(), add_quad(a, b, from)     Reads two pairs from a warp's quads in shared memory.
-//   place(warp, quad, i)                 Where they belong.
+//   multiply(pipeline, at, stages, release)  Calls `release(slot)` when it is done with a stage.
+//   join_pairs(), for_each(visit)            Calls `visit(token, pair, first, second)` for this thread's accumulators,
+//                                            counting from its own `token` and `pair`.
+//   own_acc(), add_quad(a, b, from)          Reads two pairs from a warp's quads in shared memory.
+//   place(warp, quad, i)                     Where they belong.
 #pragma once
 
 #include "core/view.h"
 #include "device/pipeline.cuh"
 #include "device/tma.cuh"
 #include "device/wgmma.cuh"
-#include "formats/nvfp4.h"
-#include "formats/unpack.cuh"
+#include "formats/formats.h"
 #include "gemm/sm90/config.h"
 
 namespace wootz {
@@ -25,16 +25,16 @@ struct Place {
   WOOTZ_DEVICE Place(int token = 0, int pair = 0) : token(token), pair(pair) {}
 };
 
-/// A thread's sums, for the widest tile of a shape.
+/// A thread's, for the widest tile of a shape.
 template <TileShape kTile>
 class Accumulators {
  public:
   static constexpr TileShape kShape = kTile;
 
-  /// A quad is the four sums that a thread has of 8 columns of an M tile. Calls `visit(index, quad)`.
+  /// A quad is the four accumulators that a thread has of 8 columns of an M tile. Calls `visit(index, quad)`.
   template <class Visit>
   WOOTZ_DEVICE void for_each_quad(Visit visit) {
-    scheduler([&](int m_tile, int column, float* acc) {
+    for_each_column([&](int m_tile, int column, float* acc) {
       visit(column / 8 * kMTiles + m_tile, float4{acc[0], acc[1], acc[2], acc[3]});
     });
   }
@@ -71,19 +71,19 @@ class Accumulators {
     }
   }
 
-  /// ptxas serialises GEMMs of several widths whose sums meet, unless arithmetic parts them. In a loop over packed
-  /// tiles the compiler would merge that arithmetic, so there it names the width.
+  /// ptxas serialises `wgmma` of several widths whose accumulators meet, unless arithmetic parts them. In a persistent
+  /// loop that dequantises, the compiler would merge that arithmetic, so there it names the width.
   template <int kWidth>
   WOOTZ_DEVICE float separated(float sum) const {
     if constexpr (kShape.least_width == kShape.width) return sum;
-    if constexpr (!kShape.packed() || !kShape.is_persistent()) return sum * layout_.one;
+    if constexpr (!kShape.dequantizes() || !kShape.is_persistent()) return sum * layout_.one;
     asm("mul.f32 %0, %0, %1; // %2" : "+f"(sum) : "f"(layout_.one), "n"(kWidth));
     return sum;
   }
 
   /// Calls `visit(m_tile, column, acc)` for each quad within the tile's width, or for kAll.
   template <bool kAll = false, class Visit>
-  WOOTZ_DEVICE void scheduler(Visit visit) {
+  WOOTZ_DEVICE void for_each_column(Visit visit) {
 #pragma unroll
     for (int column = 0; column < kShape.width; column += 8) {
       if (!kAll && column >= kShape.least_width && column % kWidthStep == 0 && column >= layout_.tokens) return;
@@ -114,7 +114,7 @@ class RowMajorMainloop : public Accumulators<kTile> {
 
   template <bool kAll = false, class Visit>
   WOOTZ_DEVICE void for_each(Visit visit) {
-    this->template scheduler<kAll>([&](int m_tile, int column, float* acc) {
+    this->template for_each_column<kAll>([&](int m_tile, int column, float* acc) {
       for (int half = 0; half < 2; ++half) {
         const int row = m_tile * kWgmmaM + 8 * half;
         visit(kTile.swapped() ? column : row, (kTile.swapped() ? row : column) / 2, acc[2 * half], acc[2 * half + 1]);
@@ -181,7 +181,7 @@ class RowMajorMainloop : public Accumulators<kTile> {
     return {address, (kTile.swapped() ? weights : x) + group_row_ * kRowBytes, kTile.swapped() ? x : weights};
   }
 
-  /// Starts one M tile's GEMM with a stage. `meanwhile` runs once the tensor cores have some of it.
+  /// Issues one M tile's `wgmma` for a stage. `meanwhile` runs once the tensor cores have some of it.
   template <bool kAdd, int kCount, class Meanwhile>
   WOOTZ_DEVICE static void issue(float (&acc)[kCount], const Stage& stage, int m_tile, Meanwhile meanwhile) {
     const wgmma::Operand a = stage.a + m_tile * kWgmmaM * kRowBytes, b = stage.b;
@@ -197,8 +197,7 @@ class RowMajorMainloop : public Accumulators<kTile> {
   const int token, pair;
 };
 
-// The sm90 GEMM's main loop for 16-bit weights.
-
+/// For 16-bit weights.
 template <class T, TileShape kTile>
 class DenseMainloop : public RowMajorMainloop<T, kTile> {
  public:
@@ -206,7 +205,7 @@ class DenseMainloop : public RowMajorMainloop<T, kTile> {
 
   WOOTZ_DEVICE DenseMainloop(const StageLayout& layout, int warp) : DenseMainloop::RowMajorMainloop(layout, warp) {}
 
-  /// One stage's GEMMs stay under way while the next's are issued.
+  /// One stage's `wgmma` stay in flight while the next's are issued.
   template <class Release>
   WOOTZ_DEVICE void multiply(const Pipeline& pipeline, PipelineState& at, int stages, Release release) {
     this->with_width([&]<int kWidth>(auto& acc) {
@@ -232,7 +231,7 @@ class DenseMainloop : public RowMajorMainloop<T, kTile> {
   }
 };
 
-// The sm90 GEMM's main loop for FP8.
+// FP8, with promotion.
 //
 // The tensor cores keep about 14 bits of an FP8 sum, so each K block's is added to a float32 one, and scaled on the
 // way. Meanwhile they serve another warpgroup, or this one's next K block if there are registers for it.
@@ -273,7 +272,7 @@ class Fp8Mainloop : public RowMajorMainloop<E4M3, kTile> {
     return kTile.m_tiles * kWidth / 2 + turns * (kWidth / 2 + (kScaled ? kWidth / 4 : 0)) + 24 <= kTile.registers();
   }
 
-  /// The GEMM of one M tile, or of a half of it, with one K block.
+  /// One M tile, or a half of it, times one K block.
   template <int kWidth>
   class Turn {
     static constexpr bool kEarlyScales = !kSwapped || fits<kWidth>(1);
@@ -294,7 +293,7 @@ class Fp8Mainloop : public RowMajorMainloop<E4M3, kTile> {
       wgmma::commit();
     }
 
-    /// Once the GEMM has ended. `release` is called as soon as the stage is no longer needed.
+    /// Once its `wgmma` have ended. `release` is called as soon as the stage is no longer needed.
     template <class Release>
     WOOTZ_DEVICE void finish(float (&acc)[kHalves * kWidth / 2], int m_tile, int half, Release release) {
       wgmma::hold(partial_);
@@ -339,8 +338,8 @@ class Fp8Mainloop : public RowMajorMainloop<E4M3, kTile> {
     float partial_[kWidth / 2], x_scales_[kWidth / 4], row_scales_[2 * kUnits];
   };
 
-  /// Adds one stage's GEMM while the next's is under way, for as many whole batches as there are. ptxas would
-  /// serialise a GEMM that stays under way from one round of a loop to the next.
+  /// Promotes one stage's partial sums while the next's `wgmma` are in flight, for as many whole batches as there are.
+  /// ptxas would serialise any that stay in flight from one round of a loop to the next.
   template <int kWidth, int kBatch, class Release>
   WOOTZ_DEVICE void overlap(float (&acc)[kWidth / 2], const Pipeline& pipeline, PipelineState& at, int& stages,
                             Release release) {
@@ -381,7 +380,7 @@ class Fp8Mainloop : public RowMajorMainloop<E4M3, kTile> {
       for (int i = 0; i < kTile.m_tiles * kHalves; ++i) {
         const int m_tile = i / kHalves, half = i % kHalves;
         const bool last = i == kTile.m_tiles * kHalves - 1;
-        // A warpgroup has only the other's turn for its additions, so it does all else during its own GEMMs.
+        // A warpgroup has only the other's turn for its additions, so it does all else during its own `wgmma`.
         turn.start(stage, m_tile, half, [&] {
           if (i > 0) return;
           pipeline.advance(at);
@@ -401,22 +400,20 @@ class Fp8Mainloop : public RowMajorMainloop<E4M3, kTile> {
   int own_scale_;  ///< Where the scale of this thread's row of the first M tile lies.
 };
 
-// The sm90 GEMM's main loop for NVFP4 weights, which are dequantised in registers.
-
-/// A warp has a tile of 8 pairs for each M tile.
-template <class T, TileShape kTile>
+/// For weights that a `Loader` dequantises in registers. A warp has half a warp tile for each M tile.
+template <class Loader, class T, TileShape kTile>
 class DequantizeMainloop : public Accumulators<kTile> {
-  static constexpr int kMTiles = kTile.m_tiles, kDepth = kTile.depth();
+  static constexpr int kMTiles = kTile.m_tiles, kDepth = kTile.depth(), kTileBytes = kTile.tile_bytes;
 
  public:
   static constexpr bool kFp8 = false, kBlockScaled = false;
-  static constexpr float kFactor = nvfp4::kDequantizedScale;
+  static constexpr float kFactor = Loader::kFactor;
 
   WOOTZ_DEVICE DequantizeMainloop(const StageLayout& layout, int warp)
       : DequantizeMainloop::Accumulators(layout),
         token(lane_index() % 4 * 2),
         pair(warp * kMTiles * 8 + lane_index() / 4),
-        first_tile_(warp * kMTiles) {}
+        first_half_(warp * kMTiles) {}
 
   template <class Release>
   WOOTZ_DEVICE void multiply(const Pipeline& pipeline, PipelineState& at, int stages, Release release) {
@@ -427,7 +424,7 @@ class DequantizeMainloop : public Accumulators<kTile> {
 
   template <bool kAll = false, class Visit>
   WOOTZ_DEVICE void for_each(Visit visit) {
-    this->template scheduler<kAll>([&](int m_tile, int column, float* acc) {
+    this->template for_each_column<kAll>([&](int m_tile, int column, float* acc) {
       for (int i = 0; i < 2; ++i) visit(column + i, 8 * m_tile, acc[i], acc[i + 2]);
     });
   }
@@ -447,29 +444,21 @@ class DequantizeMainloop : public Accumulators<kTile> {
   const int token, pair;
 
  private:
-  /// A stage is two turns, of a K block or an M tile each. One is unpacked while the other is multiplied.
+  /// A stage is two turns, of a K block or an M tile each. One is dequantised while the other is multiplied.
   template <int kWidth, class Release>
   WOOTZ_DEVICE void multiply(float (&acc)[kMTiles][kWidth / 2], const Pipeline& pipeline, PipelineState& at, int stages,
                              Release release) {
     static_assert(kMTiles * kDepth == 2);
-    const int warp_tile_at = this->layout_.weights_offset + kDepth * (first_tile_ / 2) * sizeof(nvfp4::Tile);
-    const int codes_at = warp_tile_at + nvfp4::codes_offset(first_tile_ % 2 * 8 + lane_index() % 8, lane_index() / 8);
-    const int scales_at = warp_tile_at + offsetof(nvfp4::Tile, scales) + lane_index() / 4 * 16;
-
-    uint4 codes, scales;
+    Loader loader(this->layout_.weights_offset + kDepth * (first_half_ / 2) * kTileBytes, first_half_ % 2);
     auto load = [&](int turn) {
-      const SharedAddress k_block = pipeline.stage(at.slot) + turn % kDepth * sizeof(nvfp4::Tile);
+      const SharedAddress stage = pipeline.stage(at.slot) + turn % kDepth * kTileBytes;
       if (turn == 0) pipeline.full(at.slot).wait(at.parity);
-      codes = load_matrices(k_block + codes_at + nvfp4::codes_offset(8 * (turn % kMTiles), 0));
-      if (turn < kDepth) scales = shared<uint4>(k_block + scales_at);
+      loader.load(stage, turn % kMTiles, /*is_new=*/turn < kDepth);
     };
 
     uint4 a[2][kLineSteps];
     auto dequantize_turn = [&](int turn) {
-      const int tile = kMTiles == 2 ? turn : first_tile_ % 2;
-      auto dequantize = [&](uint32_t word, uint32_t of_group) { return nvfp4::group_operand<T>(word, of_group, tile); };
-      a[turn][0] = dequantize(codes.x, scales.x), a[turn][1] = dequantize(codes.y, scales.y);
-      a[turn][2] = dequantize(codes.z, scales.z), a[turn][3] = dequantize(codes.w, scales.w);
+      loader.fragments(a[turn], kMTiles == 2 ? turn : first_half_ % 2);
       for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
     };
     auto issue = [&](int turn, int slot) {
@@ -485,7 +474,7 @@ class DequantizeMainloop : public Accumulators<kTile> {
 
     for (auto& m_tile : acc) wgmma::hold(m_tile);
     if constexpr (kTile.is_persistent() && kTile.least_width < kTile.width) {
-      // ptxas would keep the operands of a GEMM that is under way between rounds alive all round the loop over
+      // ptxas would keep the operands of a `wgmma` that is in flight between rounds alive all round the loop over
       // tiles, for every width at once. So here each stage is seen to its end.
       load(0), dequantize_turn(0);
 #pragma unroll 1
@@ -522,8 +511,68 @@ class DequantizeMainloop : public Accumulators<kTile> {
     for (auto& m_tile : acc) wgmma::hold(m_tile);
   }
 
-  const int first_tile_;
+  const int first_half_;
 };
+
+/// That of a format, for activations of type T.
+template <class Format, class T, TileShape kTile>
+auto choose_mainloop() {
+  if constexpr (Format::kInfo.mainloop == MainloopKind::dequantize) {
+    return std::type_identity<DequantizeMainloop<typename Format::template WgmmaLoader<T>, T, kTile>>{};
+  } else if constexpr (Format::kInfo.mainloop == MainloopKind::fp8) {
+    return std::type_identity<Fp8Mainloop<kTile, Format::kInfo.block_scales>>{};
+  } else {
+    return std::type_identity<DenseMainloop<T, kTile>>{};
+  }
+}
+
+/// With the shape as an index, which keeps kernels' names short enough for nvcc's launch stubs.
+template <class Format, class T, class Shapes, int kIndex>
+struct MainloopOf : decltype(choose_mainloop<Format, T, Shapes::at(Format::kInfo, kIndex)>())::type {
+  WOOTZ_DEVICE MainloopOf(const StageLayout& layout, int warp)
+      : decltype(choose_mainloop<Format, T, Shapes::at(Format::kInfo, kIndex)>())::type(layout, warp) {}
+};
+
+/// Calls `body.operator()<Mainloop>()` for a format's shape of this `index`, of kCount.
+template <class Format, class Shapes, int kCount, class Body>
+void with_mainloop(DType dtype, int index, Body body) {
+  auto of_type = [&]<class T, int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    ((index == kIndex ? body.template operator()<MainloopOf<Format, T, Shapes, kIndex>>() : void()), ...);
+  };
+  if constexpr (Format::kInfo.mainloop == MainloopKind::fp8) {
+    of_type.template operator()<E4M3>(std::make_integer_sequence<int, kCount>());
+  } else {
+    with_16bit_type(dtype,
+                    [&]<class T>() { of_type.template operator()<T>(std::make_integer_sequence<int, kCount>()); });
+  }
+}
+
+/// A consumer warp's way through its block's tiles, whether they are of one GEMM or of a group of them.
+///
+///   Scheduler: `begin()` and `next()` find a tile, or give false. `tokens()`, `stages()` and `layout()` describe it.
+///   Output:    It is made before a tile's main loop. `store(mainloop)` follows that, and gives false to stop early.
+template <class Mainloop, class Scheduler, class Output, class Params>
+WOOTZ_DEVICE void consume_tiles(const Params& p, const PipelineLayout& layout, bool paired, int warp) {
+  const Pipeline pipeline{layout, uniform(dynamic_shared_memory())};
+  const ConsumerRelease release(pipeline, paired);
+  Scheduler scheduler(p);
+  PipelineState at;
+#pragma unroll 1
+  for (bool found = scheduler.begin(); found; found = scheduler.next()) {
+    Mainloop mainloop(scheduler.layout(), warp);
+    const Output output(p, scheduler, warp);
+    if (Scheduler::kSkips && warp / wgmma::kWarps * kWgmmaM >= scheduler.tokens()) {
+#pragma unroll 1
+      for (int left = scheduler.stages(); left > 0; --left, pipeline.advance(at))
+        pipeline.full(at.slot).wait(at.parity), release(at.slot);
+    } else {
+      mainloop.multiply(pipeline, at, scheduler.stages(), release);
+    }
+    if (!output.store(mainloop)) break;
+  }
+  if (Output::stores(p)) await_stores();
+  release.finish();
+}
 
 // How TMA sees the operands of the `wgmma` main loops.
 
@@ -534,25 +583,25 @@ inline TmaDescriptor describe_rows(const Tensor& matrix, int rows, TmaDescriptor
 /// A box is so many rows of a stage, by pairs. `weight` may be the first of a `stack`.
 inline TmaDescriptor describe_weights(const Tensor& weight, const WeightSpec& spec, int rows, int depth,
                                       TmaDescriptor::Dimension stack = {}) {
-  if (spec.format == WeightFormat::nvfp4) {
-    const int64_t lines = k_blocks_of(spec) * nvfp4::kTileLines;
-    return {weight.data,
-            kRowBytes,
-            {{lines, kRowBytes, depth * nvfp4::kTileLines},
-             {warp_tiles_of(spec), lines * kRowBytes, rows / kWarpTileRows},
-             stack},
-            /*swizzle=*/false};
+  if (const FormatInfo& format = info_of(spec); format.tiled) {
+    const int64_t tile_lines = format.tile_bytes / kRowBytes, lines = k_blocks_of(spec) * tile_lines;
+    return {
+        weight.data,
+        kRowBytes,
+        {{lines, kRowBytes, depth * tile_lines}, {warp_tiles_of(spec), lines * kRowBytes, rows / kWarpTileRows}, stack},
+        /*swizzle=*/false};
   }
   if (!spec.gated) return describe_rows(weight, rows, stack);
   const int64_t pitch = row_pitch(weight);
   return {weight.data, row_bytes(weight), {{2, spec.n / 2 * pitch, 2}, {spec.n / 2, pitch, rows / 2}, stack}};
 }
 
-/// Where a stage's weights are in that map. For two blocks that share them, a box is one `half` of the rows.
+/// Where a stage's weights are for that descriptor. With multicast, a box is one `half` of the rows.
 template <class Mainloop>
 WOOTZ_DEVICE int4 weights_corner(bool gated, int first_pair, int k_block, int half = 0, int matrix = 0) {
   const int pair = first_pair + half * (Mainloop::kShape.rows() / 4);
-  if (Mainloop::kShape.packed()) return {0, k_block * nvfp4::kTileLines, pair / kWarpTilePairs, matrix};
+  if (Mainloop::kShape.dequantizes())
+    return {0, k_block * (Mainloop::kShape.tile_bytes / kRowBytes), pair / kWarpTilePairs, matrix};
   return gated ? int4{k_block * kRowBytes, 0, pair, matrix} : int4{k_block * kRowBytes, 2 * pair, 0, matrix};
 }
 

@@ -13,8 +13,8 @@ namespace wootz {
 
 struct Sm90GemmParams {
   TmaDescriptor weights, out;
-  /// For whole tiles of tokens, and for a last short one. TMA is slow to fill a box with zeros, and what a
-  /// stage holds past the last token only reaches sums that are dropped.
+  /// For whole tiles of tokens, and for a last short one. TMA is slow to fill a box with zeros, and what a stage holds
+  /// past the last token only reaches results that are dropped.
   TmaDescriptor x[2];
   int x_rows[2];
   Sm90Config config;
@@ -24,12 +24,18 @@ struct Sm90GemmParams {
   bool has_scales;
   PairsBecome pairs_become;
   Divisor cluster, splits;
-  Divisor sharers;  ///< The warps that finish the sums of one.
+  Divisor sharers;  ///< The warps that finish the accumulators of one.
   Divisor band_tiles, band_height, last_band_height;
-  LamportBuffer peers;  ///< If there is any, staged tiles go there and not to `out`.
+  LamportBuffer peers;  ///< If there is any, the TMA epilogue's tiles go there and not to `out`.
 
   Sm90GemmParams(const LinearArgs& args, const Sm90Config& config, const TileShape& shape);
+
+  WOOTZ_DEVICE Pipeline pipeline() const { return {config.pipeline, dynamic_shared_memory()}; }
 };
+
+/// Each format's is compiled in a file of its own.
+template <class Format>
+void launch_sm90_gemm(Context& context, const LinearArgs& args, const Sm90Config& config);
 
 struct Tile {
   int first_token, first_pair;
@@ -41,8 +47,13 @@ class TileScheduler {
   static constexpr TileShape kShape = Mainloop::kShape;
 
  public:
+  static constexpr bool kSkips = kShape.skips();
+
   WOOTZ_DEVICE explicit TileScheduler(const Sm90GemmParams& p)
-      : p_(p), index_(blockIdx.x / p.cluster), rank_(blockIdx.x % p.cluster) {}
+      : p_(p),
+        index_(blockIdx.x / p.cluster),
+        rank_(blockIdx.x % p.cluster),
+        stages_((k_blocks().end - k_blocks().first) / kShape.depth()) {}
 
   /// Of K.
   WOOTZ_DEVICE int split() const { return p_.config.splits > 1 ? rank_ : 0; }
@@ -64,9 +75,16 @@ class TileScheduler {
     return {token_tile * p_.config.tokens, row_tile * (kShape.rows() / 2)};
   }
 
-  /// False after the last.
+  WOOTZ_DEVICE int tokens() const { return p_.tokens - tile().first_token; }
+  WOOTZ_DEVICE int stages() const { return stages_; }
+  WOOTZ_DEVICE const StageLayout& layout() const { return p_.config; }
+  WOOTZ_DEVICE bool is_first() const { return first_; }
+
+  WOOTZ_DEVICE static bool begin() { return true; }
+
   WOOTZ_DEVICE bool next() {
     if (!kShape.is_persistent()) return false;
+    first_ = false;
     index_ += gridDim.x >> (p_.config.multicast != Multicast::none);
     return index_ < p_.config.token_tiles * p_.config.row_tiles;
   }
@@ -74,7 +92,8 @@ class TileScheduler {
  private:
   const Sm90GemmParams& p_;
   unsigned index_;
-  const int rank_;
+  const int rank_, stages_;
+  bool first_ = true;
 };
 
 }  // namespace wootz

@@ -1,5 +1,6 @@
 #include "gemm/kernels.h"
-#include "gemm/sm90/kernel.cuh"
+#include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/params.cuh"
 
 namespace wootz {
 namespace {
@@ -16,8 +17,9 @@ TmaDescriptor describe_results(const LinearArgs& args, const Sm90Config& config,
 
 void run(Context& context, const LinearArgs& args, const DeviceInfo& device) {
   const Sm90Config config = choose_sm90_config(args, device, context.settings().variant);
-  if (args.spec.format == WeightFormat::nvfp4) return launch_nvfp4_gemm(context, args, config);
-  (is_fp8(args.spec) ? launch_fp8_gemm : launch_dense_gemm)(context, args, config);
+  with_format(args.spec, [&]<class Format>() {
+    if constexpr (Format::kInfo.mainloop != MainloopKind::none) launch_sm90_gemm<Format>(context, args, config);
+  });
 }
 
 }  // namespace

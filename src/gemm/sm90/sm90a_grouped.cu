@@ -1,9 +1,9 @@
-// The stacked GEMM on Hopper's `wgmma`, with the main loops of the sm90 GEMM. The bound is the time to read the
+// The grouped GEMM on Hopper's `wgmma`, with the main loops of the sm90 GEMM. The bound is the time to read the
 // weights, or from a few hundred rows an expert on, the tensor cores.
 //
-// A block stays on its SM for many tiles. A scheduler reads the list of tiles and passes notes to the other warps, in a
-// pipeline of their own. Weights come through TMA. So does x, unless it is gathered from the tokens' rows.
-// Where experts have several tiles, blocks go in pairs that share the loads of their weights.
+// Blocks are persistent. A scheduler warp reads the list of tiles and passes work tiles to the other warps, in a
+// pipeline of their own. Weights come through TMA. So does x, unless it is gathered from the tokens' rows. Where
+// experts have several tiles, blocks go in pairs that multicast their weights.
 
 #include <utility>
 
@@ -12,26 +12,40 @@
 #include "device/launch.cuh"
 #include "device/pipeline.cuh"
 #include "device/wgmma.cuh"
+#include "epilogue/epilogue.h"
+#include "epilogue/quantizer.h"
 #include "epilogue/rounding.cuh"
 #include "formats/scales.h"
-#include "gemm/routing.h"
+#include "gemm/kernels.h"
 #include "gemm/sm90/config.h"
 #include "gemm/sm90/mainloop.cuh"
-#include "ops/moe/grouped.h"
-#include "ops/moe/kernels.h"
 
 namespace wootz {
+namespace {
 
-/// Wide, so that few rows of x are gathered, and a warp has whole groups of activations to quantise.
-inline constexpr TileShape kGroupedShape{AOperand::tokens, 2, 1, 256, 256, Residency::persistent};
-/// For FP8's second GEMM, if that is short. While one warpgroup stores, the others keep the tensor cores busy.
-inline constexpr TileShape kGroupedTallShape{AOperand::tokens, 3, 1, 128, 128, Residency::persistent};
-/// The width follows each tile's count of tokens.
-inline constexpr TileShape kGroupedDequantizeShape{AOperand::dequantized, 2, 2, 16, 160, Residency::persistent};
-/// With few tokens the bound is dequantising, which needs more warps to hide its latency.
-inline constexpr TileShape kGroupedNarrowShape{AOperand::dequantized, 4, 1, 16, 64, Residency::persistent};
+/// Each main loop has a usual shape, and may have a second.
+struct GroupedShapes {
+  /// Wide, so that few rows of x are gathered, and a warp has whole groups of activations to quantise.
+  static constexpr TileShape kWide{AOperand::tokens, 2, 1, 256, 256, Residency::persistent};
+  /// For FP8's down projection, if that is short. While one warpgroup stores, the others keep the tensor cores busy.
+  static constexpr TileShape kTall{AOperand::tokens, 3, 1, 128, 128, Residency::persistent};
+  /// The width follows each tile's count of tokens.
+  static constexpr TileShape kSwapped{AOperand::dequantized, 2, 2, 16, 160, Residency::persistent};
+  /// With few tokens the bound is dequantising, which needs more warps to hide its latency.
+  static constexpr TileShape kNarrow{AOperand::dequantized, 4, 1, 16, 64, Residency::persistent};
 
-/// That one gathers its rows and activates its sums, for which there are no registers beside three warpgroups.
+  static constexpr TileShape at(const FormatInfo& format, int index) {
+    return (format.mainloop == MainloopKind::dequantize ? (index ? kNarrow : kSwapped) : (index ? kTall : kWide))
+        .with(format);
+  }
+
+  static int index_for(const WeightSpec& spec, int tile_tokens) {
+    if (info_of(spec).mainloop == MainloopKind::dequantize) return tile_tokens <= kNarrow.width;
+    return info_of(spec).mainloop == MainloopKind::fp8 && !spec.gated && spec.k <= 1024;
+  }
+};
+
+/// That projection gathers its rows and activates its sums, for which there are no registers beside three warpgroups.
 constexpr bool serves_gate_up(const TileShape& shape) { return shape.groups != 3; }
 
 /// With both operands in whole lines and only two warpgroups, a block alone asks for all that L2 gives an SM.
@@ -83,28 +97,26 @@ struct GroupedParams {
   bool paired;        ///< Whether blocks take neighbouring tiles two by two, in clusters.
   Divisor row_tiles;
   int k_blocks;
-  bool gated;
 
   const int32_t* sources;  ///< If x is gathered.
   const char* x;
   int x_pitch, x_bytes;
   TokenScales x_scales;
 
-  Gate gate;
-  View<char> out;
+  Epilogue epilogue;
   int out_bytes;
   int pair_bytes;  ///< Of the results: two values, one that is activated, or its FP8 code.
   DType dtype;     ///< What they are rounded to, before any quantising.
   ScaleMatrix<float> out_scales;
-  bool power_of_two;
 
   StageLayout layout;  ///< For the largest tile.
   PipelineLayout pipeline, work_pipeline;
   int work_offset, staging_offset;
   int shared_memory;
 
-  GroupedParams(const GroupedGemm& mainloop, const TileShape& shape, int work_bytes, const DeviceInfo& device);
+  GroupedParams(const GroupedGemm& gemm, const TileShape& shape, int work_bytes, const DeviceInfo& device);
 
+  WOOTZ_DEVICE Pipeline operands() const { return {pipeline, dynamic_shared_memory()}; }
   WOOTZ_DEVICE Pipeline work_tiles() const { return {work_pipeline, dynamic_shared_memory() + work_offset}; }
 
   /// Where the second block of a pair is told what the first has claimed.
@@ -121,38 +133,49 @@ struct Pairing {
       : paired(may_pair(Mainloop::kShape) && p.paired), rank(paired ? blockIdx.x % 2 : 0) {}
 };
 
-/// Takes a whole warp through a block's tiles.
+/// Takes a whole warp through the tiles that `schedule_tiles` finds for its block.
 template <class Mainloop>
-class WorkReader {
+class GroupedScheduler {
  public:
-  WOOTZ_DEVICE explicit WorkReader(const GroupedParams& p) : pipeline_(p.work_tiles()) {}
+  static constexpr bool kSkips = !Mainloop::kShape.swapped();
 
-  /// Waits for the next note, and gives its count.
-  WOOTZ_DEVICE int open() const {
+  WOOTZ_DEVICE explicit GroupedScheduler(const GroupedParams& p)
+      : p_(p), pipeline_(p.work_tiles()), layout_(p.layout) {}
+
+  WOOTZ_DEVICE bool begin() {
     pipeline_.full(at_.slot).wait(at_.parity);
-    return uniform<int>(work().count);
+    return (layout_.tokens = uniform<int>(work().count)) != 0;
   }
+
+  WOOTZ_DEVICE bool next() { return pipeline_.release(at_.slot), pipeline_.advance(at_), begin(); }
 
   WOOTZ_DEVICE const WorkTileOf<Mainloop>& work() const {
     return shared<WorkTileOf<Mainloop>>(pipeline_.stage(at_.slot));
   }
+  WOOTZ_DEVICE int tokens() const { return layout_.tokens; }
+  WOOTZ_DEVICE int stages() const { return ceil_div(p_.k_blocks, Mainloop::kShape.depth()); }
 
-  WOOTZ_DEVICE void close() { pipeline_.release(at_.slot), pipeline_.advance(at_); }
+  WOOTZ_DEVICE const StageLayout& layout() {
+    if (Mainloop::kBlockScaled) layout_.first_scale = p_.sources ? 0 : work().first % 4;
+    return layout_;
+  }
 
  private:
+  const GroupedParams& p_;
   const Pipeline pipeline_;
   PipelineState at_;
+  StageLayout layout_;
 };
 
 // The warps that serve the grouped kernel's consumers: a scheduler, one for TMA, and two that gather.
 
 inline constexpr int kGatherWarps = 2, kGatherThreads = kGatherWarps * kWarp;
 
-/// A note is complete once each lane's stores and its copies have come.
+/// A work tile is complete once each lane's stores and its copies have come.
 inline constexpr int kWorkArrivals = 2 * kWarp;
 
-/// Within a band the tokens change fastest, so neighbouring GEMMs share their weights. If there is one too few for
-/// the last pair, both blocks take the same.
+/// Within a band the tokens change fastest, so neighbouring tiles share their weights. If there is one too few for the
+/// last pair, both blocks take the same.
 template <class Mainloop>
 WOOTZ_DEVICE TileCoordinates coordinates_of(const GroupedParams& p, int wanted, int items) {
   const auto [paired, rank] = Pairing<Mainloop>(p);
@@ -166,7 +189,7 @@ WOOTZ_DEVICE TileCoordinates coordinates_of(const GroupedParams& p, int wanted, 
           with_partner ? Readers::partner : (band > 1 ? Readers::band : Readers::none)};
 }
 
-/// By one warp, once the producer asks for it. Gives the first GEMM of the block or pair. A producer asks more than a
+/// By one warp, once the producer asks for it. Gives the first tile of the block or pair. A producer asks more than a
 /// lap of the pipeline into a tile, and so only after both blocks have read the last claim.
 template <class Mainloop>
 WOOTZ_DEVICE int claim(const GroupedParams& p, uint32_t& parity) {
@@ -211,7 +234,7 @@ WOOTZ_DEVICE void schedule_tiles(const GroupedParams& p) {
       if (!Mainloop::kBlockScaled && p.scales && count > 0) {
 #pragma unroll 1
         for (int row = lane; row < kShape.rows(); row += kWarp) {
-          copy_float(row_scales + 4 * row, p.scales.of<kShape.packed()>(matrix, first_pair + row / 2, row % 2));
+          copy_float(row_scales + 4 * row, p.scales.of<kShape.dequantizes()>(matrix, first_pair + row / 2, row % 2));
         }
       }
 #pragma unroll 4
@@ -241,11 +264,13 @@ WOOTZ_DEVICE void load_with_tma(const GroupedParams& p) {
   constexpr TileShape kShape = Mainloop::kShape;
   constexpr int kBox = box_rows(kShape), kDepth = kShape.depth();
   const auto [paired, rank] = Pairing<Mainloop>(p);
-  const Pipeline pipeline{p.pipeline};
+  const Pipeline pipeline = p.operands();
   PipelineState at;
+  GroupedScheduler<Mainloop> scheduler(p);
 #pragma unroll 1
-  for (WorkReader<Mainloop> reader(p); const int count = reader.open(); reader.close()) {
-    const auto& work = reader.work();
+  for (bool found = scheduler.begin(); found; found = scheduler.next()) {
+    const int count = scheduler.tokens();
+    const auto& work = scheduler.work();
     const int matrix = uniform(work.matrix), first = uniform(work.first), first_pair = uniform(work.first_pair);
     const int boxed = p.sources ? 0 : round_up(count, kBox);
     const auto readers = Readers(uniform(int(work.readers)));
@@ -259,7 +284,9 @@ WOOTZ_DEVICE void load_with_tma(const GroupedParams& p) {
       if (k_block == p.claim_k_block) p.work_tiles().reduced().arrive_expecting(rank * sizeof(int));
       full.arrive_expecting(kShape.weight_bytes() + kDepth * boxed * kRowBytes);
       auto place = [&](int half) { return weights_half<Mainloop>(stage + p.layout.weights_offset, half); };
-      auto corner = [&](int half) { return weights_corner<Mainloop>(p.gated, first_pair, k_block, half, matrix); };
+      auto corner = [&](int half) {
+        return weights_corner<Mainloop>(p.epilogue.spec.gated, first_pair, k_block, half, matrix);
+      };
       if (paired && readers == Readers::partner) {
         p.weights.multicast(place(rank), corner(rank), full);
       } else {
@@ -287,13 +314,15 @@ WOOTZ_DEVICE const float* side_scales(const GroupedParams& p, const TileCoordina
 template <class Mainloop>
 WOOTZ_DEVICE void load_scales(const GroupedParams& p) {
   constexpr TileShape kShape = Mainloop::kShape;
-  const Pipeline pipeline{p.pipeline};
+  const Pipeline pipeline = p.operands();
   const int lane = lane_index();
   PipelineState at;
+  GroupedScheduler<Mainloop> scheduler(p);
 #pragma unroll 1
-  for (WorkReader<Mainloop> reader(p); const int count = reader.open(); reader.close()) {
-    const int first = uniform(reader.work().first), bytes = 4 * round_up(first % 4 + count, 4);
-    const float* own_scales = side_scales<Mainloop>(p, reader.work(), lane);
+  for (bool found = scheduler.begin(); found; found = scheduler.next()) {
+    const int count = scheduler.tokens();
+    const int first = uniform(scheduler.work().first), bytes = 4 * round_up(first % 4 + count, 4);
+    const float* own_scales = side_scales<Mainloop>(p, scheduler.work(), lane);
 #pragma unroll 1
     for (int k_block = 0; k_block < p.k_blocks; ++k_block, pipeline.advance(at)) {
       const SharedAddress scales = pipeline.stage(at.slot) + p.layout.weights_offset + kShape.weight_bytes();
@@ -310,7 +339,7 @@ WOOTZ_DEVICE void load_scales(const GroupedParams& p) {
   finish_copies();
 }
 
-/// One instruction. The compiler would keep all the GEMMs, in twice the registers.
+/// One instruction. The compiler would keep all the products, in twice the registers.
 WOOTZ_DEVICE const char* row_at(const char* first, int row, int pitch) {
   asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));
   return first;
@@ -323,11 +352,13 @@ WOOTZ_DEVICE void load_gathered(const GroupedParams& p, int thread) {
   constexpr TileShape kShape = Mainloop::kShape;
   constexpr int kRowsAtOnce = kGatherThreads / 8, kRows = kShape.most_tokens() / kRowsAtOnce;
   constexpr int kScales = Mainloop::kBlockScaled ? kShape.most_tokens() / kGatherThreads : 1;
-  const Pipeline pipeline{p.pipeline};
+  const Pipeline pipeline = p.operands();
   PipelineState at;
+  GroupedScheduler<Mainloop> scheduler(p);
 #pragma unroll 1
-  for (WorkReader<Mainloop> reader(p); const int count = reader.open(); reader.close()) {
-    const auto& work = reader.work();
+  for (bool found = scheduler.begin(); found; found = scheduler.next()) {
+    const int count = scheduler.tokens();
+    const auto& work = scheduler.work();
     int sources[kRows], scale_sources[kScales];
     for (int i = 0; i < kRows; ++i) sources[i] = work.sources[i * kRowsAtOnce + thread / 8];
     for (int i = 0; i < kScales; ++i) scale_sources[i] = work.sources[i * kGatherThreads + thread];
@@ -364,9 +395,8 @@ WOOTZ_DEVICE void load_gathered(const GroupedParams& p, int thread) {
   finish_copies();
 }
 
-// How sums leave the grouped kernel: as rows in shared memory, which TMA stores during the next
-// main loop. The last few go one by one, so that no store reaches into another expert's rows.
-
+/// Stages rows of results in shared memory, which TMA stores during the next main loop. The last few go one by one, so
+/// that no store reaches into another expert's rows.
 template <class Mainloop>
 class GroupedEpilogue {
   static constexpr TileShape kShape = Mainloop::kShape;
@@ -374,23 +404,30 @@ class GroupedEpilogue {
   static constexpr int kStagedPairs = staged_pairs(kShape);
 
  public:
-  WOOTZ_DEVICE GroupedEpilogue(const GroupedParams& params, Mainloop& mainloop, int warp)
-      : p(params), mainloop(mainloop), warp(warp), side_by_side(kSwapped ? warp / wgmma::kWarps : 0) {}
+  WOOTZ_DEVICE GroupedEpilogue(const GroupedParams& params, const GroupedScheduler<Mainloop>& scheduler, int warp)
+      : p(params),
+        work(scheduler.work()),
+        count(scheduler.tokens()),
+        warp(warp),
+        side_by_side(kSwapped ? warp / wgmma::kWarps : 0) {}
 
-  WOOTZ_DEVICE void store(const WorkTileOf<Mainloop>& work, int count) const {
-    if (!kSwapped && 16 * warp >= count) return;
-    if constexpr (!Mainloop::kBlockScaled) scale(work);
+  WOOTZ_DEVICE static bool stores(const GroupedParams&) { return true; }
+
+  WOOTZ_DEVICE bool store(Mainloop& mainloop) const {
+    if (!kSwapped && 16 * warp >= count) return true;
+    if constexpr (!Mainloop::kBlockScaled) scale(mainloop);
     await_stores();
     sync_stagers();
     if (kActivates && p.pair_bytes < 4) {
-      p.gate.with([&](auto gate) {
+      p.epilogue.gate.with([&](auto gate) {
         mainloop.for_each([&](int, int, float& first, float& second) { first = gate(first, second); });
       });
     }
-    p.dtype == DType::float16 ? stage<Float16>(work, count) : stage<BFloat16>(work, count);
+    p.dtype == DType::float16 ? stage<Float16>(mainloop) : stage<BFloat16>(mainloop);
     publish_shared();
     sync_stagers();
-    start_copies(work, count);
+    start_copies();
+    return true;
   }
 
  private:
@@ -401,7 +438,7 @@ class GroupedEpilogue {
            (side_by_side * p.layout.tokens + token) * staging_pitch(TileShape{kShape}, pair_bytes);
   }
 
-  WOOTZ_DEVICE void scale(const WorkTileOf<Mainloop>& work) const {
+  WOOTZ_DEVICE void scale(Mainloop& mainloop) const {
     if (!p.scales) return;
     mainloop.for_each([&](int, int pair, float& first, float& second) {
       const float2 sides = reinterpret_cast<const float2*>(work.row_scales)[mainloop.pair + pair];
@@ -422,7 +459,7 @@ class GroupedEpilogue {
   }
 
   template <class Unit, class Convert>
-  WOOTZ_DEVICE void stage_units(Convert unit_of) const {
+  WOOTZ_DEVICE void stage_units(Mainloop& mainloop, Convert unit_of) const {
     constexpr int kPitch = staging_pitch(kShape, sizeof(Unit));
     const SharedAddress own = staged_row(mainloop.token, sizeof(Unit)) + mainloop.pair % kStagedPairs * sizeof(Unit);
     mainloop.for_each([&](int token, int pair, float& first, float& second) {
@@ -431,18 +468,18 @@ class GroupedEpilogue {
   }
 
   template <class T>
-  WOOTZ_DEVICE void stage(const WorkTileOf<Mainloop>& work, int count) const {
-    if (!kActivates || p.pair_bytes == 4) return stage_pairs<T>();
+  WOOTZ_DEVICE void stage(Mainloop& mainloop) const {
+    if (!kActivates || p.pair_bytes == 4) return stage_pairs<T>(mainloop);
     if (!Mainloop::kBlockScaled || p.pair_bytes == 2) {
-      return stage_units<uint16_t>([](float first, float) { return make_pair<T>(first, 0); });
+      return stage_units<uint16_t>(mainloop, [](float first, float) { return make_pair<T>(first, 0); });
     }
-    if constexpr (Mainloop::kBlockScaled && kActivates) stage_codes<T>(work, count);
+    if constexpr (Mainloop::kBlockScaled && kActivates) stage_codes<T>(mainloop);
   }
 
   template <class T>
-  WOOTZ_DEVICE void stage_pairs() const {
+  WOOTZ_DEVICE void stage_pairs(Mainloop& mainloop) const {
     if constexpr (kSwapped) {
-      stage_units<uint32_t>([](float first, float second) { return make_pair<T>(first, second); });
+      stage_units<uint32_t>(mainloop, [](float first, float second) { return make_pair<T>(first, second); });
     } else {
       const SharedAddress own = staged_row(16 * warp + lane_index() % 16, 4) + lane_index() / 16 * kVectorBytes;
       mainloop.template for_each_square<T>(
@@ -452,14 +489,14 @@ class GroupedEpilogue {
 
   /// A token's activations in this tile are one group, which four lanes share. Those past the width are zero.
   template <class T>
-  WOOTZ_DEVICE void stage_codes(const WorkTileOf<Mainloop>& work, int count) const {
+  WOOTZ_DEVICE void stage_codes(Mainloop& mainloop) const {
     static_assert(kStagedPairs == kFp8BlockK);
     float scales[2] = {};
     mainloop.for_each(
         [&](int token, int, float& first, float&) { scales[token / 8] = fmaxf(scales[token / 8], fabsf(first)); });
     const auto largest = rounded<T>(scales[0], scales[1]);
     for (int i = 0; i < 2; ++i) {
-      scales[i] = Fp8Coder::scale_of(warp_reduce<4>(largest[i], Max{}), p.power_of_two);
+      scales[i] = Fp8Coder::scale_of(warp_reduce<4>(largest[i], Max{}), p.epilogue.spec.power_of_two);
       const int token = mainloop.token + 8 * i;
       if (token < count && mainloop.pair == 0)
         p.out_scales(work.first + token, work.first_pair / kStagedPairs) = scales[i];
@@ -476,7 +513,7 @@ class GroupedEpilogue {
     });
   }
 
-  WOOTZ_DEVICE void start_copies(const WorkTileOf<Mainloop>& work, int count) const {
+  WOOTZ_DEVICE void start_copies() const {
     const int column_group = uniform(work.first_pair) / kStagedPairs + side_by_side, first_row = uniform(work.first);
     const int staged_bytes = kStagedPairs * p.pair_bytes,
               bytes = min(staged_bytes, p.out_bytes - column_group * staged_bytes);
@@ -491,7 +528,8 @@ class GroupedEpilogue {
         }
 #pragma unroll 1
         for (int row = token; row < min(token + kStoredRows, end); ++row) {
-          store_bulk(p.out.row(first_row + row) + column_group * staged_bytes, staged_row(row, p.pair_bytes), bytes);
+          store_bulk(p.epilogue.out.row(first_row + row) + column_group * staged_bytes, staged_row(row, p.pair_bytes),
+                     bytes);
         }
       }
     }
@@ -499,68 +537,17 @@ class GroupedEpilogue {
   }
 
   const GroupedParams& p;
-  Mainloop& mainloop;
+  const WorkTileOf<Mainloop>& work;
+  const int count;
   const int warp, side_by_side;  ///< Warpgroups whose M tiles are weights stage different columns.
 };
 
-namespace {
-
 constexpr int kWorkStages = 3;
-/// Claiming a tile and writing its note take about as long as so many stages.
+/// Claiming a tile and announcing it take about as long as so many stages.
 constexpr int kClaimStages = 6;
-
-template <class T>
-struct Dense : DenseMainloop<T, kGroupedShape> {
-  using Dense::DenseMainloop::DenseMainloop;
-};
-
-template <bool kScaled>
-struct Fp8 : Fp8Mainloop<kGroupedShape, kScaled> {
-  using Fp8::Fp8Mainloop::Fp8Mainloop;
-};
-
-template <bool kScaled>
-struct TallFp8 : Fp8Mainloop<kGroupedTallShape, kScaled> {
-  using TallFp8::Fp8Mainloop::Fp8Mainloop;
-};
-
-bool takes_tall_tiles(const WeightSpec& spec) { return is_fp8(spec) && !spec.gated && spec.k <= 1024; }
-
-template <class T>
-struct Dequantizing : DequantizeMainloop<T, kGroupedDequantizeShape> {
-  using Dequantizing::DequantizeMainloop::DequantizeMainloop;
-};
-
-template <class T>
-struct Narrow : DequantizeMainloop<T, kGroupedNarrowShape> {
-  using Narrow::DequantizeMainloop::DequantizeMainloop;
-};
 
 /// For each thread of a consumer, and of the other warpgroup, by the number of consumers' groups.
 constexpr int kConsumerRegisters[] = {0, 0, 224, 160, 104}, kProducerRegisters[] = {0, 0, 56, 32, 64};
-
-template <class Mainloop>
-WOOTZ_DEVICE void consume_tiles(const GroupedParams& p, int warp) {
-  const Pipeline pipeline{p.pipeline, uniform(dynamic_shared_memory())};
-  const ConsumerRelease release(pipeline, Pairing<Mainloop>(p).paired);
-  StageLayout layout = p.layout;
-  PipelineState at;
-#pragma unroll 1
-  for (WorkReader<Mainloop> reader(p); const int count = layout.tokens = reader.open(); reader.close()) {
-    if (!Mainloop::kShape.swapped() && warp / wgmma::kWarps * kWgmmaM >= count) {
-#pragma unroll 1
-      for (int left = p.k_blocks; left > 0; --left, pipeline.advance(at))
-        pipeline.full(at.slot).wait(at.parity), release(at.slot);
-    } else {
-      if (Mainloop::kBlockScaled) layout.first_scale = p.sources ? 0 : reader.work().first % 4;
-      Mainloop mainloop(layout, warp);
-      mainloop.multiply(pipeline, at, ceil_div(p.k_blocks, Mainloop::kShape.depth()), release);
-      GroupedEpilogue<Mainloop>(p, mainloop, warp).store(reader.work(), count);
-    }
-  }
-  await_stores();
-  release.finish();
-}
 
 template <class Mainloop>
 __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 1)
@@ -570,7 +557,7 @@ __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 
   const int warp = warp_index();
   const bool paired = Pairing<Mainloop>(p).paired;
   if (warp == 0) {
-    Pipeline{p.pipeline}.init(producer_arrivals<Mainloop>(p), paired ? 2 * kConsumers : kConsumers);
+    p.operands().init(producer_arrivals<Mainloop>(p), paired ? 2 * kConsumers : kConsumers);
     p.work_tiles().init(kWorkArrivals, kConsumers + 1 + (p.sources ? kGatherWarps : Mainloop::kBlockScaled));
     if (lane_index() == 0) p.work_tiles().reduced().init(1);
     publish_barriers();
@@ -582,7 +569,7 @@ __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 
 
   if (warp < kConsumers) {
     wgmma::grow_to<kConsumerRegisters[kShape.groups]>();
-    return consume_tiles<Mainloop>(p, warp);
+    return consume_tiles<Mainloop, GroupedScheduler<Mainloop>, GroupedEpilogue<Mainloop>>(p, p.pipeline, paired, warp);
   }
   wgmma::shrink_to<kProducerRegisters[kShape.groups]>();
   if (warp < kConsumers + kGatherWarps) {
@@ -597,62 +584,34 @@ __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 
 }
 
 /// Blocks of a pair wait for each other, which pays where most experts have several tiles.
-bool takes_pairs(const GroupedGemm& mainloop, const TileShape& shape, const DeviceInfo& device) {
-  const int64_t rows = mainloop.args.out.shape[0], experts = mainloop.args.weight.shape[0];
+bool takes_pairs(const GroupedGemm& gemm, const TileShape& shape, const DeviceInfo& device) {
+  const int64_t rows = gemm.args.out.shape[0], experts = gemm.args.weight.shape[0];
   return may_pair(shape) && (device.features & feature::clusters) && device.sms > 1 &&
          rows >= 2 * shape.most_tokens() * experts;
 }
 
-void multiply(Context& context, const GroupedGemm& mainloop) {
-  auto run = [&]<class Mainloop>() {
-    const GroupedParams p(mainloop, Mainloop::kShape, sizeof(WorkTileOf<Mainloop>), context.info());
-    const int64_t items = mainloop.tiles.most * p.row_tiles.value();
-    if (items > INT_MAX / 2) fail(Error::Kind::unsupported, "moe: there may be ", items, " tiles, over 2^30");
-    const int cluster = 1 + p.paired;
-    const Grid grid{.blocks = cluster * std::min(ceil_div(items, cluster), context.info().sms / cluster),
-                    .threads = Mainloop::kShape.threads() + wgmma::kThreads,
-                    .shared_memory = p.shared_memory,
-                    .cluster = cluster};
-    launch<grouped_kernel<Mainloop>>(context, grid, p);
-  };
-  const WeightFormat format = mainloop.args.spec.format;
-  const bool tall = takes_tall_tiles(mainloop.args.spec);
-  if (format == WeightFormat::fp8_block) return tall ? run.operator()<TallFp8<true>>() : run.operator()<Fp8<true>>();
-  if (format == WeightFormat::fp8) return tall ? run.operator()<TallFp8<false>>() : run.operator()<Fp8<false>>();
-  with_16bit_type(mainloop.args.x.dtype, [&]<class T>() {
-    if (format != WeightFormat::nvfp4) return run.operator()<Dense<T>>();
-    mainloop.tile_tokens <= kGroupedNarrowShape.width ? run.operator()<Narrow<T>>() : run.operator()<Dequantizing<T>>();
-  });
-}
-
-}  // namespace
-
-GroupedParams::GroupedParams(const GroupedGemm& mainloop, const TileShape& shape, int work_bytes,
-                             const DeviceInfo& device)
-    : scales(mainloop.args.weight, mainloop.args.weight_scales, mainloop.args.spec),
-      list(mainloop.tiles),
-      paired(takes_pairs(mainloop, shape, device)),
-      row_tiles(ceil_div(mainloop.args.spec.n, shape.rows())),
-      k_blocks(static_cast<int>(k_blocks_of(mainloop.args.spec))),
-      gated(mainloop.args.spec.gated),
-      sources(mainloop.sources),
-      x(data_of<const char>(mainloop.args.x)),
-      x_pitch(static_cast<int>(row_pitch(mainloop.args.x))),
-      x_bytes(static_cast<int>(row_bytes(mainloop.args.x))),
-      x_scales(mainloop.args.x_scales),
-      gate(mainloop.gate),
-      out(bytes_of(mainloop.args.out)),
-      out_bytes(static_cast<int>(row_pitch(mainloop.args.out))),
-      pair_bytes(static_cast<int>(size_of(mainloop.args.out.dtype)) * (gate.activation == Activation::none ? 2 : 1)),
-      dtype(mainloop.dtype),
-      out_scales(mainloop.out_scales),
-      power_of_two(mainloop.args.spec.power_of_two),
-      layout{mainloop.tile_tokens, shape.depth() * mainloop.tile_tokens * kRowBytes},
+GroupedParams::GroupedParams(const GroupedGemm& gemm, const TileShape& shape, int work_bytes, const DeviceInfo& device)
+    : scales(gemm.args.weight_scales, gemm.args.spec),
+      list(gemm.tiles),
+      paired(takes_pairs(gemm, shape, device)),
+      row_tiles(ceil_div(gemm.args.spec.n, shape.rows())),
+      k_blocks(static_cast<int>(k_blocks_of(gemm.args.spec))),
+      sources(gemm.sources),
+      x(data_of<const char>(gemm.args.x)),
+      x_pitch(static_cast<int>(row_pitch(gemm.args.x))),
+      x_bytes(static_cast<int>(row_bytes(gemm.args.x))),
+      x_scales(gemm.args.x_scales),
+      epilogue(gemm.args, gemm.gate),
+      out_bytes(static_cast<int>(row_pitch(gemm.args.out))),
+      pair_bytes(static_cast<int>(size_of(gemm.args.out.dtype)) * (epilogue.activates() ? 1 : 2)),
+      dtype(gemm.dtype),
+      out_scales(gemm.out_scales),
+      layout{gemm.tile_tokens, shape.depth() * gemm.tile_tokens * kRowBytes},
       work_pipeline{kWorkStages, work_bytes,
                     kWorkStages * work_bytes + kVectorBytes} {  // With room for `claim_address`.
-  const LinearArgs& args = mainloop.args;
+  const LinearArgs& args = gemm.args;
   const int stages_of_tile = ceil_div(k_blocks, shape.depth());
-  claimed = stages_of_tile >= 2 * kClaimStages ? mainloop.claimed : nullptr;
+  claimed = stages_of_tile >= 2 * kClaimStages ? gemm.claimed : nullptr;
   claim_k_block = claimed ? (stages_of_tile - kClaimStages) * shape.depth() : -1;
   weights = describe_weights(select(args.weight, 0, 0), args.spec, shape.rows() / (1 + paired), shape.depth(),
                              {args.weight.shape[0], row_pitch(args.weight)});
@@ -664,8 +623,7 @@ GroupedParams::GroupedParams(const GroupedGemm& mainloop, const TileShape& shape
       {{std::max(out_bytes / staged_bytes, 1), staged_bytes}, {args.out.shape[0], out_bytes, kStoredRows}, {}},
       /*swizzle=*/false, staging_pitch(shape, pair_bytes));
 
-  const int scale_bytes =
-      args.spec.format == WeightFormat::fp8_block ? kRowScaleBytes + 4 * layout.tokens + kVectorBytes : 0;
+  const int scale_bytes = info_of(args.spec).block_scales ? kRowScaleBytes + 4 * layout.tokens + kVectorBytes : 0;
   const int staging = shape.rows() / 2 / staged_pairs(shape) * layout.tokens * staging_pitch(shape, pair_bytes);
   const int others = staging + round_up(work_pipeline.shared_memory(), 16) + PipelineLayout::kBarrierBytes;
   pipeline.stage_bytes =
@@ -679,24 +637,33 @@ GroupedParams::GroupedParams(const GroupedGemm& mainloop, const TileShape& shape
   shared_memory = pipeline.shared_memory();
 }
 
-void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
-  // A smaller tile leaves more of the pipeline to the weights. It should still hold most experts' rows.
-  const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
-  const WeightSpec& first = args.gate_up.spec;
-  auto rule_for = [&](const WeightSpec& spec) -> TileRule {
-    const TileShape& shape = spec.format == WeightFormat::nvfp4
-                                 ? kGroupedDequantizeShape
-                                 : (takes_tall_tiles(spec) ? kGroupedTallShape : kGroupedShape);
-    const int box = box_rows(shape), most = context.info().shared_memory < 200 * kKiB ? box : shape.most_tokens();
-    return {shape.swapped() ? kWidthStep : kWgmmaM, static_cast<int>(clamp<int64_t>(round_up(likely, box), box, most))};
+}  // namespace
+
+TileRule sm90a_tile_rule(const WeightSpec& spec, int64_t likely_tokens, const DeviceInfo& device) {
+  const TileShape shape = GroupedShapes::at(info_of(spec), GroupedShapes::index_for(spec, INT_MAX));
+  const int box = box_rows(shape), most = device.shared_memory < 200 * kKiB ? box : shape.most_tokens();
+  return {shape.swapped() ? kWidthStep : kWgmmaM,
+          static_cast<int>(clamp<int64_t>(round_up(likely_tokens, box), box, most))};
+}
+
+void sm90a_grouped_gemm(Context& context, const GroupedGemm& gemm) {
+  auto run = [&]<class Mainloop>() {
+    const GroupedParams p(gemm, Mainloop::kShape, sizeof(WorkTileOf<Mainloop>), context.info());
+    const int64_t items = gemm.tiles.most * p.row_tiles.value();
+    if (items > INT_MAX / 2) fail(Error::Kind::unsupported, "moe: there may be ", items, " tiles, over 2^30");
+    const int cluster = 1 + p.paired;
+    const Grid grid{.blocks = cluster * std::min(ceil_div(items, cluster), context.info().sms / cluster),
+                    .threads = Mainloop::kShape.threads() + wgmma::kThreads,
+                    .shared_memory = p.shared_memory,
+                    .cluster = cluster};
+    launch<grouped_kernel<Mainloop>>(context, grid, p);
   };
-  // Threads that gather slow the tensor cores by a sixth. Where those are the bound, a copy of x soon repays itself.
-  const bool gathers = first.n <= (is_fp8(first) ? 1536 : 512) || slots_of(args) < 128 * experts_of(args);
-  run_grouped(context, args,
-              {.rules = {rule_for(first), rule_for(args.down.spec)},
-               .gathers = gathers,
-               .quantizes = true,
-               .multiply = multiply});
+  const int index = GroupedShapes::index_for(gemm.args.spec, gemm.tile_tokens);
+  with_format(gemm.args.spec, [&]<class Format>() {
+    constexpr MainloopKind kKind = Format::kInfo.mainloop;
+    if constexpr (kKind != MainloopKind::none)
+      with_mainloop<Format, GroupedShapes, kKind == MainloopKind::dense ? 1 : 2>(gemm.args.x.dtype, index, run);
+  });
 }
 
 }  // namespace wootz

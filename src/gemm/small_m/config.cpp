@@ -18,21 +18,21 @@ constexpr int kMaxRowMajorDepth = 4;
 /// The warps on a warp tile, if any number of tokens is to have the same. More would not leave room for the most.
 constexpr int kInvariantDepth = 2;
 
-/// Fills in the pipeline and the rest of shared memory, for a tiling whose warps are set.
+/// Fills in the pipeline and the rest of shared memory, for a config whose warps are set.
 SmallMConfig with_pipeline(SmallMConfig t, int block_tokens, const WeightSpec& spec, int budget,
                            bool normalizes = false) {
-  const bool packed = spec.format == WeightFormat::nvfp4, blocked = spec.format == WeightFormat::fp8_block;
+  const bool tiled = info_of(spec).tiled, blocked = info_of(spec).block_scales;
   constexpr int kFloat = sizeof(float), kAlignment = PipelineLayout::kAlignment;
   t.block_tokens = block_tokens;
-  t.depth = t.k_warps * k_blocks_per_turn(packed, block_tokens, t.split_k_blocks > 0);
-  t.x_offset = round_up(t.row_warps * t.depth * tile_bytes(packed), kAlignment);
+  t.depth = t.k_warps * k_blocks_per_turn(tiled, block_tokens, t.split_k_blocks > 0);
+  t.x_offset = round_up(t.row_warps * t.depth * info_of(spec).tile_bytes, kAlignment);
   const int x_bytes = t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
   t.scales_offset = t.x_offset + (normalizes ? 0 : x_bytes);
   const int scales = blocked ? t.depth * (t.row_warps * kWarpTileRows + round_up(block_tokens, kTileTokens)) : 0;
-  const int group_scale_bytes = spec.format == kNvfp4Rows ? t.row_warps * t.depth * kGroupScaleBytes : 0;
+  const int group_scale_bytes = t.row_warps * t.depth * info_of(spec).group_scale_bytes;
   t.pipeline.stage_bytes = round_up(t.scales_offset + scales * kFloat + group_scale_bytes, kAlignment);
 
-  // Sums from another block can come while the pipeline is in use. A lone block's take the pipeline's place.
+  // Partial sums from another block can come while the pipeline is in use. A lone block's take the pipeline's place.
   const int partials_bytes = t.row_warps * t.k_warps * block_tokens * kWarpTileRows * kFloat;
   const int64_t needed = ceil_div(ceil_div(k_blocks_of(spec), t.cluster), t.depth);
   t.resident_pitch = normalizes ? x_bytes : 0;
@@ -47,31 +47,31 @@ SmallMConfig with_pipeline(SmallMConfig t, int block_tokens, const WeightSpec& s
   return t;
 }
 
-/// Settles how it overlaps with the kernels before and after it.
+/// Settles its use of PDL.
 SmallMConfig with_pdl(SmallMConfig t, const WeightSpec& spec, const DeviceInfo& device, int64_t token_blocks,
                       Neighbours neighbours) {
-  const bool packed = spec.format == WeightFormat::nvfp4;
+  const bool tiled = info_of(spec).tiled;
   const int64_t blocks = token_blocks * t.groups * t.cluster;
   const bool one_wave = neighbours.in_layer() && blocks <= device.sms;
   const bool lone = one_wave && t.cluster <= 2 && 4 * t.pipeline.shared_memory() > device.shared_memory;
   t.shared_memory = std::max(t.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
 
-  // Early loads that come long before the end only slow this kernel, most of all a short one. Packed weights gain from
+  // Early loads that come long before the end only slow this kernel, most of all a short one. Tiled weights gain from
   // the earliest start, because dequantising leaves memory idle.
-  const int block_bytes = t.row_warps * tile_bytes(packed);
+  const int block_bytes = t.row_warps * info_of(spec).tile_bytes;
   const int64_t pipelines =
       ceil_div(k_blocks_of(spec) / t.cluster * block_bytes, half_shared_memory(device) + kL2Bytes);
   const int release_bytes = neighbours.in_layer() ? kLayerReleaseBytes : (pipelines <= 2 ? kL2Bytes : 2 * kL2Bytes);
-  t.release_k_blocks = packed || (pipelines > 4 && !neighbours.in_layer()) ? INT_MAX : release_bytes / block_bytes;
+  t.release_k_blocks = tiled || (pipelines > 4 && !neighbours.in_layer()) ? INT_MAX : release_bytes / block_bytes;
 
   t.pipeline.pace =
-      !packed || (one_wave && t.block_tokens <= kMostNormalized) ? pace_for(t.x_offset, blocks, device) : 0;
-  const int l2_bytes = !packed ? (kL2Bytes + t.x_offset) / 2 : kL2Bytes / (neighbours.adds ? 2 : 1);
+      !tiled || (one_wave && t.block_tokens <= kMostNormalized) ? pace_for(t.x_offset, blocks, device) : 0;
+  const int l2_bytes = !tiled ? (kL2Bytes + t.x_offset) / 2 : kL2Bytes / (neighbours.adds ? 2 : 1);
   t.l2_stages = l2_bytes / t.x_offset;
   // The loads of a norm would queue behind these. A long GEMM that does its own gains more than that from some.
-  if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && packed && !one_wave ? t.l2_stages / 2 : 0;
-  // So would those of attention's merge, before a GEMM that its pipeline nearly holds.
-  if (neighbours.adds && !packed && pipelines <= 1) t.l2_stages = 0;
+  if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && tiled && !one_wave ? t.l2_stages / 2 : 0;
+  // So would those of attention's combine, before a GEMM that its pipeline nearly holds.
+  if (neighbours.adds && !tiled && pipelines <= 1) t.l2_stages = 0;
   return t;
 }
 
@@ -80,8 +80,8 @@ SmallMConfig with_pdl(SmallMConfig t, const WeightSpec& spec, const DeviceInfo& 
 int cluster_size(const WeightSpec& spec, const DeviceInfo& device, Neighbours neighbours) {
   const int64_t warp_tiles = warp_tiles_of(spec), k_blocks = k_blocks_of(spec);
   // A short GEMM that normalises starts late, and a cluster's start would be on the critical path.
-  const bool packed = spec.format == WeightFormat::nvfp4;
-  if (packed && neighbours.normalizes && warp_tiles >= device.sms && warp_tiles <= 2 * device.sms) return 1;
+  const bool tiled = info_of(spec).tiled;
+  if (tiled && neighbours.normalizes && warp_tiles >= device.sms && warp_tiles <= 2 * device.sms) return 1;
   if (!(device.features & feature::clusters) || k_blocks < kMaxConsumers || device.sms < 2) return 1;
   int size = 2;
   while (size < kMaxCluster && 2 * size * warp_tiles <= device.sms && k_blocks >= 4 * size) size *= 2;
@@ -105,26 +105,26 @@ SmallMConfig with_warps(const WeightSpec& spec, int64_t token_blocks, int cluste
 
 SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
                                    Neighbours neighbours) {
-  const bool few = tokens <= kSomeTokens, packed = spec.format == WeightFormat::nvfp4;
+  const bool few = tokens <= kSomeTokens, tiled = info_of(spec).tiled;
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
   const int cluster = token_blocks == 1 && !device.batch_invariant ? cluster_size(spec, device, neighbours) : 1;
-  // A warp that producers scales takes a consumer's registers.
-  const int consumers = !few && has_block_scales(spec) ? kMaxConsumers - 1 : kMaxConsumers;
-  // Unpacked rows lie apart in memory, which reads better in long runs of few rows.
-  const int most_warp_tiles = few && !packed ? consumers / 2 : consumers;
+  // A warp that loads scales takes a consumer's registers.
+  const int consumers = !few && info_of(spec).scales_in_mainloop() ? kMaxConsumers - 1 : kMaxConsumers;
+  // A row-major weight's rows lie apart in memory, which reads better in long runs of few rows.
+  const int most_warp_tiles = few && !tiled ? consumers / 2 : consumers;
 
   // The order of summation follows from the warps, so they are settled for the most tokens that the kernel takes.
   const int budget = few ? lesser_half_shared_memory(device) : static_cast<int>(device.shared_memory);
   const int most_tokens = tokens <= kFewTokens ? kFewTokens : (few ? kSomeTokens : kManyTokens);
   auto stages = [&](const SmallMConfig& t) { return with_pipeline(t, most_tokens, spec, budget).pipeline.stages; };
-  const int invariant_depth = spec.format == kNvfp4Rows ? 1 : kInvariantDepth;
+  const int invariant_depth = info_of(spec).has_group_scales() ? 1 : kInvariantDepth;
   SmallMConfig t{};
   for (int warp_tiles = most_warp_tiles; warp_tiles > 0; --warp_tiles) {
     const int wanted = device.batch_invariant ? std::min(warp_tiles, consumers / invariant_depth) : warp_tiles;
     t = with_warps(spec, token_blocks, cluster, wanted, consumers, device.sms);
     if (device.batch_invariant) t.k_warps = std::min(t.k_warps, invariant_depth);
-    if (few && !packed) t.k_warps = std::min(t.k_warps, kMaxRowMajorDepth);
-    while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (packed ? 3 : 2)) --t.k_warps;
+    if (few && !tiled) t.k_warps = std::min(t.k_warps, kMaxRowMajorDepth);
+    while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (tiled ? 3 : 2)) --t.k_warps;
     if (stages(t) >= 2) break;
   }
   t = with_pipeline(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget, neighbours.normalizes);
@@ -133,19 +133,19 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
 
 SmallMConfig choose_invariant_small_m_config(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
                                              Neighbours neighbours) {
-  const bool packed = spec.format == WeightFormat::nvfp4;
+  const bool tiled = info_of(spec).tiled;
   const int splits = fixed_splits(spec, device);
-  // Only packed weights have a producer for several parts in a block.
-  const int cluster = packed ? std::min(splits, cluster_size(spec, device, neighbours)) : splits;
+  // Only tiled weights have a producer for several splits in a block.
+  const int cluster = tiled ? std::min(splits, cluster_size(spec, device, neighbours)) : splits;
   const int k_warps = splits / cluster;
   // Beyond a warp tile for each scheduler, an SM has two blocks, and so two pipelines.
-  const int64_t even_share = packed ? ceil_div(warp_tiles_of(spec) * cluster, 2 * device.sms) : 0;
+  const int64_t even_share = tiled ? ceil_div(warp_tiles_of(spec) * cluster, 2 * device.sms) : 0;
   const int most_warp_tiles =
       static_cast<int>(std::min<int64_t>(std::max<int64_t>(even_share, kMaxConsumers / 2), kMaxConsumers / k_warps));
   SmallMConfig t{};
   for (int warp_tiles = most_warp_tiles; warp_tiles > 0 && t.pipeline.stages < 2; --warp_tiles) {
     t = with_warps(spec, 1, cluster, warp_tiles, kMaxConsumers, device.sms);
-    t.k_warps = k_warps, t.split_k_blocks = packed ? static_cast<int>(k_blocks_of(spec) / splits) : 0;
+    t.k_warps = k_warps, t.split_k_blocks = tiled ? static_cast<int>(k_blocks_of(spec) / splits) : 0;
     t = with_pipeline(t, static_cast<int>(tokens), spec, lesser_half_shared_memory(device), neighbours.normalizes);
   }
   return with_pdl(t, spec, device, 1, neighbours);

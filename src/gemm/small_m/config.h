@@ -2,34 +2,20 @@
 #pragma once
 
 #include "core/pipeline_layout.h"
-#include "formats/nvfp4.h"
+#include "epilogue/norm.h"
+#include "formats/formats.h"
 #include "gemm/problem.h"
-#include "ops/norm/kernels.h"
 
 namespace wootz {
-
-/// The tokens of one `mma`.
-inline constexpr int kTileTokens = 8;
-/// Up to here the GEMM is bound by memory, and a token's sums do not depend on how many tokens there are.
-inline constexpr int kFewTokens = 16;
-/// Up to here a block still needs only half an SM.
-inline constexpr int kSomeTokens = 32;
-/// Beyond it, a block takes so many at a time.
-inline constexpr int kManyTokens = 64;
 
 /// The most warps of a block that multiply.
 inline constexpr int kMaxConsumers = 8;
 
 inline constexpr int kMaxCluster = 8;
 
-constexpr int tile_bytes(bool packed) { return packed ? sizeof(nvfp4::Tile) : kWarpTileRows * kRowBytes; }
-
-/// Of a warp tile's K block in nvfp4_rows.h.
-inline constexpr int kGroupScaleBytes = kWarpTileRows * kFp4BlockK / kNvfp4Group;
-
 /// The K blocks that a warp takes from each stage. Two small ones repay the barriers better than one.
-constexpr int k_blocks_per_turn(bool packed, int block_tokens, bool fixed_splits) {
-  return packed && (fixed_splits || block_tokens <= kTileTokens) ? 2 : 1;
+constexpr int k_blocks_per_turn(bool tiled, int block_tokens, bool fixed_splits) {
+  return tiled && (fixed_splits || block_tokens <= kTileTokens) ? 2 : 1;
 }
 
 struct SmallMConfig {
@@ -38,19 +24,17 @@ struct SmallMConfig {
   int cluster;         ///< Blocks that split K between them.
   int row_warps;       ///< The most warp tiles that a block has.
   int k_warps;         ///< Warps that share a warp tile, taking its K blocks in turn.
-  int split_k_blocks;  ///< If not 0, each of them has a part of so many instead.
+  int split_k_blocks;  ///< If not 0, each of them has a split of so many instead.
   int depth;           ///< The K blocks of each warp tile in a stage.
   int l2_stages;       ///< Stages beyond the pipeline that are fetched into L2 while the previous kernel runs.
 
   int release_k_blocks;  ///< The next kernel may start when so many are still to be requested.
 
-  // Shared memory, in bytes. A stage has the weights as [row_warps][depth] K blocks, their columns of x, and any
-  // scales.
+  // Shared memory, in bytes. A stage has the weights as [row_warps][depth] K blocks, x, and any scales.
   PipelineLayout pipeline;
   int x_offset, scales_offset;
   int partials_offset;
-  /// If the block normalises x, that is not in the stages, but here, as it would be in each. Its sums of squares
-  /// follow.
+  /// If the block normalises x, that lies here as it would in each stage. Its sums of squares follow.
   int resident_offset, resident_pitch, squares_offset;
   int shared_memory;  ///< What a block asks for.
 };
@@ -71,7 +55,7 @@ inline bool can_send(const SmallMConfig& config, int64_t tokens) {
 SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
                                    Neighbours neighbours = {});
 
-/// For up to kFewTokens, with the sums of `fixed_order.h`.
+/// For up to kFewTokens, in the order of `fixed_splits`.
 SmallMConfig choose_invariant_small_m_config(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
                                              Neighbours neighbours = {});
 

@@ -1,15 +1,13 @@
-// The small-M GEMM for a stack of weights. A block finds its tile of tokens, and moves to that tile's weight.
+// The batched GEMM: the small-M GEMM for a stack of weights. A block finds its tile of tokens, and moves to that tile's
+// weight.
 
 #include "core/divisor.h"
 #include "gemm/kernels.h"
 #include "gemm/problem.h"
 #include "gemm/small_m/kernel.cuh"
-#include "gemm/small_m/producer.cuh"
 
 namespace wootz {
 namespace {
-
-static_assert(kSmallBatchTile == kFewTokens && kLargeBatchTile == kManyTokens);
 
 /// The bytes from one weight's operands to the next's.
 struct Steps {
@@ -26,8 +24,8 @@ struct Steps {
   static int64_t across(const Tensor& rows) { return rows.dims == 3 ? bytes_of(rows).strides[1] : 0; }
 };
 
-template <class Format, int kTokenTiles, class Producer = CpAsyncProducer<Format::kPacked>>
-__global__ void __maxnreg__((small_m_registers<Format, Producer, kTokenTiles>()))
+template <class Loader, int kTokenTiles, class Producer = CpAsyncProducer<Loader>>
+__global__ void __maxnreg__((small_m_registers<Loader, Producer, kTokenTiles>()))
     batched_kernel(const __grid_constant__ SmallMParams<Producer> first, Steps steps, TokenTiles list, Divisor groups,
                    Divisor token_blocks) {
   const int index = blockIdx.x / groups, first_token = index % token_blocks * first.config.block_tokens;
@@ -45,8 +43,8 @@ __global__ void __maxnreg__((small_m_registers<Format, Producer, kTokenTiles>())
   Epilogue& e = p.epilogue;
   p.producer.move(tile.matrix * steps.x, tile.matrix * steps.weight);
   move(e.out.data, steps.out), move(e.residual.data, steps.residual), move(e.bias, steps.bias);
-  move(e.row_scales, Format::kPacked ? steps.weight : steps.scales), move(p.scales.weight.data, steps.scales);
-  SmallMGemm<Format, Producer, kTokenTiles>(p, blockIdx.x % groups, tile.first, tile.count).run();
+  move(e.row_scales, steps.scales), move(p.scales.weight.data, steps.scales);
+  SmallMGemm<OwnLaunch, Loader, Producer, kTokenTiles>({}, p, blockIdx.x % groups, tile.first, tile.count).run();
 }
 
 }  // namespace
@@ -60,11 +58,11 @@ void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_token
   share.sms = std::max<int64_t>(share.sms / tiles, 1);
   const SmallMConfig config = choose_small_m_config(first.spec, tile_tokens, share);
 
-  with_format(first.spec, first.x.dtype, [&]<class Format>() {
-    SmallMParams<CpAsyncProducer<Format::kPacked>> params(first, config);
+  with_loader(first.spec, first.x.dtype, [&]<class Loader>() {
+    SmallMParams<CpAsyncProducer<Loader>> params(first, config);
     params.epilogue.gate = gemm.gate;
     auto run = [&]<int kTokens>() {
-      launch<batched_kernel<Format, kTokens / kTileTokens>>(context, params.grid(tiles), params, Steps(gemm.args),
+      launch<batched_kernel<Loader, kTokens / kTileTokens>>(context, params.grid(tiles), params, Steps(gemm.args),
                                                             gemm.tiles, Divisor(config.groups), Divisor(token_blocks));
     };
     tile_tokens == kFewTokens ? run.template operator()<kFewTokens>() : run.template operator()<kManyTokens>();

@@ -1,7 +1,6 @@
 #include "core/cublas.h"
 #include "gemm/kernels.h"
 #include "gemm/small_m/kernel.cuh"
-#include "gemm/small_m/producer.cuh"
 
 namespace wootz {
 

@@ -1,10 +1,10 @@
 // The small-M GEMM: weights pass once through a pipeline in shared memory, on their way to `mma.sync`.
 //
-// For a few tokens the bound is the time to read the weights, so memory must never idle, not even between kernels.
-// A block takes half an SM and fills its pipeline before the PDL wait, while its predecessor still multiplies in
-// the other half. Weights are the 16-row operand, which wastes nothing on absent tokens. A producer moves the data, and
-// up to 8 consumer warps each multiply one warp tile of 32 rows. K is split among warps and between the blocks of a
-// cluster, whose sums meet in shared memory, so there is no workspace, no atomic and no second launch.
+// For a few tokens the bound is the time to read the weights, so memory must never idle, not even between kernels. A
+// block takes half an SM and fills its pipeline before the PDL wait, while its predecessor still multiplies in the
+// other half. Weights are the 16-row operand, which wastes nothing on absent tokens. A producer moves the data, and up
+// to 8 consumer warps each multiply one warp tile of 32 rows. K is split among warps and between the blocks of a
+// cluster, whose partial sums meet in shared memory, so there is no workspace, no atomic and no second launch.
 #pragma once
 
 #include <array>
@@ -20,8 +20,8 @@
 #include "epilogue/epilogue.h"
 #include "epilogue/lamport.h"
 #include "epilogue/norm.h"
-#include "formats/loaders.cuh"
 #include "gemm/small_m/producer.cuh"
+#include "gemm/warp_mma.cuh"
 
 namespace wootz {
 
@@ -36,7 +36,7 @@ struct NormParams {
   const char* weight;
   int vectors;  ///< Of a row.
   float inverse_width, eps;
-  Divisor split_lines, stage_lines;  ///< Unless warps have parts of their own, all of K counts as one.
+  Divisor split_lines, stage_lines;  ///< Unless warps have splits of their own, all of K counts as one.
 
   NormParams(const LinearArgs& args, const SmallMConfig& config)
       : x(bytes_of(args.x)),
@@ -56,19 +56,19 @@ class NormThread {
   using Values = std::array<T, 8>;
 
  public:
-  WOOTZ_DEVICE NormThread(const NormParams& params, const SmallMConfig& config, const BlockSpan& span, int thread)
+  WOOTZ_DEVICE NormThread(SharedAddress memory, const NormParams& params, const SmallMConfig& config,
+                          const BlockSpan& span, int thread)
       : p(params),
         span_(span),
         thread_(thread),
         x_(p.x.data + thread * kVectorBytes),
         weight_(p.weight + thread * kVectorBytes),
-        squares_(dynamic_shared_memory() + config.squares_offset) {
+        squares_(memory + config.squares_offset) {
     for (int i = 0; i < kKept; ++i) {
       const int line = (thread + i * kThreads) / 8 - span.k_blocks.first * kXLines;
       const int within = line % p.split_lines,
                 row = line / p.split_lines * p.stage_lines.value() + within % p.stage_lines;
-      const SharedAddress stage =
-          dynamic_shared_memory() + config.resident_offset + within / p.stage_lines * config.resident_pitch;
+      const SharedAddress stage = memory + config.resident_offset + within / p.stage_lines * config.resident_pitch;
       const bool own = line >= 0 && line < (span.k_blocks.end - span.k_blocks.first) * kXLines;
       pin(places_[i] = own ? stage + swizzled(row * span.tokens, thread % 8) : 0);
     }
@@ -172,27 +172,28 @@ struct SmallMParams {
 };
 
 /// One block's work, and the steps that its warps take.
-template <class Format, class Producer, int kTokenTiles, bool kNormalizes = false>
+template <class Cta, class Loader, class Producer, int kTokenTiles, bool kNormalizes = false>
 class SmallMGemm {
   using Accumulators = float[2][kTokenTiles][4];
-  static constexpr int kTurn = k_blocks_per_turn(Format::kPacked, (kTokenTiles * kTileTokens), Producer::kFixedSplits);
-  static constexpr int kTileBytes = tile_bytes(Format::kPacked);
-  static constexpr int kXLines = Format::kXLines;
-  static constexpr bool kFp8X = sizeof(typename Format::Operand) == 1;
+  static constexpr int kTurn = k_blocks_per_turn(Loader::kTiled, (kTokenTiles * kTileTokens), Producer::kFixedSplits);
+  static constexpr int kTileBytes = Loader::kTileBytes;
+  static constexpr int kXLines = Loader::kXLines;
+  static constexpr bool kFp8X = sizeof(typename Loader::Operand) == 1;
   static constexpr bool kSends =
       Producer::kTma && !Producer::kFixedSplits && !kNormalizes && kTokenTiles * kTileTokens <= kSomeTokens;
-  using Normalizer = NormThread<std::conditional_t<kNormalizes, typename Format::Operand, BFloat16>, kXLines>;
+  using Normalizer = NormThread<std::conditional_t<kNormalizes, typename Loader::Operand, BFloat16>, kXLines>;
 
  public:
-  /// It has one of the tiling's groups of warp tiles.
-  WOOTZ_DEVICE SmallMGemm(const SmallMParams<Producer>& params, int group, int first_token, int tokens)
-      : p(params),
+  /// It has one of the config's groups of warp tiles.
+  WOOTZ_DEVICE SmallMGemm(Cta cta, const SmallMParams<Producer>& params, int group, int first_token, int tokens)
+      : cta(cta),
+        p(params),
         config(params.config),
-        pipeline{params.config.pipeline},
+        pipeline{params.config.pipeline, cta.shared_memory()},
         shift(Producer::kTma ? p.cluster_shift : 0),
-        rank(blockIdx.x & ((1 << shift) - 1)),
+        rank(cta.index() & ((1 << shift) - 1)),
         warp_tile_share(kWarpTilePairs >> shift) {
-    span.first_token = first_token, span.tokens = tokens;
+    span.first_token = first_token, span.tokens = tokens, span.rank = rank;
     span.first_warp_tile = group * p.fewest_warp_tiles + min(group, p.fuller_groups);
     span.warp_tiles = p.fewest_warp_tiles + (group < p.fuller_groups);
 
@@ -203,19 +204,19 @@ class SmallMGemm {
   WOOTZ_DEVICE void run() const {
     const int warp = warp_index();
     if (warp == 0) init_barriers();
-    __syncthreads();
+    cta.sync();
     if (clustered()) cluster::arrive();
-    if (!Producer::kTma || span.k_blocks.releases_at_once(config.release_k_blocks)) pdl::release();
+    if (!Producer::kTma || span.k_blocks.releases_at_once(config.release_k_blocks)) cta.release();
     if (warp < consumers()) return consume(warp);
     const int producer_warps = Producer::kThreads / kWarp + block_scaled();
     if (kNormalizes && warp >= consumers() + producer_warps) {
-      const Normalizer normalizer(p.norm, config, span, threadIdx.x - producer_warps * kWarp);
-      pdl::wait();
+      const Normalizer normalizer(cta.shared_memory(), p.norm, config, span, threadIdx.x - producer_warps * kWarp);
+      cta.wait();
       normalizer.run();
     } else if (block_scaled() && warp == consumers() + Producer::kThreads / kWarp) {
-      load_scales<kHasGroupScales<Format>>(p.scales, p.epilogue.spec, config, span);
+      load_scales<Loader>(cta, p.scales, p.epilogue.spec, config, span);
     } else {
-      p.producer.template run<kXLines, !kNormalizes>(config, span, threadIdx.x - consumers() * kWarp);
+      p.producer.template run<!kNormalizes>(cta, config, span, threadIdx.x - consumers() * kWarp);
     }
     if (clustered()) cluster::wait();
   }
@@ -223,17 +224,16 @@ class SmallMGemm {
  private:
   WOOTZ_DEVICE int share_of(unsigned pair) const { return (pair << shift) / kWarpTilePairs; }
   WOOTZ_DEVICE bool clustered() const { return shift > 0; }
-  WOOTZ_DEVICE bool block_scaled() const { return kHasGroupScales<Format> || (Format::kFp8 && p.scales); }
+  WOOTZ_DEVICE bool block_scaled() const { return Loader::kGroupScales || (Loader::kFp8 && p.scales); }
   WOOTZ_DEVICE int consumers() const { return config.row_warps * config.k_warps; }
 
-  // Partial sums are float2[parts][tokens][own pairs], with a part from each warp of the cluster that shares a warp
-  // tile.
+  // Partial sums are float2[splits][tokens][own pairs], from the warps of the cluster that share a warp tile.
   WOOTZ_DEVICE int splits() const { return config.k_warps << shift; }
   WOOTZ_DEVICE int token_pitch() const { return span.warp_tiles * warp_tile_share * sizeof(float2); }
   WOOTZ_DEVICE int split_pitch() const { return span.tokens * token_pitch(); }
 
   WOOTZ_DEVICE SharedAddress partial_sum(int split, int token, int own_pair) const {
-    return dynamic_shared_memory() + config.partials_offset + split * split_pitch() + token * token_pitch() +
+    return cta.shared_memory() + config.partials_offset + split * split_pitch() + token * token_pitch() +
            own_pair * sizeof(float2);
   }
 
@@ -273,19 +273,19 @@ class SmallMGemm {
     auto columns = e.columns_of(pair);
     SharedAddress gather_from = partial_sum(0, token, own_pair);
     char* out = e.out.row(span.first_token + token);
-    auto row_scales = Format::kFp8 || kHasGroupScales<Format> ? e.load_row_scales(pair) : Epilogue::Pair{1, 1};
-    if constexpr (Format::kPacked)
+    auto row_scales = Loader::kFp8 || Loader::kGroupScales ? e.load_row_scales(pair) : Epilogue::Pair{1, 1};
+    if constexpr (Loader::kTiled)
       row_scales = bit_cast<Epilogue::Pair>(float2(reinterpret_cast<const float2*>(e.row_scales)[pair]));
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
 
     if (clustered()) cluster::wait();
     warm_parameters(e);
     if constexpr (kNormalizes) {
-      const Normalizer normalizer(p.norm, config, span, threadIdx.x);
-      pipeline.await_inputs();
+      const Normalizer normalizer(cta.shared_memory(), p.norm, config, span, threadIdx.x);
+      pipeline.await_inputs(cta);
       normalizer.run();
     } else {
-      pipeline.await_inputs();
+      pipeline.await_inputs(cta);
     }
     const auto bias = e.load_bias(pair);
     const int first_own_token = span.first_token + min(token, span.tokens - 1);
@@ -307,7 +307,7 @@ class SmallMGemm {
       for (; token < span.tokens; token += token_step) {
         const float2 sum = gather(gather_from);
         auto biased = [&](float own, int side) {
-          return fmaf(own, row_scales.side[side] * Format::kFactor * token_scale, e.upcast(bias.side[side]));
+          return fmaf(own, row_scales.side[side] * Loader::kFactor * token_scale, e.upcast(bias.side[side]));
         };
         store(biased(sum.x, 0), biased(sum.y, 1));
         if (token + token_step >= span.tokens) break;
@@ -341,10 +341,10 @@ class SmallMGemm {
     finish([&](float first, float second) { e.store(out, columns, first, second, {}, residual, out_scale); });
   }
 
-  /// With packed weights the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
+  /// With tiled weights the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
   template <int kTiles = kTokenTiles>
   WOOTZ_DEVICE void multiply_needed(Accumulators& acc, int warp_tile, int k_warp) const {
-    if constexpr (Format::kPacked && kTiles > 2 && kTiles - 1 > kTokenTiles / 2) {
+    if constexpr (Loader::kTiled && kTiles > 2 && kTiles - 1 > kTokenTiles / 2) {
       if (span.tokens <= (kTiles - 1) * kTileTokens) return multiply_needed<kTiles - 1>(acc, warp_tile, k_warp);
     }
     multiply<kTiles>(acc, warp_tile, k_warp);
@@ -360,36 +360,35 @@ class SmallMGemm {
     for (int turn = 0; turn < kTurn; ++turn) {
       for (int i = 0; i < kTiles; ++i) {
         // Lanes past the last token repeat it.
-        const int token = min(i * kTileTokens + addressed_token<Format>(), span.tokens - 1);
-        x_at[turn][i] = x_offset<Format>(k_block_of(turn) * kXLines, config.block_tokens, token);
+        const int token = min(i * kTileTokens + addressed_token<Loader>(), span.tokens - 1);
+        x_at[turn][i] = x_offset<Loader>(k_block_of(turn) * kXLines, config.block_tokens, token);
       }
     }
-    const StagedScales staged{config};
+    const StagedScales<Loader> staged{config};
     const int row_scales_at = staged.of_weight(warp_tile, k_warp, lane_index() / 4 * 2);
     const int token_scales_at = staged.of_x(k_warp, lane_index() % 4 * 2);
 
-    SharedAddress resident = dynamic_shared_memory() + config.resident_offset;
+    SharedAddress resident = cta.shared_memory() + config.resident_offset;
     auto take_turn = [&](SharedAddress stage, int turn) {
       const SharedAddress x = kNormalizes ? resident : stage + config.x_offset;
       // With more than a few of them, there are no registers for all the addresses.
-      constexpr bool kKept = Format::kPacked || kTiles * kXLines <= (Format::kFp8 ? 2 : 4);
+      constexpr bool kKept = Loader::kTiled || kTiles * kXLines <= (Loader::kFp8 ? 2 : 4);
       auto address = [&](int i, int bits) -> SharedAddress {
         if constexpr (kKept) return x + (x_at[turn][i] ^ bits);
         return min(x + x_at[turn][0] + i * kTileTokens * kRowBytes, x + x_at[turn][kTiles - 1]) ^ bits;
       };
       const SharedAddress weights = stage + weights_at + (k_block_of(turn) - k_block_of(0)) * kTileBytes;
       float2 w[2];
-      for (int tile = 0; Format::kFp8 && tile < 2; ++tile)
+      for (int tile = 0; Loader::kFp8 && tile < 2; ++tile)
         w[tile] = load_two_or_ones(block_scaled(), stage + row_scales_at + tile * 16 * 4);
       auto promote = [&](int i, const float(&partial)[2][4]) {
         const bool any = p.scales.x && i * kTileTokens < span.tokens;
         const float2 x = kFp8X ? load_two_or_ones(any, stage + token_scales_at + i * kTileTokens * 4) : float2{1, 1};
-        // GEMMs of the two scales would be kept for the K block's other half, in as many registers as the sums.
+        // Products of the two scales would be kept for the K block's other half, in as many registers as `acc`.
         for (int j = 0; j < 8; ++j)
           acc[j / 4][i][j % 4] += partial[j / 4][j % 4] * (j % 2 ? x.y : x.x) * (j / 2 % 2 ? w[j / 4].y : w[j / 4].x);
       };
-      mma_k_block<kTiles>(acc, format_at<Format>(weights, stage + staged.of_groups(warp_tile, k_warp)), address,
-                          promote);
+      mma_k_block<kTiles>(acc, Loader(weights, stage + staged.of_groups(warp_tile, k_warp)), address, promote);
     };
 
     PipelineState at;
@@ -427,7 +426,7 @@ class SmallMGemm {
     }
   }
 
-  /// Adds the parts in their order. Loading them in batches pays shared memory's latency once.
+  /// Adds the splits in their order. Loading them in batches pays shared memory's latency once.
   WOOTZ_DEVICE float2 gather(SharedAddress from) const {
     constexpr int kBatch = 4;
     float2 sum = {};
@@ -440,6 +439,7 @@ class SmallMGemm {
     return sum;
   }
 
+  const Cta cta;
   const SmallMParams<Producer>& p;
   const SmallMConfig& config;
   const Pipeline pipeline;
@@ -450,35 +450,36 @@ class SmallMGemm {
 
 /// With few tokens, two blocks must fit in an SM's registers, and a small kernel beside them. They never do with a
 /// producer of four warps.
-template <class Format, class Producer, int kTokenTiles>
+template <class Loader, class Producer, int kTokenTiles>
 constexpr int small_m_registers() {
-  constexpr bool kScaled = Format::kFp8 || kHasGroupScales<Format>;
+  constexpr bool kScaled = Loader::kFp8 || Loader::kGroupScales;
   if (kTokenTiles > 4) return 168;
   if (!Producer::kTma || (kScaled && kTokenTiles > 2)) return 128;
   return kScaled || kTokenTiles > 2 ? 96 : 88;
 }
 
-template <class Format, class Producer, int kTokenTiles, bool kNormalizes>
-__global__ void __maxnreg__((small_m_registers<Format, Producer, kTokenTiles>()))
+template <class Loader, class Producer, int kTokenTiles, bool kNormalizes>
+__global__ void __maxnreg__((small_m_registers<Loader, Producer, kTokenTiles>()))
     small_m_kernel(const __grid_constant__ SmallMParams<Producer> p) {
   constexpr bool kFew = kTokenTiles * kTileTokens <= kSomeTokens;
+  const OwnLaunch cta;
   // Neighbours in the grid share their weights through L2.
-  const int tile = blockIdx.x >> (Producer::kTma ? p.cluster_shift : 0);
+  const int tile = cta.index() >> (Producer::kTma ? p.cluster_shift : 0);
   const int first_token = kFew ? 0 : tile % p.token_blocks * p.config.block_tokens;
-  SmallMGemm<Format, Producer, kTokenTiles, kNormalizes>(p, kFew ? tile : tile / p.token_blocks, first_token,
-                                                         min(p.tokens - first_token, p.config.block_tokens))
+  SmallMGemm<OwnLaunch, Loader, Producer, kTokenTiles, kNormalizes>(
+      cta, p, kFew ? tile : tile / p.token_blocks, first_token, min(p.tokens - first_token, p.config.block_tokens))
       .run();
 }
 
 /// Picks the instantiation, for blocks of up to kMostTokens.
-template <class Format, class Producer, int kMostTokens = kManyTokens>
+template <class Loader, class Producer, int kMostTokens = kManyTokens>
 void launch_small_m(Context& context, const LinearArgs& args, const SmallMConfig& config) {
   const SmallMParams<Producer> params(args, config);
   auto run = [&]<int kTokens, bool kNormalizes = false>() {
-    launch<small_m_kernel<Format, Producer, kTokens / kTileTokens, kNormalizes>>(
+    launch<small_m_kernel<Loader, Producer, kTokens / kTileTokens, kNormalizes>>(
         context, params.grid(params.token_blocks), params);
   };
-  if constexpr (Producer::kTma && sizeof(typename Format::Operand) == 2 && !kHasGroupScales<Format>) {
+  if constexpr (Producer::kTma && sizeof(typename Loader::Operand) == 2 && !Loader::kGroupScales) {
     if (config.resident_pitch) return run.template operator()<kTileTokens, true>();
   }
   if (config.block_tokens <= kTileTokens) return run.template operator()<kTileTokens>();
@@ -489,12 +490,12 @@ void launch_small_m(Context& context, const LinearArgs& args, const SmallMConfig
   run.template operator()<kFewTokens>();
 }
 
-/// `Producer<kPacked>` fills the pipeline, and `device` has the features that it comes with.
-template <template <bool> class Producer>
+/// `Producer<Loader>` fills the pipeline, and `device` has the features that it comes with.
+template <template <class> class Producer>
 void run_small_m(Context& context, const LinearArgs& args, const DeviceInfo& device) {
   const SmallMConfig config = choose_small_m_config(args.spec, args.x.shape[0], device, Neighbours::of(args));
-  with_format(args.spec, args.x.dtype,
-              [&]<class Format>() { launch_small_m<Format, Producer<Format::kPacked>>(context, args, config); });
+  with_loader(args.spec, args.x.dtype,
+              [&]<class Loader>() { launch_small_m<Loader, Producer<Loader>>(context, args, config); });
 }
 
 }  // namespace wootz

@@ -1,12 +1,9 @@
+// The warps that fill the small-M GEMM's pipeline: with TMA or with `cp.async`, and beside either, with scales.
 #pragma once
 
-#include "core/view.h"
-#include "device/copy.cuh"
 #include "device/pipeline.cuh"
-#include "device/tma.cuh"
-#include "formats/loaders.cuh"
-#include "formats/scales.h"
 #include "gemm/small_m/config.h"
+#include "gemm/warp_mma.cuh"
 
 namespace wootz {
 
@@ -14,31 +11,36 @@ namespace wootz {
 struct BlockSpan {
   int first_token, tokens;
   int first_warp_tile, warp_tiles;
+  int rank;  ///< In its cluster.
   KRange k_blocks;
 
   /// How many are in the stage that starts with this one.
   WOOTZ_DEVICE int k_blocks_from(int k_block) const { return min(k_blocks.step, k_blocks.end - k_block); }
 };
 
-// Fills the small-M kernel's pipeline through TMA: one instruction for x and for each warp tile.
+// By TMA: one instruction for x and for each warp tile.
 //
-// Packed stages are small, and the producer shares its scheduler with warps that unpack, so its instructions can be the
-// bound. The whole warp therefore walks the pipeline, which keeps all addresses in uniform registers.
+// Stages of tiled weights are small, and the producer shares its warp scheduler with warps that dequantise, so its
+// instructions can be the bound. The whole warp therefore walks the pipeline, which keeps all addresses in uniform
+// registers.
 
-/// Packed K blocks, which lie in memory as they will in the stage.
+/// Tiles, which lie in memory as they will in the stage.
+template <int kTileBytes>
 class TiledSource {
+  using Tile = char[kTileBytes];
+
  public:
-  static constexpr bool kPacked = true, kFixedSplits = false;
+  static constexpr bool kFixedSplits = false;
 
   TiledSource(const LinearArgs& args, const SmallMConfig&)
-      : tiles_(data_of<const nvfp4::Tile>(args.weight)), k_blocks_(k_blocks_of(args.spec)) {}
+      : tiles_(data_of<const Tile>(args.weight)), k_blocks_(k_blocks_of(args.spec)) {}
 
   WOOTZ_DEVICE static int k_blocks_copied(int wanted, int) { return wanted; }
 
   WOOTZ_DEVICE void copy(SharedAddress to, int pitch, const BlockSpan& span, int k_block, Barrier full,
                          Eviction eviction) const {
-    const nvfp4::Tile* from = tiles_ + span.first_warp_tile * k_blocks_ + k_block;
-    const int bytes = span.k_blocks_from(k_block) * sizeof(nvfp4::Tile);
+    const Tile* from = tiles_ + span.first_warp_tile * k_blocks_ + k_block;
+    const int bytes = span.k_blocks_from(k_block) * kTileBytes;
 #pragma unroll
     for (int warp_tile = 0; warp_tile < kMaxConsumers && warp_tile < span.warp_tiles;
          ++warp_tile, to += pitch, from += k_blocks_) {
@@ -47,29 +49,31 @@ class TiledSource {
   }
 
   WOOTZ_DEVICE void prefetch(const BlockSpan&, int warp_tile, KRange range, Eviction eviction) const {
-    prefetch_to_l2(tiles_ + warp_tile * k_blocks_ + range.first, (range.end - range.first) * sizeof(nvfp4::Tile),
-                   eviction);
+    prefetch_to_l2(tiles_ + warp_tile * k_blocks_ + range.first, (range.end - range.first) * kTileBytes, eviction);
   }
 
  private:
-  const nvfp4::Tile* tiles_;
+  const Tile* tiles_;
   int64_t k_blocks_;
 };
 
-/// Packed K blocks for warps that each have a split of K, seen as [warp tiles][parts][lines][128 bytes].
+/// Tiles for warps that each have a split of K, seen as [warp tiles][splits][lines][128 bytes].
+template <int kTileBytes>
 class SplitKSource {
+  static constexpr int kTileLines = kTileBytes / kRowBytes;
+
  public:
-  static constexpr bool kPacked = true, kFixedSplits = true;
+  static constexpr bool kFixedSplits = true;
 
   SplitKSource(const LinearArgs& args, const SmallMConfig& config)
-      : SplitKSource(args, config, int64_t{config.split_k_blocks} * nvfp4::kTileLines) {}
+      : SplitKSource(args, config, int64_t{config.split_k_blocks} * kTileLines) {}
 
   WOOTZ_DEVICE static int k_blocks_copied(int, int depth) { return depth; }
 
-  /// A block's K blocks are counted in the order of its stages. This is the K block within each part, and the first
-  /// part.
+  /// A block's K blocks are counted in the order of its stages. Gives the K block within each split, and the first
+  /// split.
   WOOTZ_DEVICE int2 place_of(const BlockSpan& span, int k_block) const {
-    return {(k_block - span.k_blocks.first) >> shift_, static_cast<int>(blockIdx.x & last_rank_) << shift_};
+    return {(k_block - span.k_blocks.first) >> shift_, span.rank << shift_};
   }
 
   WOOTZ_DEVICE void copy(SharedAddress to, int pitch, const BlockSpan& span, int k_block, Barrier full,
@@ -90,26 +94,25 @@ class SplitKSource {
  private:
   SplitKSource(const LinearArgs& args, const SmallMConfig& config, int64_t lines)
       : descriptor_(args.weight.data, kRowBytes,
-                    {{lines, kRowBytes, config.depth / config.k_warps * nvfp4::kTileLines},
+                    {{lines, kRowBytes, config.depth / config.k_warps * kTileLines},
                      {config.cluster * config.k_warps, lines * kRowBytes, config.k_warps},
-                     {warp_tiles_of(args.spec), k_blocks_of(args.spec) * int64_t{sizeof(nvfp4::Tile)}}},
+                     {warp_tiles_of(args.spec), k_blocks_of(args.spec) * int64_t{kTileBytes}}},
                     /*swizzle=*/false),
-        shift_(std::countr_zero(static_cast<unsigned>(config.k_warps))),
-        last_rank_(config.cluster - 1) {}
+        shift_(std::countr_zero(static_cast<unsigned>(config.k_warps))) {}
 
   WOOTZ_DEVICE int4 corner_of(const BlockSpan& span, int warp_tile, int k_block) const {
     const int2 place = place_of(span, k_block);
-    return {0, place.x * nvfp4::kTileLines, place.y, warp_tile};
+    return {0, place.x * kTileLines, place.y, warp_tile};
   }
 
   TmaDescriptor descriptor_;
-  int shift_, last_rank_;
+  int shift_;
 };
 
 /// Row-major weights, seen as [K blocks][sides][pairs][128 bytes].
 class RowSource {
  public:
-  static constexpr bool kPacked = false, kFixedSplits = false;
+  static constexpr bool kFixedSplits = false;
 
   RowSource(const LinearArgs& args, const SmallMConfig& config)
       : descriptor_(args.weight.data, kRowBytes,
@@ -138,9 +141,9 @@ class RowSource {
   TmaDescriptor descriptor_;
 };
 
-template <class Source>
+template <class Loader, class Source>
 class TmaProducer {
-  static constexpr int kTileBytes = tile_bytes(Source::kPacked);
+  static constexpr int kTileBytes = Loader::kTileBytes;
 
  public:
   static constexpr bool kTma = true, kFixedSplits = Source::kFixedSplits;
@@ -151,13 +154,13 @@ class TmaProducer {
       : x_(describe_x(args, config)),
         weights_(args, config),
         eviction_(args.x.shape[0] > config.block_tokens ? Eviction::normal : Eviction::first),
-        prefetchable_(args.spec.format != WeightFormat::plain) {}
+        prefetchable_(is_prefetchable(args.spec)) {}
 
-  template <int kXLines, bool kCopiesX>
-  WOOTZ_DEVICE void run(const SmallMConfig& config, const BlockSpan& span, int) const {
-    const Pipeline pipeline{config.pipeline, uniform(dynamic_shared_memory())};
+  template <bool kCopiesX, class Cta>
+  WOOTZ_DEVICE void run(Cta cta, const SmallMConfig& config, const BlockSpan& span, int) const {
+    const Pipeline pipeline{config.pipeline, uniform(cta.shared_memory())};
     auto copy_weights = [&](int slot, int k_block) {
-      if (span.k_blocks.releases_at(k_block, config.release_k_blocks)) pdl::release();
+      if (span.k_blocks.releases_at(k_block, config.release_k_blocks)) cta.release();
       const int k_blocks = Source::k_blocks_copied(span.k_blocks_from(k_block), config.depth);
       if (!elect()) return;
       pipeline.full(slot).arrive_expecting(span.warp_tiles * k_blocks * kTileBytes + config.scales_offset -
@@ -175,17 +178,17 @@ class TmaProducer {
     };
     auto copy_x = [&](int slot, int k_block) {
       if (!kCopiesX || !elect()) return;
-      int2 place = {kXLines * k_block, 0};
+      int2 place = {Loader::kXLines * k_block, 0};
       if constexpr (kFixedSplits) place = weights_.place_of(span, k_block);
       x_.copy(pipeline.stage(slot) + config.x_offset, {0, span.first_token, place.x, place.y}, pipeline.full(slot),
               Eviction::normal);
     };
-    pipeline.fill</*kReclaims=*/true>(span.k_blocks, prefetchable_, copy_weights, prefetch, copy_x);
+    pipeline.fill</*kReclaims=*/true>(cta, span.k_blocks, prefetchable_, copy_weights, prefetch, copy_x);
     __syncwarp();
   }
 
  private:
-  /// As [parts][lines][tokens][128 bytes].
+  /// As [splits][lines][tokens][128 bytes].
   static TmaDescriptor describe_x(const LinearArgs& args, const SmallMConfig& config) {
     const int ways = kFixedSplits ? config.k_warps : 1, splits = kFixedSplits ? ways * config.cluster : 1;
     const int64_t lines = k_blocks_of(args.spec) * x_lines_of(args.spec) / splits;
@@ -202,11 +205,11 @@ class TmaProducer {
   bool prefetchable_;
 };
 
-// Fills the small-M kernel's pipeline without TMA: four warps of `cp.async`, for any card and any alignment.
-
-template <bool kPacked>
+/// Four warps of `cp.async`, for any card and any alignment.
+template <class Loader>
 class CpAsyncProducer {
-  static constexpr int kTileBytes = tile_bytes(kPacked);
+  static constexpr bool kTiled = Loader::kTiled;
+  static constexpr int kTileBytes = Loader::kTileBytes;
   static constexpr int kRowVectors = kRowBytes / kVectorBytes;
 
   /// A row-major operand, in bytes.
@@ -227,7 +230,7 @@ class CpAsyncProducer {
         weight_(args.weight),
         spec_(args.spec),
         aligned_(rows_aligned(kVectorBytes, args.x, args.weight) && x_.bytes % kVectorBytes == 0 &&
-                 (kPacked || weight_.bytes % kVectorBytes == 0)) {}
+                 (kTiled || weight_.bytes % kVectorBytes == 0)) {}
 
   /// To other operands of the same shapes, so many bytes on.
   WOOTZ_DEVICE void move(int64_t x_bytes, int64_t weight_bytes) {
@@ -235,9 +238,9 @@ class CpAsyncProducer {
     aligned_ &= (x_bytes | weight_bytes) % kVectorBytes == 0;
   }
 
-  template <int kXLines, bool>
-  WOOTZ_DEVICE void run(const SmallMConfig& config, const BlockSpan& span, int thread) const {
-    const Pipeline pipeline{config.pipeline};
+  template <bool, class Cta>
+  WOOTZ_DEVICE void run(Cta cta, const SmallMConfig& config, const BlockSpan& span, int thread) const {
+    const Pipeline pipeline{config.pipeline, cta.shared_memory()};
     const int row = thread / kRowVectors, vector = thread % kRowVectors;
 
     // Copies a vector of each of some lines of a source row to [lines][rows] swizzled rows, with zeros past its end.
@@ -257,13 +260,14 @@ class CpAsyncProducer {
       for (int i = 0; i < span.warp_tiles; ++i) {
         const SharedAddress to = pipeline.stage(slot) + i * config.depth * kTileBytes;
         const int64_t warp_tile = span.first_warp_tile + i;
-        if constexpr (kPacked) {
-          const char* from = weight_.view.data + (warp_tile * k_blocks_of(spec_) + k_block) * kTileBytes;
+        if constexpr (kTiled) {
+          const char* from =
+              weight_.view.data + (warp_tile * ceil_div(spec_.k, Loader::kBlockK) + k_block) * kTileBytes;
           for (int at = thread * kVectorBytes; at < k_blocks * kTileBytes; at += kThreads * kVectorBytes) {
             copy_async(to + at, from + at);
           }
         } else {
-          // Rows past n are left as they are: they only reach sums that are dropped.
+          // Rows past n are left as they are: they only reach results that are dropped.
           for (int side = 0; side < 2; ++side) {
             if (const int64_t source = row_of(spec_, warp_tile * kWarpTilePairs + row, side); source < spec_.n) {
               copy_lines(to, side * kWarpTilePairs + row, kWarpTileRows, weight_, source, k_block, k_blocks);
@@ -276,14 +280,14 @@ class CpAsyncProducer {
 #pragma unroll 1
       for (int token = row; token < span.tokens; token += kWarpTilePairs) {
         copy_lines(pipeline.stage(slot) + config.x_offset, token, config.block_tokens, x_, span.first_token + token,
-                   kXLines * k_block, kXLines * span.k_blocks_from(k_block));
+                   Loader::kXLines * k_block, Loader::kXLines * span.k_blocks_from(k_block));
       }
       if (aligned_) return pipeline.full(slot).arrive_after_copies();
       finish_copies();  // Ordinary stores need an ordinary arrival.
       pipeline.full(slot).arrive();
     };
     pipeline.fill(
-        span.k_blocks, spec_.format != WeightFormat::plain, copy_weights, [](int) {}, copy_x);
+        cta, span.k_blocks, is_prefetchable(spec_), copy_weights, [](int) {}, copy_x);
     finish_copies();
   }
 
@@ -293,10 +297,11 @@ class CpAsyncProducer {
   bool aligned_;
 };
 
-// The warp that brings a block-scaled GEMM's scales into the small-M kernel's pipeline, beside either other producer.
+// The warp that brings the main loop's scales, beside either other producer.
 
 /// Within a stage: float[row_warps][depth][32] for the weight's rows, by pairs, then float[depth][tokens] for x.
 /// Groups' scales are [row_warps][depth][kGroupScaleBytes] instead.
+template <class Loader>
 struct StagedScales {
   const SmallMConfig& config;
 
@@ -305,7 +310,7 @@ struct StagedScales {
   }
 
   WOOTZ_DEVICE int of_groups(int warp_tile, int k_block) const {
-    return config.scales_offset + (warp_tile * config.depth + k_block) * kGroupScaleBytes;
+    return config.scales_offset + (warp_tile * config.depth + k_block) * Loader::kGroupScaleBytes;
   }
 
   WOOTZ_DEVICE int of_x(int k_block, int token) const {
@@ -313,19 +318,19 @@ struct StagedScales {
   }
 };
 
-template <bool kOfGroups>
-WOOTZ_DEVICE void load_scales(const BlockScales& scales, const WeightSpec& spec, const SmallMConfig& config,
+template <class Loader, class Cta>
+WOOTZ_DEVICE void load_scales(Cta cta, const BlockScales& scales, const WeightSpec& spec, const SmallMConfig& config,
                               const BlockSpan& span) {
-  const Pipeline pipeline{config.pipeline};
-  const StagedScales staged{config};
+  constexpr bool kOfGroups = Loader::kGroupScales;
+  const Pipeline pipeline{config.pipeline, cta.shared_memory()};
+  const StagedScales<Loader> staged{config};
   const int lane = lane_index();
   auto copy_weights = [&](int slot, int k_block) {
 #pragma unroll 1
     for (int warp_tile = 0; warp_tile < span.warp_tiles; ++warp_tile) {
       const int64_t row = row_of(spec, (span.first_warp_tile + warp_tile) * kWarpTilePairs + lane / 2, lane % 2);
-      const int own = min(row, spec.n - 1), words = nvfp4::words_of(spec);
-      const float* from =
-          kOfGroups ? scales.weight.data + nvfp4::tiles_at(spec) + nvfp4::first_word(own, words) : scales.of_row(own);
+      const int own = min(row, spec.n - 1), words = swizzled_scales::words_of(spec);
+      const float* from = kOfGroups ? swizzled_scales::of_row(scales.weight.data, spec, own) : scales.of_row(own);
 #pragma unroll 1
       for (int i = 0; i < span.k_blocks_from(k_block); ++i) {
         kOfGroups ? copy_group_scales(pipeline.stage(slot) + staged.of_groups(warp_tile, i), from, k_block + i, words)
@@ -344,7 +349,7 @@ WOOTZ_DEVICE void load_scales(const BlockScales& scales, const WeightSpec& spec,
     pipeline.full(slot).arrive_after_copies();
   };
   pipeline.fill(
-      span.k_blocks, true, copy_weights, [](int) {}, copy_x);
+      cta, span.k_blocks, true, copy_weights, [](int) {}, copy_x);
   finish_copies();
 }
 

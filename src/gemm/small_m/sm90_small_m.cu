@@ -1,15 +1,14 @@
 #include "gemm/kernels.h"
 #include "gemm/small_m/kernel.cuh"
-#include "gemm/small_m/producer.cuh"
 
 namespace wootz {
 namespace {
 
-template <bool kPacked>
-using UsualProducer = TmaProducer<std::conditional_t<kPacked, TiledSource, RowSource>>;
+template <class Loader, template <int> class Tiled>
+using Producer = TmaProducer<Loader, std::conditional_t<Loader::kTiled, Tiled<Loader::kTileBytes>, RowSource>>;
 
-template <bool kPacked>
-using InvariantProducer = TmaProducer<std::conditional_t<kPacked, SplitKSource, RowSource>>;
+template <class Loader>
+using UsualProducer = Producer<Loader, TiledSource>;
 
 }  // namespace
 
@@ -20,8 +19,8 @@ void sm90_linear(Context& context, const LinearArgs& args) {
 void sm90_invariant_linear(Context& context, const LinearArgs& args) {
   const SmallMConfig config =
       choose_invariant_small_m_config(args.spec, args.x.shape[0], context.info(), Neighbours::of(args));
-  with_ordered_format(args.spec, args.x.dtype, [&]<class Format>() {
-    launch_small_m<Format, InvariantProducer<Format::kPacked>, kFewTokens>(context, args, config);
+  with_loader</*kInOrder=*/true>(args.spec, args.x.dtype, [&]<class Loader>() {
+    launch_small_m<Loader, Producer<Loader, SplitKSource>, kFewTokens>(context, args, config);
   });
 }
 

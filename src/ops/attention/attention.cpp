@@ -7,11 +7,7 @@ namespace {
 
 constexpr int64_t kMaxDim = 256;
 
-bool splits_freely(const Attention& a) { return in_eights(a) && !a.split_len; }
-
 bool prefills(const Attention& a) { return in_eights(a) && !passes_of(a).front().balanced; }
-
-bool prefills_freely(const Attention& a) { return !a.split_len && prefills(a); }
 
 /// For a kernel that cannot write FP8. Its results wait at the end of the workspace.
 template <auto kKernel>
@@ -33,23 +29,27 @@ void then_quantize(Context& context, const Attention& a) {
 
 const Table<Attention> kKernels(
     "attention",
-    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_attention>), prefills_freely,
-      "rows of aligned eights of values, a request that may have over 8 queries, and no split_len", kVaries},
-     {"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_attention), splits_freely,
-      "rows of aligned eights of values, and no split_len", kVaries},
-     {"sm90a_invariant_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<sm90a_invariant_attention>), prefills,
-      "rows of aligned eights of values, and a request that may have over 8 queries"},
-     {"cuda_invariant_attention", feature::cuda, WOOTZ_IF_CUDA(cuda_invariant_attention), in_eights,
-      "rows of aligned eights of values"},
-     {"cuda_scalar_attention", feature::cuda, WOOTZ_IF_CUDA(then_quantize<cuda_scalar_attention>)},
-     {"cpu_attention", feature::cpu, then_quantize<cpu_attention>}});
+    {{"sm90a_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<each_pass<sm90a_attention>>), prefills,
+      "rows of aligned eights of values, and a request that may have over 8 queries", kVaries, kTransformsScores},
+     {"cuda_attention", feature::cuda, WOOTZ_IF_CUDA(each_pass<cuda_attention>), in_eights,
+      "rows of aligned eights of values", kVaries, kTransformsScores},
+     {"sm90a_invariant_attention", feature::wgmma, WOOTZ_IF_SM90A(then_quantize<each_pass<sm90a_invariant_attention>>),
+      prefills, "rows of aligned eights of values, and a request that may have over 8 queries", 0, kTakesAllOptions},
+     {"cuda_invariant_attention", feature::cuda, WOOTZ_IF_CUDA(each_pass<cuda_invariant_attention>), in_eights,
+      "rows of aligned eights of values", 0, kTakesAllOptions},
+     {"cuda_scalar_attention", feature::cuda, WOOTZ_IF_CUDA(then_quantize<cuda_scalar_attention>), nullptr, "any", 0,
+      kTakesAllOptions},
+     {"cpu_attention", feature::cpu, then_quantize<cpu_attention>, nullptr, "any", 0, kTakesAllOptions}},
+    nullptr, kAttentionOptions<Attention>);
 
-const Table<AttentionPlanArgs> kPlanners("attention_plan",
-                                         {{"cuda_attention_plan", feature::cuda, WOOTZ_IF_CUDA(cuda_attention_plan)},
-                                          {"cpu_attention_plan", feature::cpu, cpu_attention_plan}});
+const Table<AttentionPlanArgs> kPlanKernels("attention_plan",
+                                            {{"cuda_attention_plan", feature::cuda, WOOTZ_IF_CUDA(cuda_attention_plan)},
+                                             {"cpu_attention_plan", feature::cpu, cpu_attention_plan}});
 
 Attention checked(const Check& check, const AttentionArgs& args) {
-  const Attention a{args};
+  Attention a(args);
+  a.k_cache = args.k_cache, a.k_scale = args.k_scale, a.v_cache = args.v_cache, a.v_scale = args.v_scale;
+  a.kv_starts = args.kv_starts, a.out_scale = args.out_scale;
   check.tensor("q", a.q, check.matrix_dtypes(), {kAny, kAny, kAny});
   check.tensor("k_cache", a.k_cache, DTypes(a.q.dtype) | DType::float8_e4m3, {kAny, kAny, kAny, a.q.shape[2]});
   check.tensor("v_cache", a.v_cache, a.k_cache.dtype, {a.k_cache.shape[0], a.k_cache.shape[1], a.kv_heads(), kAny});
@@ -81,7 +81,7 @@ void attention_plan(Context& context, const AttentionPlanArgs& args) {
   check_lengths(check, args.kv_lens, args.q_starts, kAny, args.window);
   check.tensor("plan", args.plan, DType::int64, {args.kv_lens.shape[0] + 1});
   check.writes("plan");
-  kPlanners.run(context, args);
+  kPlanKernels.run(context, args);
 }
 
 }  // namespace wootz

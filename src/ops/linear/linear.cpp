@@ -4,13 +4,13 @@
 #include "core/view.h"
 #include "epilogue/activation.h"
 #include "epilogue/epilogue.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "gemm/blackwell/gemm.h"
-#include "gemm/kernels.h"
 #include "gemm/operands.h"
 #include "gemm/problem.h"
 #include "gemm/sm90/config.h"
 #include "gemm/small_m/config.h"
+#include "ops/linear/kernels.h"
 #include "wootz/norm.h"
 
 namespace wootz {
@@ -26,18 +26,17 @@ bool describable(const Tensor& tensor, int64_t span) {
 
 bool operands_describable(const LinearArgs& args) {
   return args.spec.k > 0 && describable(args.x, 1) &&
-         (args.spec.format == WeightFormat::nvfp4 || describable(args.weight, args.spec.n));
+         (info_of(args.spec).tiled || describable(args.weight, args.spec.n));
 }
 
 bool suits_tma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  return operands_describable(args) && spec.k % block_k(spec) == 0 &&
-         (spec.format == WeightFormat::nvfp4 || spec.n % 2 == 0);
+  return operands_describable(args) && spec.k % info_of(spec).block_k == 0 && (info_of(spec).tiled || spec.n % 2 == 0);
 }
 
 bool allows_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  if (spec.format == WeightFormat::fp8_block) {
+  if (info_of(spec).block_scales) {
     if (!has_one_scale(spec, kWgmmaM)) return false;
     // TMA must be able to bring a K block's scales of x.
     const Tensor& scales = args.x_scales;
@@ -50,11 +49,11 @@ bool allows_wgmma(const LinearArgs& args) {
 
 bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  // Up to here the small-M kernel is faster. It divides few rows more evenly among the SMs. It widens FP8, which
-  // costs less than that gains only for a token or two within a layer.
-  int64_t few = spec.format != WeightFormat::nvfp4 ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
-  const bool in_layer = args.normalized || (args.residual && spec.format == WeightFormat::fp8);
-  if (is_fp8(spec)) few = in_layer && suits_tma(args) ? kMostNormalized : 0;
+  // Up to here the small-M kernel is faster. It divides few rows more evenly among the SMs. It upcasts FP8, which costs
+  // less than that gains only for a token or two within a layer.
+  int64_t few = !info_of(spec).tiled ? kFewTokens : (spec.n < 5000 ? 48 : kSomeTokens);
+  const bool in_layer = args.normalized || (args.residual && info_of(spec).row_scales);
+  if (info_of(spec).promotes()) few = in_layer && suits_tma(args) ? kMostNormalized : 0;
   return args.x.shape[0] > few && allows_wgmma(args);
 }
 
@@ -70,10 +69,21 @@ bool suits_invariant_small_m(const LinearArgs& args) {
 template <int64_t kOverTokens, int64_t kOverRows>
 bool suits_cublas(const LinearArgs& args) {
   auto apart = [](const Tensor& t) { return t.shape[0] == 1 || t.strides[0] >= t.shape[1]; };
-  return args.x.shape[0] > kOverTokens && args.spec.n > kOverRows && args.spec.format <= WeightFormat::dense &&
+  return args.x.shape[0] > kOverTokens && args.spec.n > kOverRows && !is_quantized(args.spec) &&
          args.activation == Activation::none && !args.residual && args.out.dtype == args.x.dtype && args.spec.k > 0 &&
          args.spec.k % 8 == 0 && args.spec.n % 8 == 0 && rows_aligned(16, args.x, args.weight, args.out, args.bias) &&
          apart(args.x) && apart(args.weight) && apart(args.out);
+}
+
+/// Tiles that split K all end together, and gain nothing from sending.
+bool sm90a_confirms(const Context& context, const LinearArgs& args, Abilities) {
+  return choose_sm90_config(args, context.info(), context.settings().variant).tma_store;
+}
+
+bool sm90_confirms(const Context& context, const LinearArgs& args, Abilities ability) {
+  const int64_t tokens = args.x.shape[0];
+  return ability != kStoresToPeers ||
+         can_send(choose_small_m_config(args.spec, tokens, context.info(), Neighbours::of(args)), tokens);
 }
 
 const Table<LinearArgs> kLinearKernels(
@@ -84,30 +94,30 @@ const Table<LinearArgs> kLinearKernels(
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
       "aligned rows, and FP8 by FP8 (with a norm or a residual, over 2 tokens), over 16 tokens of 16-bit weights, or "
       "over 32 to 48 of NVFP4",
-      kVaries, promising_variants},
-     blackwell::row<Family::sm100, WeightFormat::fp8, Form::swapped>("sm100_fp8_swapped_linear"),
-     blackwell::row<Family::sm100, WeightFormat::fp8, Form::wide>("sm100_fp8_wide_linear"),
-     blackwell::row<Family::sm100, WeightFormat::fp8, Form::sums>("sm100_fp8_sums_linear"),
-     blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::swapped>("sm100_fp8_block_swapped_linear"),
-     blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::wide>("sm100_fp8_block_wide_linear"),
-     blackwell::row<Family::sm100, WeightFormat::fp8_block, Form::sums>("sm100_fp8_block_sums_linear"),
-     blackwell::row<Family::sm100, kNvfp4Rows, Form::swapped>("sm100_nvfp4_swapped_linear"),
-     blackwell::row<Family::sm100, kNvfp4Rows, Form::wide>("sm100_nvfp4_wide_linear"),
-     blackwell::row<Family::sm100, kNvfp4Rows, Form::sums>("sm100_nvfp4_sums_linear"),
-     blackwell::row<Family::sm120, WeightFormat::fp8, Form::wide>("sm120_fp8_wide_linear"),
-     blackwell::row<Family::sm120, WeightFormat::fp8, Form::sums>("sm120_fp8_sums_linear"),
-     blackwell::row<Family::sm120, WeightFormat::fp8_block, Form::wide>("sm120_fp8_block_wide_linear"),
-     blackwell::row<Family::sm120, WeightFormat::fp8_block, Form::sums>("sm120_fp8_block_sums_linear"),
-     blackwell::row<Family::sm120, kNvfp4Rows, Form::wide>("sm120_nvfp4_wide_linear"),
-     blackwell::row<Family::sm120, kNvfp4Rows, Form::sums>("sm120_nvfp4_sums_linear"),
+      kVaries, kStoresToPeers, sm90a_confirms, promising_variants},
+     blackwell::row<Family::sm100, Fp8, Form::swapped>("sm100_fp8_swapped_linear"),
+     blackwell::row<Family::sm100, Fp8, Form::wide>("sm100_fp8_wide_linear"),
+     blackwell::row<Family::sm100, Fp8, Form::sums>("sm100_fp8_sums_linear"),
+     blackwell::row<Family::sm100, Fp8Block, Form::swapped>("sm100_fp8_block_swapped_linear"),
+     blackwell::row<Family::sm100, Fp8Block, Form::wide>("sm100_fp8_block_wide_linear"),
+     blackwell::row<Family::sm100, Fp8Block, Form::sums>("sm100_fp8_block_sums_linear"),
+     blackwell::row<Family::sm100, Nvfp4Rows, Form::swapped>("sm100_nvfp4_swapped_linear"),
+     blackwell::row<Family::sm100, Nvfp4Rows, Form::wide>("sm100_nvfp4_wide_linear"),
+     blackwell::row<Family::sm100, Nvfp4Rows, Form::sums>("sm100_nvfp4_sums_linear"),
+     blackwell::row<Family::sm120, Fp8, Form::wide>("sm120_fp8_wide_linear"),
+     blackwell::row<Family::sm120, Fp8, Form::sums>("sm120_fp8_sums_linear"),
+     blackwell::row<Family::sm120, Fp8Block, Form::wide>("sm120_fp8_block_wide_linear"),
+     blackwell::row<Family::sm120, Fp8Block, Form::sums>("sm120_fp8_block_sums_linear"),
+     blackwell::row<Family::sm120, Nvfp4Rows, Form::wide>("sm120_nvfp4_wide_linear"),
+     blackwell::row<Family::sm120, Nvfp4Rows, Form::sums>("sm120_nvfp4_sums_linear"),
      {"cublas_linear", feature::cuda | feature::cublas, WOOTZ_IF_CUDA(cublas_linear), suits_cublas<kManyTokens, 0>,
       "aligned rows, over 64 tokens, 16-bit weights and results, and no residual or activation", kVaries},
      {"sm90_linear", feature::cuda | feature::bulk_copy, WOOTZ_IF_SM90(sm90_linear), suits_tma,
-      "aligned rows, K a multiple of 64 (128 for FP8, 256 with NVFP4 activations), and if row-major an even N",
-      kVaries},
+      "aligned rows, K a multiple of 64 (128 for FP8, 256 with NVFP4 activations), and if row-major an even N", kVaries,
+      kFusesNorm | kStoresToPeers, sm90_confirms},
      {"sm90_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90(sm90_invariant_linear), suits_invariant_small_m,
-      "as sm90_linear, with up to 16 tokens, and NVFP4 or under 5,000 rows of 16-bit weights"},
+      "as sm90_linear, with up to 16 tokens, and NVFP4 or under 5,000 rows of 16-bit weights", 0, kFusesNorm},
      {"sm90a_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(sm90a_invariant_linear), always_allows_wgmma, "aligned rows, and FP8 only by FP8"},
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
@@ -117,13 +127,6 @@ const Table<LinearArgs> kLinearKernels(
 const Table<LinearArgs> kPerHeadKernels("linear_per_head",
                                         {{"cuda_linear_per_head", feature::cuda, WOOTZ_IF_CUDA(cuda_linear_per_head)},
                                          {"cpu_linear_per_head", feature::cpu, cpu_linear_per_head}});
-
-const Table<PackArgs> kPackKernels("pack", {{"cuda_pack", feature::cuda, WOOTZ_IF_CUDA(cuda_pack)},
-                                            {"cpu_pack", feature::cpu, cpu_pack}});
-
-const Table<DequantizeArgs> kDequantizeKernels("dequantize",
-                                               {{"cuda_dequantize", feature::cuda, WOOTZ_IF_CUDA(cuda_dequantize)},
-                                                {"cpu_dequantize", feature::cpu, cpu_dequantize}});
 
 DType dtype_of_layer(const Check& check, const LinearArgs& args) {
   if (size_of(args.x.dtype) != 1) return args.x.dtype;
@@ -180,34 +183,25 @@ void check_gemm(const Check& check, const LinearArgs& args) {
 void dequantize_if_needed(Context& context, const Check& check, LinearArgs& args) {
   const DType dtype = dtype_of_layer(check, args);
   check.workspace(args.workspace, dequantized_size(args, args.spec.k, dtype));
-  if (!(kLinearKernels.choose(args, context.info(), context.settings().kernel).needs & blackwell::kTensorCores))
-    dequantize_x(context, args, args.spec.k, dtype);
+  if (!kLinearKernels.can(context, args, kTakesCodes)) dequantize_x(context, args, args.spec.k, dtype);
 }
 
-/// Whether the kernel that will run is to normalise x itself. Long unpacked GEMMs hide a launch behind their loads.
+/// Whether the kernel that will run is to normalise x itself. Long GEMMs of row-major weights hide a launch behind
+/// their loads.
 bool fuses_norm(const Context& context, const LinearArgs& args) {
   const DeviceInfo& device = context.info();
-  const bool pays = args.spec.format == WeightFormat::nvfp4 || warp_tiles_of(args.spec) <= device.sms;
+  const bool pays = info_of(args.spec).tiled || warp_tiles_of(args.spec) <= device.sms;
   if (!pays || args.x_scales || !can_normalize(args.spec, args.x.shape[0]) || args.out.elements() == 0) return false;
   if (!rows_aligned(16, args.normalized, args.norm_weight)) return false;
-  const auto launch = kLinearKernels.choose(args, device, context.settings().kernel).launch;
-  return launch == WOOTZ_IF_SM90(sm90_linear) || launch == WOOTZ_IF_SM90(sm90_invariant_linear);
+  return kLinearKernels.can(context, args, kFusesNorm);
 }
 
-/// Whether the kernel that will run can send its results to peers. Tiles that split K all end together, and gain
-/// nothing.
 bool sends_to_peers(const Context& context, const LinearArgs& args) {
-  if (form_of_results(args) != PairsBecome::words || args.residual) return false;
-  const DeviceInfo& device = context.info();
-  const auto launch = kLinearKernels.choose(args, device, context.settings().kernel).launch;
-  if (launch == WOOTZ_IF_SM90A(sm90a_linear))
-    return choose_sm90_config(args, device, context.settings().variant).tma_store;
-  const int64_t tokens = args.x.shape[0];
-  return launch == WOOTZ_IF_SM90(sm90_linear) &&
-         can_send(choose_small_m_config(args.spec, tokens, device, Neighbours::of(args)), tokens);
+  return form_of_results(args) == PairsBecome::words && !args.residual &&
+         kLinearKernels.can(context, args, kStoresToPeers);
 }
 
-void linear_per_head(Context& context, const Check& check, const LinearArgs& args) {
+void linear_per_head(Context& context, const Check& check, LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   const int64_t width = check_layer(check, args);
   check.that(spec.activations == Precision::unquantized && !args.x_scales,
@@ -223,54 +217,13 @@ void linear_per_head(Context& context, const Check& check, const LinearArgs& arg
   check.optional("bias", args.bias, dtype, {heads, spec.n});
   check.optional("residual", args.residual, dtype, {tokens, heads, width});
   check.writes("out", {"residual"});
+  open_weight(args.weight, args.weight_scales, args.spec);
   if (args.out.elements()) kPerHeadKernels.run(context, args);
 }
 
 }  // namespace
 
 const Table<LinearArgs>& linear_kernels() { return kLinearKernels; }
-
-std::string linear_problem(const LinearArgs& args) {
-  const WeightSpec& spec = args.spec;
-  return name_problem("linear",
-                      {tokens_of_problem(args.x.shape[0]), spec.n, spec.k, static_cast<int64_t>(spec.format),
-                       static_cast<int64_t>(spec.activations), spec.gated, args.activation != Activation::none,
-                       bool(args.residual), bool(args.normalized), size_of(args.out.dtype)});
-}
-
-int64_t packed_size(const WeightSpec& spec) {
-  const Check check("packed_size", Device::cpu());
-  check_spec(check, spec);
-  check.that(spec.format == WeightFormat::nvfp4, "16-bit and FP8 weights are used as they are");
-  if (nvfp4::is_in_rows(spec)) return nvfp4::size_in_rows(spec);
-  return nvfp4::row_scales_offset(spec) +
-         warp_tiles_of(spec) * 2 * kWarpTilePairs * static_cast<int64_t>(sizeof(float));
-}
-
-void pack(Context& context, const PackArgs& args) {
-  const Check check("pack", context.device());
-  const int64_t n = args.spec.n, groups = ceil_div(args.spec.k, kNvfp4Group);
-  check_spec(check, args.spec);
-  check_packed(check, "out", args.out, args.spec);
-  check.tensor("codes", args.codes, DType::uint8, {n, groups * kNvfp4Group / 2});
-  check.tensor("scales", args.scales, DType::float8_e4m3, {n, groups});
-  check.tensor("row_scales", args.row_scales, DType::float32, {n});
-  check.writes("out");
-  kPackKernels.run(context, args);
-  fence(context);
-}
-
-void dequantize(Context& context, const DequantizeArgs& given) {
-  auto args = given;
-  const Check check("dequantize", context.device());
-  check_spec(check, args.spec);
-  check.that(is_quantized(args.spec), "the weight is not quantised, expected FP8 or NVFP4");
-  check_weight(check, args.weight, args.weight_scales, args.spec, DType::none);
-  check.tensor("out", args.out, DType::float32, {args.spec.n, args.spec.k});
-  check.writes("out");
-  nvfp4::open(args.weight, args.weight_scales, args.spec);
-  kDequantizeKernels.run(context, args);
-}
 
 int64_t workspace_size(const Context& context, const LinearArgs& given) {
   // Most calls end here, and cost the host nothing.
@@ -279,7 +232,7 @@ int64_t workspace_size(const Context& context, const LinearArgs& given) {
   if (args.x.dims == 3) return 0;
   const Check check("linear", context.device());
   check_gemm(check, args);
-  nvfp4::open(args.weight, args.weight_scales, args.spec);
+  open_weight(args.weight, args.weight_scales, args.spec);
   if (args.normalized) args.x = args.normalized;
   return std::max(dequantized_size(args, args.spec.k, dtype_of_layer(check, args)),
                   blackwell::sums_size(args, context.info()));
@@ -291,7 +244,7 @@ void linear(Context& context, const LinearArgs& given) {
   if (args.x.dims == 3) return linear_per_head(context, check, args);
   check_gemm(check, args);
   const auto reduce = checked_reduce(check, args.reduce, args.out);
-  nvfp4::open(args.weight, args.weight_scales, args.spec);
+  open_weight(args.weight, args.weight_scales, args.spec);
   if (has_codes(args) && args.out.elements()) dequantize_if_needed(context, check, args);
   if (args.normalized && !fuses_norm(context, args)) {
     const Quantizer quantizer{.format = args.x_scales ? Quantization::fp8_static : Quantization::none,

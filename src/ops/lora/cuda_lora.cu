@@ -33,7 +33,7 @@ struct Params {
   View<uint16_t> y;
   View<const uint16_t> x;
   Indices ids;
-  float* shrunk;  ///< [stored parts, tokens, ranks].
+  float* shrunk;  ///< [stored splits, tokens, ranks].
   int64_t tokens, k, adapters;
   int ranks, splits, stored_splits;
   int units, ways;  ///< So many blocks have the same unit, and take turns at its adapters.
@@ -100,7 +100,8 @@ WOOTZ_DEVICE void multiply(float (&acc)[4], const uint4 (&tokens)[2], uint4 row)
   mma<T>(acc, {tokens[0].z, tokens[1].z, tokens[0].w, tokens[1].w}, row.z, row.w);
 }
 
-/// A unit has a tile of ranks, and one stored part. Warps split K, and then a thread adds up one token's one rank.
+/// A unit has a tile of ranks, and one stored split of K. Warps split K, and then a thread adds up one token's one
+/// rank.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant__ Params p) {
   constexpr int kSteps = kLoraSplitColumns / kWarps / kStepValues;
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   });
 }
 
-/// Loading the parts in batches pays memory's latency once.
+/// Loading the splits in batches pays memory's latency once.
 WOOTZ_DEVICE float add_splits(const Params& p, const Unit& unit, int row, int rank) {
   constexpr int kBatch = 8;
   float total = 0;
@@ -167,8 +168,8 @@ WOOTZ_DEVICE void store_eight(uint16_t* row, int64_t at, int64_t width, uint4 ve
   for (int i = 0; i < kVectorValues; ++i) store_if(at + i < width, row + at + i, values[i]);
 }
 
-/// A unit has some columns, of which a warp takes 32 at a time. They are dealt to its four products so that a lane ends
-/// up with 8 neighbours.
+/// A unit has some columns, of which a warp takes 32 at a time. They are dealt to its four `mma` so that a lane ends up
+/// with 8 neighbours.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant__ Params p) {
   __shared__ __align__(16) T shrunk[kTileTokens][kMaxLoraRank + kStepValues];  // Padded against bank conflicts.
@@ -269,7 +270,7 @@ class Batch {
   }
 
   void run(Context& context) {
-    // Every unit adds up the parts anew, so there are no more than occupy the card.
+    // Every unit adds up the splits anew, so there are no more than occupy the card.
     const int64_t steps = ceil_div(p.tokens, kTileTokens) * ceil_div(columns_, kThreads);
     p.unit_columns = kThreads * static_cast<int>(clamp<int64_t>(steps / (8 * context.info().sms), 1, 16));
     auto shrinking = [&](const Slice& slice) { return ceil_div(slice.rank, kTileRanks) * p.stored_splits; };

@@ -11,22 +11,19 @@ bool full_width(const Attention& a) {
   return in_eights(a) && a.value_dim() == kLatentDim && a.dim() == kLatentDim + kRopeDim;
 }
 
-bool splits_freely(const Attention& a) { return full_width(a) && !a.split_len; }
-
-bool many_rows(const Attention& a) {
-  return splits_freely(a) && a.softcap == 0 && has_many_rows(a, passes_of(a).front());
-}
+bool many_rows(const Attention& a) { return full_width(a) && has_many_rows(a, passes_of(a).front()); }
 
 const Table<Attention> kKernels(
     "mla_attention",
-    {{"sm90a_mla", feature::wgmma, WOOTZ_IF_SM90A(sm90a_mla), many_rows,
-      "aligned rows of 512 + 64 values, over 16 heads times queries (32 in FP8), and no split_len or softcap", kVaries},
-     {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_mla), splits_freely,
-      "aligned rows of 512 + 64 values, and no split_len", kVaries},
-     {"cuda_invariant_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_invariant_mla), full_width,
-      "aligned rows of 512 + 64 values"},
-     {"cuda_scalar_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention)},
-     {"cpu_mla", feature::cpu, cpu_attention}});
+    {{"sm90a_mla", feature::wgmma, WOOTZ_IF_SM90A(each_pass<sm90a_mla>), many_rows,
+      "aligned rows of 512 + 64 values, and over 16 heads times queries (32 in FP8)", kVaries},
+     {"cuda_mla", feature::cuda, WOOTZ_IF_CUDA(each_pass<cuda_mla>), full_width, "aligned rows of 512 + 64 values",
+      kVaries, kTransformsScores},
+     {"cuda_invariant_mla", feature::cuda, WOOTZ_IF_CUDA(each_pass<cuda_invariant_mla>), full_width,
+      "aligned rows of 512 + 64 values", 0, kTakesAllOptions},
+     {"cuda_scalar_mla", feature::cuda, WOOTZ_IF_CUDA(cuda_scalar_attention), nullptr, "any", 0, kTakesAllOptions},
+     {"cpu_mla", feature::cpu, cpu_attention, nullptr, "any", 0, kTakesAllOptions}},
+    nullptr, kAttentionOptions<Attention>);
 
 /// Some columns of each row, as one head.
 Tensor one_head(Tensor rows, int64_t first, int64_t width) {
@@ -45,26 +42,9 @@ Attention checked(const Check& check, const MlaAttentionArgs& args) {
              dim - latent, " values, expected 1 to ", kLatentDim, " and at most ", kLatentDim + kRopeDim, " in all");
   check.tensor("cache", args.cache, DTypes(args.q.dtype) | DType::float8_e4m3, {kAny, kAny, dim});
   check.cache_scale("cache_scale", args.cache_scale, 1);
-  const Attention a{{.out = args.out,
-                     .lse = args.lse,
-                     .q = args.q,
-                     .k_cache = one_head(args.cache, 0, dim),
-                     .v_cache = one_head(args.cache, 0, latent),
-                     .page_table = args.page_table,
-                     .kv_lens = args.kv_lens,
-                     .q_starts = args.q_starts,
-                     .workspace = args.workspace,
-                     .scale = args.scale,
-                     .causal = args.causal,
-                     .window = args.window,
-                     .softcap = args.softcap,
-                     .max_q_len = args.max_q_len,
-                     .split_len = args.split_len,
-                     .k_scale = args.cache_scale,
-                     .v_scale = args.cache_scale,
-                     .sinks = args.sinks,
-                     .plan = args.plan},
-                    args.q_rope};
+  Attention a(args);
+  a.q_rope = args.q_rope, a.k_scale = a.v_scale = args.cache_scale;
+  a.k_cache = one_head(args.cache, 0, dim), a.v_cache = one_head(args.cache, 0, latent);
   check_inputs(check, a);
   return a;
 }

@@ -1,6 +1,6 @@
 #include "ops/moe/blackwell.h"
 #include "core/carver.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "gemm/decode_moe/config.h"
 #include "gemm/operands.h"
 #include "gemm/routing.h"
@@ -17,9 +17,9 @@ constexpr int64_t kMostSlots = 1 << 24;
 bool weights_suit(Family family, const ExpertWeights& w, int64_t slots) {
   const WeightSpec& spec = w.spec;
   if (!rows_aligned(16, w.weight) || !is_describable(select(w.weight, 0, 0)) || spec.n % 8) return false;
-  if (spec.format == kNvfp4Rows) return spec.k % 64 == 0 && counts_group_scales(std::max(slots, spec.n), spec.k);
-  if (spec.format == WeightFormat::fp8 && family == Family::sm100) return true;
-  const int64_t pitch = spec.format == WeightFormat::fp8 ? 0 : w.weight_scales.strides[1];
+  if (info_of(spec).has_group_scales()) return spec.k % 64 == 0 && counts_group_scales(std::max(slots, spec.n), spec.k);
+  if (!info_of(spec).block_scales && family == Family::sm100) return true;
+  const int64_t pitch = !info_of(spec).block_scales ? 0 : w.weight_scales.strides[1];
   const bool counted = pitch >= 0 && std::max(pitch * spec.n, slots * spec.k) < int64_t{1} << 37;
   return spec.n % 128 == 0 && spec.k % 128 == 0 && spec.block_rows == 128 && counted;
 }
@@ -33,29 +33,28 @@ bool has_nvfp4_scales(const MoeArgs& args) {
 bool operands_suit(Family family, const MoeArgs& args) {
   const WeightSpec& spec = args.down.spec;
   const int64_t slots = slots_of(args);
-  const bool narrow = spec.activations == Precision::fp8 || (spec.format == kNvfp4Rows && has_nvfp4_scales(args));
+  const bool narrow =
+      spec.activations == Precision::fp8 || (info_of(spec).has_group_scales() && has_nvfp4_scales(args));
   return narrow && slots > 0 && !suits_decode(args) && slots <= kMostSlots &&
          weights_suit(family, args.gate_up, slots) && weights_suit(family, args.down, slots);
 }
 
 }  // namespace
 
-bool suits(Family family, WeightFormat format, Form form, const MoeArgs& args) {
+bool suits(Family family, const FormatInfo& format, Form form, const MoeArgs& args) {
   // CUTLASS has no groups without block scales for sm_120.
-  const bool stands_in = family == Family::sm120 && format == WeightFormat::fp8_block && is_fp8(args.down.spec);
-  if (args.down.spec.format != format && !stands_in) return false;
+  const bool stands_in = family == Family::sm120 && format.block_scales && info_of(args.down.spec).promotes();
+  if (&info_of(args.down.spec) != &format && !stands_in) return false;
   return (form == Form::wide || slots_of(args) <= kMostSwappedRows * experts_of(args)) && operands_suit(family, args);
 }
 
-const char* takes_of_experts(Family family, WeightFormat format, Form form) {
-#define WOOTZ_TAKES(operands)                                                                              \
-  (form == Form::swapped ? operands ", with more tokens than cuda_direct_moe and up to 32 for each expert" \
-                         : operands ", with more tokens than cuda_direct_moe")
-  if (format == kNvfp4Rows) return WOOTZ_TAKES("NVFP4 by NVFP4 with static scales, in multiples of 64");
-  if (format == WeightFormat::fp8) return WOOTZ_TAKES("aligned FP8 by FP8 with a scale for each row");
-  if (family == Family::sm120) return WOOTZ_TAKES("aligned FP8 by FP8 in multiples of 128");
-  return WOOTZ_TAKES("aligned FP8 by FP8 in whole blocks");
-#undef WOOTZ_TAKES
+std::string takes_of_experts(Family family, const FormatInfo& format, Form form) {
+  std::string operands =
+      family == Family::sm120 ? "aligned FP8 by FP8 in multiples of 128" : "aligned FP8 by FP8 in whole blocks";
+  if (!format.block_scales) operands = "aligned FP8 by FP8 with a scale for each row";
+  if (format.has_group_scales()) operands = "NVFP4 by NVFP4 with static scales, in multiples of 64";
+  return operands + ", with more tokens than cuda_direct_moe" +
+         (form == Form::swapped ? " and up to 32 for each expert" : "");
 }
 
 int64_t groups_size(const MoeArgs& args, const DeviceInfo& device) {
@@ -65,7 +64,7 @@ int64_t groups_size(const MoeArgs& args, const DeviceInfo& device) {
 GroupBuffers::GroupBuffers(const MoeArgs& args, int64_t sms) : Buffers(args) {
   const WeightSpec &first = args.gate_up.spec, &second = args.down.spec;
   const int64_t tokens = args.x.shape[0], slots = slots_of(args), groups = std::min(experts_of(args), slots);
-  const int64_t longest = std::max(first.k, second.k), nvfp4 = first.format == kNvfp4Rows;
+  const int64_t longest = std::max(first.k, second.k), nvfp4 = info_of(first).has_group_scales();
   constexpr int64_t kAlignment = 128;
   const auto end = reinterpret_cast<intptr_t>(args.workspace.data) + bytes;
   Carver carver(args.workspace.data ? data_of<char>(args.workspace) + bytes + (-end & (kAlignment - 1)) : nullptr);
@@ -77,7 +76,7 @@ GroupBuffers::GroupBuffers(const MoeArgs& args, int64_t sms) : Buffers(args) {
   scratch = carver.take<char>(scratch_size(groups, longest, sms));
   token_codes = of_tokens(DType::uint8, first.k / 2);
   token_group_scales = of_tokens(DType::float8_e4m3, first.k / kNvfp4Group);
-  tiles = carver.take<uint8_t>(nvfp4 * (slots + groups * nvfp4::kTileRows) * longest / kNvfp4Group);
+  tiles = carver.take<uint8_t>(nvfp4 * (slots + groups * swizzled_scales::kPanelRows) * longest / kNvfp4Group);
   scale_rows = carver.take<int32_t>(nvfp4 * slots);
   bytes += kAlignment + carver.bytes();
 
@@ -97,14 +96,15 @@ Groups GroupBuffers::groups(const MoeArgs& args, bool down, const ScaledRows& ro
              .codes_step = w.weight.strides[0],
              .n = static_cast<int>(w.spec.n),
              .k = static_cast<int>(w.spec.k),
-             .tiled = w.spec.format == kNvfp4Rows};
+             .tiled = info_of(w.spec).has_group_scales()};
   auto scale = [](Operand& operand, const void* scales, int64_t pitch) {
     operand.scales = static_cast<const float*>(scales), operand.scales_pitch = static_cast<int>(pitch);
   };
   if (all.tiled) {
-    scale(all.first.x, tiles, nvfp4::words_of(w.spec));
-    scale(all.first.weight, data_of<const float>(w.weight_scales) + nvfp4::tiles_at(w.spec), nvfp4::words_of(w.spec));
-  } else if (w.spec.format == WeightFormat::fp8_block) {
+    scale(all.first.x, tiles, swizzled_scales::words_of(w.spec));
+    scale(all.first.weight, data_of<const float>(w.weight_scales) + swizzled_scales::offset(w.spec),
+          swizzled_scales::words_of(w.spec));
+  } else if (info_of(w.spec).block_scales) {
     if (rows.scales.shape[1] > 1) scale(all.first.x, rows.scales.data, rows.scales.strides[0]);
     scale(all.first.weight, w.weight_scales.data, w.weight_scales.strides[1]);
   }

@@ -24,7 +24,7 @@ Buffers::Buffers(const MoeArgs& args) {
   };
   auto scales_for = [&](const WeightSpec& of) {
     if (spec.activations == Precision::unquantized) return Tensor{};
-    const int64_t groups = spec.format == WeightFormat::fp8_block ? k_blocks_of(of) : 1, pitch = round_up(slots, 4);
+    const int64_t groups = info_of(spec).block_scales ? k_blocks_of(of) : 1, pitch = round_up(slots, 4);
     Tensor scales = Tensor::dense(carver.take<float>(pitch * groups), DType::float32, args.out.device, {slots, groups});
     scales.strides[0] = 1, scales.strides[1] = pitch;
     return scales;
@@ -42,8 +42,7 @@ Buffers::Buffers(const MoeArgs& args) {
   row_count = carver.take<int32_t>(1);
   tallies = carver.take<int32_t>(kMaxSorters * experts_of(args));
   for (TileList& list : lists) {
-    list = {carver.take<TokenTile>(most_tiles(args, kSmallBatchTile)), carver.take<int32_t>(1),
-            carver.take<int32_t>(1)};
+    list = {carver.take<TokenTile>(most_tiles(args, kFewTokens)), carver.take<int32_t>(1), carver.take<int32_t>(1)};
   }
   bytes = carver.bytes();
 }

@@ -2,7 +2,7 @@
 
 #include "device/launch.cuh"
 #include "epilogue/rounding.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "formats/scales.h"
 #include "gemm/operands.h"
 #include "gemm/routing.h"
@@ -60,7 +60,7 @@ struct CodeJob : RowItems {
     if (row >= *row_count) return;
     const auto [own, scale, global] = source(row, group);
     reinterpret_cast<uint64_t*>(codes.row(row))[group] = own;
-    tiles[nvfp4::scale_at(scale_rows[row], group, parts / 4)] = scale.bits;
+    tiles[swizzled_scales::byte_at(scale_rows[row], group, parts / 4)] = scale.bits;
     if (group == 0) scales[row] = global;
   }
 };
@@ -118,45 +118,36 @@ struct ScaleJob : RowItems {
   };
 
   const float* sums;
-  View<uint16_t> out;
-  DType dtype;
-  TokenScales row_scales;
+  Epilogue e;
   View<const float> weight_scales;
   const int32_t* experts;
-  int64_t n;
-  Gate gate;
 
   ScaleJob(const MoeArgs& args, const GroupBuffers& b, bool down, const ScaledRows& x)
       : RowItems{b.row_count, slots_of(args), (down ? b.results : b.hidden).shape[1] / 4},
         sums(b.sums),
-        out(down ? b.results : b.hidden),
-        dtype(args.out.dtype),
-        row_scales(x.scales.shape[1] == 1 ? x.scales : Tensor{}),
-        weight_scales(args.down.spec.format == WeightFormat::fp8_block
-                          ? Tensor{}
-                          : (down ? args.down : args.gate_up).weight_scales),
-        experts(b.experts),
-        n((down ? args.down : args.gate_up).spec.n),
-        gate(down ? Gate{} : gate_of(args)) {}
+        e({.out = down ? b.results : b.hidden, .spec = (down ? args.down : args.gate_up).spec, .x_scales = x.scales},
+          down ? Gate{} : gate_of(args)),
+        weight_scales(info_of(args.down.spec).block_scales ? Tensor{}
+                                                           : (down ? args.down : args.gate_up).weight_scales),
+        experts(b.experts) {}
 
   WOOTZ_INLINE void operator()(int64_t item) const {
     const int64_t row = item / parts, column = item % parts * 4;
     if (row >= *row_count) return;
-    const float own = row_scales ? *row_scales.at(row, 0) : 1;
+    const float own = e.load_token_scale(row);
     auto scaled = [&](int64_t first) {
-      auto four = *reinterpret_cast<const Four<float>*>(sums + row * n + first);
+      auto four = *reinterpret_cast<const Four<float>*>(sums + row * e.spec.n + first);
       for (int i = 0; i < 4; ++i) four.of[i] *= weight_scales ? weight_scales.row(experts[row])[first + i] * own : own;
       return four;
     };
     auto values = scaled(column);
-    if (gate.activation != Activation::none) {
-      const auto others = scaled(column + n / 2);
-      for (int i = 0; i < 4; ++i) values.of[i] = gate(values.of[i], others.of[i]);
+    if (e.activates()) {
+      const auto others = scaled(column + e.spec.n / 2);
+      for (int i = 0; i < 4; ++i) values.of[i] = e.gate(values.of[i], others.of[i]);
     }
     Four<uint16_t> bits;
-    for (int i = 0; i < 4; ++i)
-      bits.of[i] = dtype == DType::float16 ? Float16(values.of[i]).bits : BFloat16(values.of[i]).bits;
-    *reinterpret_cast<Four<uint16_t>*>(out.row(row) + column) = bits;
+    for (int i = 0; i < 4; ++i) bits.of[i] = e.round(values.of[i]);
+    e.out_row<Four<uint16_t>>(row)[column / 4] = bits;
   }
 };
 
@@ -175,7 +166,7 @@ TokenCodes token_codes(Context& context, const MoeArgs& args, const GroupBuffers
 
 /// A projection's grouped rows, in its precision.
 ScaledRows rows_for(Context& context, const MoeArgs& args, const GroupBuffers& b, bool down) {
-  if (args.down.spec.format != kNvfp4Rows) {
+  if (!info_of(args.down.spec).has_group_scales()) {
     return down ? round_rows(context, args, b, {b.hidden}, b.rounded_hidden, Rounding::of_hidden(args),
                              RowOrder::grouped)
                 : round_rows(context, args, b, {args.x, args.x_scales}, b.x, Rounding::of_x(args), RowOrder::scattered);

@@ -1,5 +1,6 @@
 #include <climits>
 
+#include "gemm/kernels.h"
 #include "gemm/routing.h"
 #include "ops/moe/grouped.h"
 #include "ops/moe/kernels.h"
@@ -44,10 +45,26 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
 }
 
 void cuda_grouped_moe(Context& context, const MoeArgs& args) {
-  const int tokens = slots_of(args) <= kSmallBatchTile * experts_of(args) ? kSmallBatchTile : kLargeBatchTile;
+  const int tokens = slots_of(args) <= kFewTokens * experts_of(args) ? kFewTokens : kManyTokens;
   auto multiply = [](Context& on, const GroupedGemm& gemm) { cuda_batched_gemm(on, gemm, gemm.tile_tokens); };
   const TileRule rule{8, tokens};
   run_grouped(context, args, {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply});
 }
+
+#if WOOTZ_WITH_SM90A
+void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
+  // A smaller tile leaves more of the pipeline to the weights. It should still hold most experts' rows.
+  const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
+  auto rule_for = [&](const WeightSpec& spec) { return sm90a_tile_rule(spec, likely, context.info()); };
+  const WeightSpec& first = args.gate_up.spec;
+  // Threads that gather slow the tensor cores by a sixth. Where those are the bound, a copy of x soon repays itself.
+  const bool gathers = first.n <= (info_of(first).promotes() ? 1536 : 512) || slots_of(args) < 128 * experts_of(args);
+  run_grouped(context, args,
+              {.rules = {rule_for(first), rule_for(args.down.spec)},
+               .gathers = gathers,
+               .quantizes = true,
+               .multiply = sm90a_grouped_gemm});
+}
+#endif
 
 }  // namespace wootz

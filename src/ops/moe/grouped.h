@@ -1,11 +1,11 @@
-// The experts for many tokens. Slots get rows that are grouped by expert, with no padding. Two stacked GEMMs follow,
+// The experts for many tokens. Slots get rows that are grouped by expert, with no padding. Two grouped GEMMs follow,
 // and a last pass adds up each token's results. The host knows nothing of the routing.
 #pragma once
 
 #include <array>
 
 #include "epilogue/rounding.h"
-#include "gemm/problem.h"
+#include "gemm/kernels.h"
 #include "wootz/moe.h"
 
 namespace wootz {
@@ -25,9 +25,7 @@ struct TileList {
 };
 
 /// A matrix has a row for each slot, aligned to 16 bytes. Rows are in the slots' order, or else grouped by expert.
-struct Buffers {
-  Tensor hidden;   ///< The activation's results.
-  Tensor results;  ///< The experts'.
+struct Buffers : DecodeBuffers {
   ScaledRows x, rounded_hidden;
 
   int32_t* rows;     ///< Of each slot, or -1.
@@ -44,11 +42,6 @@ struct Buffers {
 
 /// For any routing.
 int64_t most_tiles(const MoeArgs& args, int tile_tokens);
-
-/// An expert's rows are dealt evenly, in whole units, to as few tiles as hold them.
-struct TileRule {
-  int unit, tokens;
-};
 
 /// For each projection.
 using TileRules = std::array<TileRule, 2>;
@@ -67,15 +60,6 @@ ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buff
                       ScaledRows to, const Rounding& rounding, RowOrder order);
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers);
-
-/// `args.out` may be FP8, with a scale in `out_scales` for each 128 values, which are rounded to `dtype` first.
-struct GroupedGemm : BatchedGemm {
-  int tile_tokens;
-  int32_t* claimed;
-  const int32_t* sources;  ///< Each row's token, if x is as it came.
-  Tensor out_scales;
-  DType dtype;
-};
 
 struct GroupedKernel {
   TileRules rules;

@@ -1,6 +1,6 @@
 #include "collective/all_reduce.h"
 #include "epilogue/activation.h"
-#include "formats/nvfp4_rows.h"
+#include "formats/formats.h"
 #include "gemm/decode_moe/config.h"
 #include "gemm/operands.h"
 #include "gemm/routing.h"
@@ -18,7 +18,7 @@ bool suits_wgmma(const MoeArgs& args) {
     const WeightSpec& spec = w.spec;
     // Each side of a tile must lie within one block of scales.
     const bool one_scale = spec.gated ? spec.block_rows >= 64 && spec.n % 128 == 0 : spec.block_rows >= 128;
-    if (spec.format == WeightFormat::fp8_block && !one_scale) return false;
+    if (info_of(spec).block_scales && !one_scale) return false;
     auto describable = [&](int d) { return w.weight.shape[d] == 1 || w.weight.strides[d] > 0; };
     return x_lines_of(spec) == 1 && rows_aligned(16, w.weight) && describable(0) && describable(1) &&
            w.weight.strides[0] < int64_t{1} << 39 && std::max(spec.n, spec.k) < kMaxExtent / 2;
@@ -27,7 +27,14 @@ bool suits_wgmma(const MoeArgs& args) {
 }
 
 /// Where the decode kernels can give the bits of those on `wgmma`.
-bool matches_wgmma(const MoeArgs& args) { return !is_fp8(args.down.spec) && suits_decode(args) && suits_wgmma(args); }
+bool matches_wgmma(const MoeArgs& args) {
+  return !info_of(args.down.spec).promotes() && suits_decode(args) && suits_wgmma(args);
+}
+
+template <auto kKernel>
+void with_buffers(Context& context, const MoeArgs& args) {
+  kKernel(context, args, Buffers(args));
+}
 
 std::string problem_of(const MoeArgs& args) {
   const WeightSpec& spec = args.down.spec;
@@ -38,20 +45,21 @@ std::string problem_of(const MoeArgs& args) {
 
 const Table<MoeArgs> kKernels(
     "moe",
-    {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_direct_moe), suits_decode,
+    {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(with_buffers<cuda_decode_moe>), suits_decode,
       "up to 16 tokens, or more while each expert gets few", kVaries},
      {"cuda_invariant_direct_moe", feature::cuda | feature::bulk_copy | feature::wgmma,
-      WOOTZ_IF_SM90A(cuda_invariant_direct_moe), matches_wgmma, "as cuda_direct_moe, with aligned weights and no FP8"},
+      WOOTZ_IF_SM90A(with_buffers<cuda_invariant_decode_moe>), matches_wgmma,
+      "as cuda_direct_moe, with aligned weights and no FP8"},
      {"sm90a_grouped_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
       suits_wgmma, "aligned weights, FP8 only by FP8, and with block scales a width that is a multiple of 64"},
-     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8, Form::swapped>("sm100_fp8_swapped_moe"),
-     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8, Form::wide>("sm100_fp8_wide_moe"),
-     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8_block, Form::swapped>("sm100_fp8_block_swapped_moe"),
-     blackwell::row_of_experts<Family::sm100, WeightFormat::fp8_block, Form::wide>("sm100_fp8_block_wide_moe"),
-     blackwell::row_of_experts<Family::sm100, kNvfp4Rows, Form::swapped>("sm100_nvfp4_swapped_moe"),
-     blackwell::row_of_experts<Family::sm100, kNvfp4Rows, Form::wide>("sm100_nvfp4_wide_moe"),
-     blackwell::row_of_experts<Family::sm120, WeightFormat::fp8_block, Form::wide>("sm120_fp8_wide_moe"),
-     blackwell::row_of_experts<Family::sm120, kNvfp4Rows, Form::wide>("sm120_nvfp4_wide_moe"),
+     blackwell::row_of_experts<Family::sm100, Fp8, Form::swapped>("sm100_fp8_swapped_moe"),
+     blackwell::row_of_experts<Family::sm100, Fp8, Form::wide>("sm100_fp8_wide_moe"),
+     blackwell::row_of_experts<Family::sm100, Fp8Block, Form::swapped>("sm100_fp8_block_swapped_moe"),
+     blackwell::row_of_experts<Family::sm100, Fp8Block, Form::wide>("sm100_fp8_block_wide_moe"),
+     blackwell::row_of_experts<Family::sm100, Nvfp4Rows, Form::swapped>("sm100_nvfp4_swapped_moe"),
+     blackwell::row_of_experts<Family::sm100, Nvfp4Rows, Form::wide>("sm100_nvfp4_wide_moe"),
+     blackwell::row_of_experts<Family::sm120, Fp8Block, Form::wide>("sm120_fp8_wide_moe"),
+     blackwell::row_of_experts<Family::sm120, Nvfp4Rows, Form::wide>("sm120_nvfp4_wide_moe"),
      {"cuda_grouped_moe", feature::cuda, WOOTZ_IF_CUDA(cuda_grouped_moe)},
      {"cpu_moe", feature::cpu, cpu_moe}},
     problem_of);
@@ -64,7 +72,7 @@ void check_experts(const Check& check, const MoeArgs& args) {
              "], expected a gated [2 * width, hidden] and [hidden, width]");
   check.that(first.format == second.format && first.activations == second.activations,
              "gate_up and down differ in format or precision, expected one");
-  check.that(first.format != WeightFormat::plain, "the weights' format is plain, expected weights at rest");
+  check.that(is_prefetchable(first), "the weights' format is plain, expected packed weights");
   const int64_t experts = experts_of(args);
   check.that(experts >= 0 && experts <= kMaxExperts, "there are ", experts, " experts, expected at most ", kMaxExperts);
   check.that(args.shared >= 0 && args.shared <= experts, "shared is ", args.shared, ", expected 0 to ", experts);
@@ -96,7 +104,7 @@ MoeArgs checked(const Check& check, const MoeArgs& given) {
   check_activation_options(check, args);
   // Experts of no width add nothing.
   if (args.down.weight.elements() == 0 || args.down.spec.k == 0) args.ids.shape[1] = args.shared = 0;
-  for (ExpertWeights* w : {&args.gate_up, &args.down}) nvfp4::open(w->weight, w->weight_scales, w->spec);
+  for (ExpertWeights* w : {&args.gate_up, &args.down}) open_weight(w->weight, w->weight_scales, w->spec);
   return args;
 }
 
@@ -121,8 +129,7 @@ void moe(Context& context, const MoeArgs& given) {
   check.workspace(args.workspace, bytes_needed(context, args));
   const auto reduce = checked_reduce(check, args.reduce, args.out);
   args.reduce = reduce && takes_peer_stores(*reduce) ? &*reduce : nullptr;
-  if (args.out.elements() && has_codes(args) &&
-      !(kKernels.choose(args, context.info(), context.settings().kernel).needs & blackwell::kTensorCores))
+  if (args.out.elements() && has_codes(args) && !kKernels.can(context, args, kTakesCodes))
     dequantize_x(context, args, args.gate_up.spec.k, args.out.dtype);
   if (args.out.elements()) kKernels.run(context, args);
   if (reduce) finish_reduce(context, *reduce, /*sent=*/args.reduce);

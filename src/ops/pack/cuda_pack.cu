@@ -1,6 +1,5 @@
 #include "device/launch.cuh"
-#include "formats/packing.h"
-#include "gemm/kernels.h"
+#include "ops/pack/kernels.h"
 
 namespace wootz {
 

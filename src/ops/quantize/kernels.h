@@ -1,23 +1,12 @@
 #pragma once
 
-#include <functional>
-
 #include "epilogue/quantizer.h"
 
 namespace wootz {
 
 void cuda_quantize(Context& context, const QuantizeArgs& args);
-void cpu_quantize(Context& context, const QuantizeArgs& args);
-
 void cuda_tensor_scale(Context& context, const TensorScaleArgs& args);
-void cpu_tensor_scale(Context& context, const TensorScaleArgs& args);
-
 void cuda_widen_nvfp4(Context& context, const WidenNvfp4Args& args);
-void cpu_widen_nvfp4(Context& context, const WidenNvfp4Args& args);
-
-/// Writes an op's result on the CPU. `compute(token, values)` gives a row, rounded to `dtype`.
-void cpu_write_rows(const Context& context, const Recipe& recipe, DType dtype,
-                    const std::function<void(int64_t, float*)>& compute);
 
 /// An item is one value.
 template <class T>

@@ -26,7 +26,7 @@ struct VectorParams : RopeParams<T, Cached> {
 using Eight = std::array<float, 8>;
 
 template <class T>
-WOOTZ_DEVICE Eight widened(uint4 vector) {
+WOOTZ_DEVICE Eight upcast_eight(uint4 vector) {
   Eight values;
   for (int i = 0; i < 8; ++i) values[i] = float(bit_cast<std::array<T, 8>>(vector)[i]);
   return values;
@@ -55,7 +55,7 @@ struct Angles {
 
 template <class T, class Cached>
 WOOTZ_DEVICE void store_cached(Cached* to, uint4 vector, float scale) {
-  Eight values = widened<T>(vector);
+  Eight values = upcast_eight<T>(vector);
   if (scale != 1) {
     for (float& value : values) value /= scale;
     vector = narrowed<T>(values);
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads)
   const Angles<U> angles(table.row(clamp<int64_t>(position, 0, p.last_position)) + first_pair, p.half, pairs);
 
   Eight values[kEights + 1];
-  for (int i = 0; i <= kEights; ++i) values[i] = widened<T>(vectors[i]);
+  for (int i = 0; i <= kEights; ++i) values[i] = upcast_eight<T>(vectors[i]);
   if (__any_sync(~0U, weight != nullptr)) {
     float squares[2] = {};
     for (int i = 0; i < 8 * kEights; ++i) squares[i % 2] += values[i / 8][i % 8] * values[i / 8][i % 8];
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
     const float scale = rsqrtf(sum * inverse_dim + p.eps);
     for (int i = 0; weight && i <= kEights; ++i) {
-      const Eight factors = widened<T>(weights[i]);
+      const Eight factors = upcast_eight<T>(weights[i]);
       for (int j = 0; j < 8; ++j) values[i][j] = values[i][j] * scale * factors[j];
       vectors[i] = narrowed<T>(values[i]);
     }

@@ -7,7 +7,6 @@ namespace wootz {
 
 void cuda_vector_rope(Context& context, const RopeArgs& args);
 void cuda_rope(Context& context, const RopeArgs& args);
-void cpu_rope(Context& context, const RopeArgs& args);
 
 /// The arguments as both kernels read them. A token's heads are numbered through q, then k, then v.
 template <class T, class Cached>

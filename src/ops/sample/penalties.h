@@ -1,7 +1,7 @@
 // The penalties of one row, which the CPU and the GPU share. A token's tally says how it came before.
 #pragma once
 
-#include "ops/sample/setting.h"
+#include "ops/sample/kernels.h"
 
 namespace wootz {
 

@@ -4,7 +4,7 @@
 // total weight pass a target? A radix search answers it in a pass over the row for each 11 bits of the key.
 #pragma once
 
-#include "ops/sample/setting.h"
+#include "ops/sample/kernels.h"
 
 namespace wootz {
 

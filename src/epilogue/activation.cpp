@@ -1,5 +1,5 @@
 #include "epilogue/activation.h"
-#include "ops/quantize/kernels.h"
+#include "epilogue/quantizer.h"
 
 namespace wootz {
 

@@ -1,0 +1,54 @@
+// Row-major floats, in the dtype of the activations.
+#pragma once
+
+#include "formats/format.h"
+
+#ifdef __CUDACC__
+#include "device/mma.cuh"
+#endif
+
+namespace wootz {
+
+/// For weights that tensor cores take as they are.
+template <class Format, class T>
+class DirectLoader;
+
+struct Dense {
+  static constexpr FormatInfo kInfo{.bits = 16, .mainloop = MainloopKind::dense};
+
+  static bool describes(const WeightSpec& spec) {
+    return spec.format == WeightFormat::plain || spec.format == WeightFormat::dense;
+  }
+
+  static void check(const Check& check, const Tensor& weight, const Tensor&, const WeightSpec& spec, DType dtype) {
+    check.tensor("weight", weight, dtype, {spec.n, spec.k});
+  }
+
+  template <class T>
+  using Loader = DirectLoader<Dense, T>;
+  template <class T>
+  using OrderedLoader = Loader<T>;
+};
+
+#ifdef __CUDACC__
+template <class Format, class T>
+class DirectLoader : public LoaderTraits<Format, T> {
+ public:
+  static constexpr bool kInOrder = true;
+
+  WOOTZ_DEVICE DirectLoader(SharedAddress tile, SharedAddress) : tile_(tile) {}
+
+  /// Each two fragments go with 16 bytes of x in a lane.
+  WOOTZ_DEVICE void fragments(uint4 (&a)[2], int half, int slice) const {
+    const int lane = lane_index(), row = lane / 8 % 2 * kWarpTilePairs + lane % 8;
+    for (int i = 0; i < 2; ++i) {
+      a[i] = load_matrices(tile_ + swizzled(row, 4 * slice + 2 * i + lane / 16) + half * 8 * kRowBytes);
+    }
+  }
+
+ private:
+  SharedAddress tile_;
+};
+#endif
+
+}  // namespace wootz

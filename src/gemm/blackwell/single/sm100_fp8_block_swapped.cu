@@ -1,7 +1,0 @@
-#include "gemm/blackwell/gemm.cuh"
-
-namespace wootz::blackwell {
-
-template struct Gemm<Family::sm100, WeightFormat::fp8_block, Form::swapped>;
-
-}  // namespace wootz::blackwell

@@ -1,7 +1,0 @@
-#include "gemm/blackwell/gemm.cuh"
-
-namespace wootz::blackwell {
-
-template struct Gemm<Family::sm120, kNvfp4Rows, Form::sums>;
-
-}  // namespace wootz::blackwell

@@ -1,0 +1,59 @@
+#include "torch/binding.h"
+
+namespace wootz::binding {
+namespace {
+
+void activation(const TorchTensor& out, const TorchTensor& x, int64_t function, double alpha, double limit,
+                const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale) {
+  activate(context_of(x), {.out = view(out),
+                           .x = view(x),
+                           .activation = static_cast<Activation>(function),
+                           .alpha = alpha,
+                           .limit = limit,
+                           .quantizer = quantizer_of(recipe, scales, scale)});
+}
+
+void rms_norm(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& weight, double eps,
+              const MaybeTensor& residual, bool round_before_weight, const Integers& recipe, const MaybeTensor& scales,
+              const MaybeTensor& scale) {
+  wootz::rms_norm(context_of(x), {.out = view(out),
+                                  .x = view(x),
+                                  .weight = view(weight),
+                                  .residual = view(residual),
+                                  .eps = eps,
+                                  .quantizer = quantizer_of(recipe, scales, scale),
+                                  .round_before_weight = round_before_weight});
+}
+
+void quantize(const TorchTensor& out, const TorchTensor& x, const Integers& recipe, const MaybeTensor& scales,
+              const MaybeTensor& scale) {
+  wootz::quantize(context_of(x), {.out = view(out), .x = view(x), .quantizer = quantizer_of(recipe, scales, scale)});
+}
+
+void tensor_scale(const TorchTensor& out, const TorchTensor& x, double range) {
+  wootz::tensor_scale(context_of(x), {.out = view(out), .x = view(x), .range = range});
+}
+
+void widen_nvfp4(const TorchTensor& out, const TorchTensor& codes, const TorchTensor& scales, bool swizzled) {
+  wootz::widen_nvfp4(context_of(codes),
+                     {.out = view(out), .codes = view(codes), .scales = view(scales), .swizzled = swizzled});
+}
+
+void permute_cols(const TorchTensor& out, const TorchTensor& x, const TorchTensor& columns) {
+  permute_columns(context_of(x), {.out = view(out), .x = view(x), .columns = view(columns)});
+}
+
+const Op kOps[] = {
+    {"activation(Tensor(a!) out, Tensor x, int function, float alpha, float limit, int[] recipe, Tensor(b!)? scales, "
+     "Tensor? scale) -> ()",
+     WOOTZ_BOX(activation)},
+    {"rms_norm(Tensor(a!) out, Tensor x, Tensor? weight, float eps, Tensor(b!)? residual, bool round_before_weight, "
+     "int[] recipe, Tensor(c!)? scales, Tensor? scale) -> ()",
+     WOOTZ_BOX(rms_norm)},
+    {"quantize(Tensor(a!) out, Tensor x, int[] recipe, Tensor(b!)? scales, Tensor? scale) -> ()", WOOTZ_BOX(quantize)},
+    {"tensor_scale(Tensor(a!) out, Tensor x, float range) -> ()", WOOTZ_BOX(tensor_scale)},
+    {"widen_nvfp4(Tensor(a!) out, Tensor codes, Tensor scales, bool swizzled) -> ()", WOOTZ_BOX(widen_nvfp4)},
+    {"permute_cols(Tensor(a!) out, Tensor x, Tensor columns) -> ()", WOOTZ_BOX(permute_cols)}};
+
+}  // namespace
+}  // namespace wootz::binding
