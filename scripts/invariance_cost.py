@@ -7,7 +7,7 @@ import torch
 import wootz
 from wootz.bench import step
 from wootz.bench.case import Call, replay_us
-from wootz.generation import PREFILL_TOKENS, Generation, Sampling, chunks
+from wootz.runner.generation import PREFILL_TOKENS, Generation, Sampling, chunks
 
 
 def prefill(op: str, length: int) -> Call:
@@ -15,9 +15,7 @@ def prefill(op: str, length: int) -> Call:
     state = Generation(model, [length], 0, Sampling())
     batches = [state.cache.prefill(spans) for spans in chunks([length], PREFILL_TOKENS)]
     tokens = torch.randint(model.config.vocabulary, (len(batches), PREFILL_TOKENS), device=model.device)
-    return lambda i: [
-        model.hidden_states(*job, state.cache, state.cos_sin) for job in zip(tokens, batches, strict=True)
-    ]
+    return lambda i: list(map(state.hidden_states, tokens, batches))
 
 
 def cost(call: Call) -> str:

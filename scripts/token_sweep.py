@@ -15,10 +15,10 @@ def main() -> None:
     counts = [count for count in range(1, 513) if args.every or count % (8 if count < 128 else 16) < 2 or count == 2]
 
     formats = ("fp8-block",) if args.deepseek else ("nvfp4", None, "fp8-tensor", "fp8-block")
-    for format, (n, k) in itertools.product(formats, linear.DEEPSEEK if args.deepseek else linear.LLAMA_8B):
+    for format, (n, k) in itertools.product(formats, linear.DEEPSEEK if args.deepseek else linear.DENSE_8B):
         us = {}
         for count in counts:
-            (case := linear.product(format, count, n, k)).call(0)
+            (case := linear.gemm(format, count, n, k)).call(0)
             us[count] = replay_us(case.call, 32 if case.h100_limit_us < 20 else 8, 3)
         steps = sorted(((us[count] / us[count - 1] - 1, count) for count in counts if count - 1 in us), reverse=True)
         worst = ", ".join(f"{step:+.0%} at {count} ({us[count]:.1f} us)" for step, count in steps[:3])

@@ -32,7 +32,7 @@ class Clock:
 def step_us(model: Any, requests: int, compiled: bool) -> float:
     torch.compiler.reset()
     torch.backends.cuda.enable_cudnn_sdp(compiled)  # As the cache grows, that would more than double an unpatched step.
-    prompts = torch.randint(LLAMA_8B.vocabulary, (requests, CONTEXT - STEPS), device="cuda")
+    prompts = torch.randint(LLAMA_8B["vocab_size"], (requests, CONTEXT - STEPS), device="cuda")
     model.generate(
         prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=STEPS, do_sample=False, pad_token_id=0,
         streamer=(clock := Clock()), cache_implementation="static" if compiled else "dynamic",
@@ -44,11 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--requests", nargs="+", type=int, default=[1], metavar="N")
-    args, c = parser.parse_args(), LLAMA_8B
-    config = transformers.LlamaConfig(
-        vocab_size=c.vocabulary, hidden_size=c.hidden, intermediate_size=c.intermediate, num_hidden_layers=c.layers,
-        num_attention_heads=c.heads, num_key_value_heads=c.kv_heads, eos_token_id=None,
-    )  # fmt: skip
+    args, config = parser.parse_args(), transformers.AutoConfig.for_model(**LLAMA_8B, eos_token_id=None)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for state in ("unpatched", "patched"):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import wootz
-from wootz.check import sums
+from wootz.check import collectives
 from wootz.check.tensors import FLOATS, assert_same_bits, randn
 from wootz.graphs import capture
 from wootz.ranks import launch
@@ -39,18 +39,18 @@ def check_sums(peers):
 
     for tokens in (0, 3, 700):
         for dtype in FLOATS:
-            sums.check_sum(ranks, parts(tokens, 7168, dtype=dtype))
-        sums.check_finish(ranks, parts(tokens, 7168), quantizer=wootz.Quantizer("fp8-block"))
+            collectives.check_sum(ranks, parts(tokens, 7168, dtype=dtype))
+        collectives.check_finish(ranks, parts(tokens, 7168), quantizer=wootz.Quantizer("fp8-block"))
         if small:
-            sums.check_linear(ranks, None, tokens, 7168, 128)
+            collectives.check_linear(ranks, None, tokens, 7168, 128)
     own = parts(700, 7168)
-    assert_same_bits(wootz.all_reduce(own[peers.rank, 0]), sums.ordered_sum(own[:, 0]))
+    assert_same_bits(wootz.all_reduce(own[peers.rank, 0]), collectives.ordered_sum(own[:, 0]))
     for tokens in (3, 700) if peers.device.type == "cuda" else ():
         x = torch.zeros_like(own[0, :tokens])
         replay = capture(lambda x=x: wootz.all_reduce(x, peers, out=x), peers.device)
         x.copy_(own[peers.rank, :tokens])
         replay()
-        assert_same_bits(x, sums.ordered_sum(own[:, :tokens]))
+        assert_same_bits(x, collectives.ordered_sum(own[:, :tokens]))
 
 
 def lose_a_rank(device, tokens):

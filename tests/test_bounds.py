@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import wootz
-from wootz.check import cases, mixtures, products
+from wootz.check import cases, gemms, moe_layers
 from wootz.check.cases import CASES
 from wootz.check.oracles import ACTIVATIONS
 from wootz.check.tensors import randn
@@ -75,21 +75,21 @@ def test_draws_at_another_temperature_fail(device, monkeypatch):
     assert fails([*CASES["sample"]()][-1])
 
 
-@pytest.mark.parametrize("format", mixtures.FORMATS)
+@pytest.mark.parametrize("format", moe_layers.FORMATS)
 @pytest.mark.parametrize(
     ("hidden", "width", "tokens"), [(384, 128, 13), (384, 128, 200), (448, 1152, 333), (1792, 1664, 333)]
 )
 def test_a_mixture_fails(device, format, hidden, width, tokens):
     if device.type == "cpu" and width > 128:
         pytest.skip("only a GPU's FP8 sums widen the bound with the width")
-    mixture, x = mixtures.random_mixture(format, 3, hidden, width, shared=True), randn(tokens, hidden)
-    routing = mixtures.random_routing(tokens, 3, 2)
-    expectation, got = mixtures.expected(x, mixture, *routing), wootz.moe(x, mixture.packed, *routing)
+    mixture, x = moe_layers.random_moe(format, 3, hidden, width, shared=True), randn(tokens, hidden)
+    routing = moe_layers.random_routing(tokens, 3, 2)
+    expectation, got = moe_layers.expected(x, mixture, *routing), wootz.moe(x, mixture.packed, *routing)
     expectation.check(got)
     assert fails(lambda: expectation.check(enlarge(got)))
 
 
-@pytest.mark.parametrize("format", products.FORMATS)
+@pytest.mark.parametrize("format", gemms.FORMATS)
 def test_a_long_product_fails(device, monkeypatch, format):
     plant(monkeypatch, wootz, "linear")
-    assert fails(lambda: products.check(randn(4, 16384), *products.make_weight(format, 128, 16384)))
+    assert fails(lambda: gemms.check(randn(4, 16384), *gemms.make_weight(format, 128, 16384)))

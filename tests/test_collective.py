@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import wootz
 from support import assert_surroundings_untouched, layouts
 from wootz.bench.case import expect_close
-from wootz.check import mixtures, sums
+from wootz.check import collectives, moe_layers
 from wootz.check.tensors import FLOATS, HALVES, assert_same_bits, laid_out, randn
 from wootz.graphs import capture
 from wootz.ranks.local import LocalRanks
@@ -20,7 +20,7 @@ from wootz.runtime import resolve_device
 
 pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")]
 
-counts, hops = st.sampled_from([1, 2, 3, 4, 8]), st.sampled_from(sums.ONE_SHOT_BYTES)
+counts, hops = st.sampled_from([1, 2, 3, 4, 8]), st.sampled_from(collectives.ONE_SHOT_BYTES)
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def ranks_of(count, one_shot_bytes=None):
 @given(counts, hops, st.sampled_from(FLOATS), st.lists(st.integers(0, 45), max_size=3), layouts)
 def test_sums_in_the_order_of_ranks(device, count, one_shot_bytes, dtype, shape, layout):
     parts = randn(count, *shape, dtype=dtype)
-    sums.check_sum(ranks_of(count, one_shot_bytes), laid_out(parts, layout) if shape else parts)
+    collectives.check_sum(ranks_of(count, one_shot_bytes), laid_out(parts, layout) if shape else parts)
 
 
 @given(
@@ -44,14 +44,16 @@ def test_sums_in_the_order_of_ranks(device, count, one_shot_bytes, dtype, shape,
     st.sampled_from([1, 24, 77, 128, 1008, 4096, 7168]), st.booleans(), st.integers(0, 4), layouts,
 )  # fmt: skip
 def test_adds_normalises_and_quantises(device, count, one_shot_bytes, dtype, tokens, width, normalizes, index, layout):
-    quantizer = [*sums.quantizers(), None][index] if width % 16 == 0 else None
+    quantizer = [*collectives.quantizers(), None][index] if width % 16 == 0 else None
     parts = randn(count, tokens, width, dtype=dtype, layout=layout)
-    sums.check_finish(ranks_of(count, one_shot_bytes), parts, normalizes=normalizes, quantizer=quantizer, layout=layout)
+    collectives.check_finish(
+        ranks_of(count, one_shot_bytes), parts, normalizes=normalizes, quantizer=quantizer, layout=layout
+    )
 
 
 @pytest.mark.parametrize("width", [1 << 16, (1 << 16) + 8])
 def test_very_wide_rows(device, width):
-    sums.check_finish(ranks_of(2), randn(2, 3, width), quantizer=wootz.Quantizer("fp8"))
+    collectives.check_finish(ranks_of(2), randn(2, 3, width), quantizer=wootz.Quantizer("fp8"))
 
 
 def test_writes_in_place_and_nowhere_else(device):
@@ -59,7 +61,7 @@ def test_writes_in_place_and_nowhere_else(device):
     own = [laid_out(part, "padded") for part in parts]
     ranks_of(2).run(lambda peers: wootz.all_reduce(own[peers.rank], peers, out=own[peers.rank]))
     for got in own:
-        assert_same_bits(got, sums.ordered_sum(parts))
+        assert_same_bits(got, collectives.ordered_sum(parts))
         assert_surroundings_untouched(got)
 
 
@@ -68,18 +70,18 @@ def test_writes_in_place_and_nowhere_else(device):
     st.sampled_from([0, 1, 7, 16, 33, 130, 300]), st.sampled_from([100, 128, 1088, 7168]),
 )  # fmt: skip
 def test_a_linear_layer_hands_over_the_bits_it_would_store(device, count, one_shot_bytes, format, tokens, n):
-    sums.check_linear(ranks_of(count, one_shot_bytes), format, tokens, n, 256)
+    collectives.check_linear(ranks_of(count, one_shot_bytes), format, tokens, n, 256)
 
 
-@given(st.sampled_from([2, 4]), hops, st.sampled_from(mixtures.FORMATS), st.sampled_from([0, 1, 7, 130]))
+@given(st.sampled_from([2, 4]), hops, st.sampled_from(moe_layers.FORMATS), st.sampled_from([0, 1, 7, 130]))
 def test_experts_hand_over_the_bits_they_would_store(device, count, one_shot_bytes, format, tokens):
-    sums.check_experts(ranks_of(count, one_shot_bytes), format, tokens)
+    collectives.check_experts(ranks_of(count, one_shot_bytes), format, tokens)
 
 
 @pytest.mark.parametrize("tokens", [2, 90])
 def test_ranks_with_whole_experts_give_the_whole_mixture(device, tokens):
     gate_up, down = randn(8, 256, 256, scale=1 / 16), randn(8, 256, 128, scale=1 / 11)
-    x, routing = randn(tokens, 256), mixtures.random_routing(tokens, 8, 3)
+    x, routing = randn(tokens, 256), moe_layers.random_routing(tokens, 8, 3)
     experts = [wootz.pack_experts(*own) for own in zip(gate_up.chunk(4), down.chunk(4), strict=True)]
     places = torch.arange(8, dtype=torch.int32)
     maps = [torch.where(places // 2 == rank, places % 2, -1) for rank in range(4)]
@@ -87,12 +89,12 @@ def test_ranks_with_whole_experts_give_the_whole_mixture(device, tokens):
     def part(rank, **reduce):
         return wootz.moe(x, experts[rank], *routing, expert_map=maps[rank], **reduce)
 
-    sums.check_behind(ranks_of(4), part)
+    collectives.check_behind(ranks_of(4), part)
     [got, *_] = ranks_of(4).run(lambda own: part(own.rank, reduce=wootz.Reduction(own)))
     expect_close(got, wootz.moe(x, wootz.pack_experts(gate_up, down), *routing), 2**-7)
 
 
-@pytest.mark.parametrize("one_shot_bytes", sums.ONE_SHOT_BYTES)
+@pytest.mark.parametrize("one_shot_bytes", collectives.ONE_SHOT_BYTES)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("word", [0x80000001, 0x80000000, 0x80008000, 0xFFFFFFFF, 0xFFFFFFFE, 0xFFFF0000, 0x0000FFFF])
 def test_no_word_stalls_it_or_is_lost(device, word, dtype, one_shot_bytes):
@@ -100,7 +102,7 @@ def test_no_word_stalls_it_or_is_lost(device, word, dtype, one_shot_bytes):
     words[1, :, ::2] = 0
     parts = words.view(dtype)
     for got in ranks_of(2, one_shot_bytes).run(lambda own: wootz.all_reduce(parts[own.rank], own)):
-        expected = sums.ordered_sum(parts.cpu()).to(device)
+        expected = collectives.ordered_sum(parts.cpu()).to(device)
         assert got.isnan().equal(expected.isnan())
         assert_same_bits(got.nan_to_num(), expected.nan_to_num())
 
@@ -128,7 +130,7 @@ def test_a_bad_argument_is_refused_before_anything_is_sent(device, options, mess
     ranks, parts = ranks_of(2), randn(2, 1, 128)
     with pytest.raises(ValueError, match=message):
         wootz.all_reduce(parts[0], ranks.peers[0], **options())
-    sums.check_sum(ranks, parts)
+    collectives.check_sum(ranks, parts)
 
 
 def test_bad_peers(device):
@@ -148,7 +150,7 @@ def test_bad_peers(device):
         wootz.all_reduce(randn(129), alone)
 
 
-@pytest.mark.parametrize("one_shot_bytes", sums.ONE_SHOT_BYTES)
+@pytest.mark.parametrize("one_shot_bytes", collectives.ONE_SHOT_BYTES)
 def test_a_rank_that_never_arrives_fails_all_in_time(device, one_shot_bytes):
     first, late = wootz.Peers.in_process(2, device=device, timeout=0.3, one_shot_bytes=one_shot_bytes)
     x, out = randn(200, 4096), randn(200, 4096)

@@ -11,11 +11,13 @@ import torch
 import wootz
 from checkpoints import DEEPSEEK, FEW_TOKENS, edit_json, reference, write_nvfp4, write_predicting, write_tiny
 from prediction import PredictionLayer
-from wootz import cli, generation
-from wootz.drafters import NgramDrafter, Verdict
-from wootz.models.batch import Batch, Pass, Span
-from wootz.sampling import Sampling
-from wootz.speculation import Speculation
+from wootz import cli
+from wootz.layers.step import Batch
+from wootz.runner import generation
+from wootz.runner.cache import PagedStep, Span
+from wootz.runner.drafters import NgramDrafter, Verdict
+from wootz.runner.sampling import Sampling
+from wootz.runner.speculation import Speculation
 
 pytestmark = pytest.mark.graphs
 
@@ -53,8 +55,8 @@ def test_the_prediction_layer_is_the_published_one(device, predicting):
     states = reference(predicting).model(tokens[None, :-1]).last_hidden_state[0]
     exact = PredictionLayer(predicting)(states, tokens[1:])[0]
     state = Speculation(model.network, [len(states)], 0, Sampling(), 1, model.predictor)
-    step = Pass(state.cache.prefill([Span(0, 0, len(states))]), state.cos_sin)
-    errors = (model.predictor(states.to(model.dtype), tokens[1:], state.cache.layers[-1], step) - exact).norm(dim=1)
+    step = PagedStep(state.cache, state.cache.prefill([Span(0, 0, len(states))]), state.cos_sin)
+    errors = (model.predictor(states.to(model.dtype), tokens[1:], step) - exact).norm(dim=1)
     # About 16 roundings add up at random. In 16 bits they also decide a few near ties in the router.
     share = 1 if model.dtype == torch.float32 else 0.9
     assert (errors / exact.norm(dim=1)).quantile(share) <= max(4 * torch.finfo(model.dtype).eps, 1e-5)

@@ -6,7 +6,7 @@ import torch
 import wootz
 from support import on_every_kernel
 from wootz.check import oracles
-from wootz.check.mixtures import random_layer, random_mixture, random_routing
+from wootz.check.moe_layers import random_layer, random_moe, random_routing
 from wootz.check.tensors import assert_rounded, assert_same_bits, randn
 
 FORMATS = [None, "fp8", "fp8-tensor", "fp8-block", "nvfp4"]
@@ -29,7 +29,7 @@ def test_floats_are_quantised_expert_by_expert_and_half_by_half(device, format):
 
 @pytest.mark.parametrize("format", ["nvfp4", "rows", "blocks"])
 def test_a_checkpoints_values_are_kept(device, format):
-    mixture = random_mixture(format, 3, 160, 96, shared=True)
+    mixture = random_moe(format, 3, 160, 96, shared=True)
     for got, parts in zip(mixture.packed.dequantize(), (mixture.gate_ups, mixture.downs), strict=True):
         assert_rounded(got, torch.stack([part.values for part in parts]), roundings=2)
 

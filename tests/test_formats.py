@@ -22,7 +22,7 @@ def written(tmp_path_factory):
 
 def weights_of(model):
     for layer in model.network.layers:
-        for projection in (layer.attention.qkv, layer.attention.out, layer.mlp.gate_up, layer.mlp.down):
+        for projection in (layer.mixer.qkv, layer.mixer.out, layer.mlp.gate_up, layer.mlp.down):
             yield torch.cat([weight.dequantize() for weight in projection.weights])
 
 
@@ -96,7 +96,7 @@ def test_options_of_schemes(written, tmp_path):
             written(kind)[0], tmp_path / str(len([*tmp_path.iterdir()])), lambda config: config.update(changes)
         )
         layer = wootz.load(folder, device="cpu", activations="quantized").network.layers[0]
-        return layer.attention.out.quantizer, layer.mlp.down.quantizer
+        return layer.mixer.out.quantizer, layer.mlp.down.quantizer
 
     assert quantizers("deepseek", scale_fmt="UE8M0")[0].power_of_two
     assert quantizers("modelopt-fp8-block", quant_algo="fp8_pb_wo") == (None, None)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import wootz
 from support import BATCHES, assert_surroundings_untouched, layouts
 from wootz.check import oracles
+from wootz.check.gemms import FORMATS, expected, make_weight
 from wootz.check.paged import Paged
-from wootz.check.products import FORMATS, expected, make_weight
 from wootz.check.tensors import FLOAT32_STEP, assert_rounded, assert_same_bits, matrix_dtypes, nans, randn
 
 depths = st.integers(1, 128).map(lambda chunks: 64 * chunks) | st.integers(1, 150).map(lambda pairs: 2 * pairs)

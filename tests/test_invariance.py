@@ -8,15 +8,15 @@ import torch
 
 import wootz
 from checkpoints import DEEPSEEK, QWEN3_MOE, tiny_by_kind
-from wootz import generation
-from wootz.check.mixtures import FORMATS as MIXTURE_FORMATS
-from wootz.check.mixtures import random_mixture, random_routing
+from wootz.check.gemms import check, make_weight
+from wootz.check.moe_layers import FORMATS as MIXTURE_FORMATS
+from wootz.check.moe_layers import random_moe, random_routing
 from wootz.check.paged import Latent, Paged
-from wootz.check.products import check, make_weight
 from wootz.check.tensors import HALVES, assert_same_bits, int32, randn
-from wootz.generation import Generation
-from wootz.sampling import Sampling
-from wootz.speculation import Speculation
+from wootz.runner import generation
+from wootz.runner.generation import Generation
+from wootz.runner.sampling import Sampling
+from wootz.runner.speculation import Speculation
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_linear_per_head(device, invariant):
 @pytest.mark.parametrize("format", MIXTURE_FORMATS)
 def test_moe(device, invariant, format):
     tokens, hidden, width = (1100, 1280, 1152) if device.type == "cuda" else (20, 128, 64)
-    experts, x = random_mixture(format, 6, hidden, width, shared=True).packed, randn(tokens, hidden)
+    experts, x = random_moe(format, 6, hidden, width, shared=True).packed, randn(tokens, hidden)
     weights, ids = random_routing(tokens, 6, 2)
     together = wootz.moe(x, experts, weights, ids)
     for own in some_ranges(tokens):

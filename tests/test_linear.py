@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import wootz
 from support import assert_surroundings_untouched, layouts
 from wootz.check import oracles
-from wootz.check.products import FORMATS, GATES, check, expected, make_weight
+from wootz.check.gemms import FORMATS, GATES, check, expected, make_weight
 from wootz.check.tensors import (
     HALVES,
     assert_rounded,

@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 import wootz
 from checkpoints import DEEPSEEK, edit_json, reference, write_adapter, write_block_fp8, write_nvfp4, write_tiny
 from support import assert_surroundings_untouched, layouts
-from wootz import cli, generation
+from wootz import cli
 from wootz.check.adapters import check_lora
 from wootz.check.tensors import assert_same_bits, int32, matrix_dtypes, randn
 from wootz.checkpoint.files import CheckpointError
+from wootz.runner import generation
 
 TOKENS = [(7 * i * i + 3) % 256 for i in range(90)]
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

@@ -1,6 +1,5 @@
 """The manual's examples and links."""
 
-import inspect
 import re
 from pathlib import Path
 
@@ -35,9 +34,21 @@ def test_an_example_holds(device, alone, code):
     exec(PRELUDE + code, {})
 
 
+# What releases have shown. Programs that use these must keep working.
+OPS = """all_reduce attention attention_plan fatrelu_and_mul gather_cache gelu_and_mul gelu_fast gelu_new gelu_quick
+gelu_tanh_and_mul linear lora merge_attn_states mla_attention mla_rope moe mul_and_silu pack pack_experts penalize
+permute_cols quantize rms_norm rope route sample silu_and_mul swigluoai_and_mul write_cache"""
+OTHERS = """ExpertsSpec Norm PackedExperts PackedWeight Peers Quantized Quantizer Reduction WeightSpec fence free_memory
+info settings"""
+
+
+def test_the_public_names_stay():
+    assert set(wootz.__all__) == {*OPS.split(), *OTHERS.split()}
+    assert all(callable(getattr(wootz, name)) for name in (*wootz.__all__, "Model", "load", "patch"))
+
+
 def test_every_op_has_an_example():
-    ops = {name for name, op in vars(wootz).items() if inspect.isfunction(op) and ".ops." in op.__module__}
-    assert len(ops) > 25 and not ops - set(re.findall(r"wootz\.(\w+)\(", "".join(EXAMPLES)))
+    assert not set(OPS.split()) - set(re.findall(r"wootz\.(\w+)\(", "".join(EXAMPLES)))
 
 
 @pytest.mark.hub

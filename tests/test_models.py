@@ -5,7 +5,7 @@ import torch
 
 import wootz
 from checkpoints import assert_logits_match, edit_json, reference, write_nvfp4, write_tiny
-from wootz import generation
+from wootz.runner import generation
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.5] * 16, "long_factor": [4.0] * 16}
@@ -84,7 +84,7 @@ def test_sampling_follows_its_seed(device, tiny):
 def test_more_prompts_than_a_batch_holds(tiny, monkeypatch):
     model = wootz.load(tiny, device="cpu")
     together = model.generate(PROMPTS, 8, 1.0, seed=3)
-    monkeypatch.setattr(wootz.model, "MAX_REQUESTS", 2)
+    monkeypatch.setattr("wootz.runner.model.MAX_REQUESTS", 2)
     assert model.generate(PROMPTS, 8, 1.0, seed=3) == together
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import wootz
 from support import assert_surroundings_untouched, layouts, on_every_kernel
-from wootz.check.mixtures import FORMATS, GATES, expected, random_mixture, random_routing
+from wootz.check.moe_layers import FORMATS, GATES, expected, random_moe, random_routing
 from wootz.check.tensors import HALVES, assert_rounded, assert_same_bits, int32, laid_out, matrix_dtypes, nans, randn
 
 
@@ -33,7 +33,7 @@ def test_any_shape(device, format):
     )  # fmt: skip
     def run(tokens, experts, top_k, hidden, width, dtype, shared, adds, layout, weight_layout):
         width = min(width, 384)
-        mixture = random_mixture(format, experts, hidden, width, dtype, shared, weight_layout)
+        mixture = random_moe(format, experts, hidden, width, dtype, shared, weight_layout)
         weights, ids = torch.randn(tokens, top_k), torch.randint(-1, experts, (tokens, top_k))
         x, residual = (randn(tokens, hidden, dtype=dtype, layout=layout) for _ in range(2))
         ids = laid_out(ids if adds else ids.int(), layout)
@@ -45,13 +45,13 @@ def test_any_shape(device, format):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_odd_extents(device, dtype):
     for format in ("dense", "rows fp8", "blocks"):
-        check(randn(5, 37, dtype=dtype), random_mixture(format, 3, 37, 19, dtype), *random_routing(5, 3, 2))
+        check(randn(5, 37, dtype=dtype), random_moe(format, 3, 37, 19, dtype), *random_routing(5, 3, 2))
 
 
 @main_formats
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 40, 8), (16, 40, 8), (28, 70, 8), (700, 12, 3)])
 def test_many_experts_and_a_shared_one(device, format, tokens, experts, top_k):
-    mixture = random_mixture(format, experts, 1280 if device.type == "cuda" else 256, 128, shared=True)
+    mixture = random_moe(format, experts, 1280 if device.type == "cuda" else 256, 128, shared=True)
     check(randn(tokens, mixture.packed.spec.down.n), mixture, *random_routing(tokens, experts, top_k))
 
 
@@ -60,7 +60,7 @@ def test_every_count_of_rows_for_an_expert(device, format):
     """Expert e gets 7e + 1 rows, which passes every width of tile."""
     ids = torch.arange(56).repeat_interleave(7 * torch.arange(56) + 1)[:, None]
     ids = ids[torch.randperm(len(ids))][: None if device.type == "cuda" else 500]
-    check(randn(len(ids), 256), random_mixture(format, 56, 256, 64), torch.rand(len(ids), 1), ids)
+    check(randn(len(ids), 256), random_moe(format, 56, 256, 64), torch.rand(len(ids), 1), ids)
 
 
 @every_format
@@ -68,7 +68,7 @@ def test_wide_experts_with_many_rows(device, format):
     """On Hopper, x is then copied for each slot, and FP8's second product takes the first's tile."""
     tokens = 333 if device.type == "cuda" else 5
     weights, ids = random_routing(tokens, 3, 2)
-    mixture = random_mixture(format, 3, 448, 1152, shared=True)
+    mixture = random_moe(format, 3, 448, 1152, shared=True)
     check(randn(tokens, 448), mixture, weights, ids.masked_fill(weights < 0.1, -1))
 
 
@@ -79,7 +79,7 @@ def test_blocks_that_share_weights(gpu, format, sms, hidden, width):
     """Hopper's pairs of blocks, on long tiles and short. Some straddle two experts, and the last has one product."""
     counts = torch.tensor([1700, 1, 0, 129, 900, 200])
     ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(counts.sum()), None]
-    mixture = random_mixture(format, len(counts), hidden, width)
+    mixture = random_moe(format, len(counts), hidden, width)
     with wootz.settings(max_sms=sms):
         check(randn(len(ids), hidden), mixture, torch.rand(len(ids), 1), ids)
 
@@ -87,7 +87,7 @@ def test_blocks_that_share_weights(gpu, format, sms, hidden, width):
 @pytest.mark.parametrize("activation", GATES)
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_activations(device, format, activation):
-    mixture, limit = random_mixture(format, 4, 128, 64), 0.6 if activation in ("fatrelu", "swigluoai") else None
+    mixture, limit = random_moe(format, 4, 128, 64), 0.6 if activation in ("fatrelu", "swigluoai") else None
     check(randn(9, 128), mixture, *random_routing(9, 4, 2), activation=activation, limit=limit)
 
 
@@ -103,7 +103,7 @@ def test_swigluoai_clamps(device):
 
 @main_formats
 def test_ids_that_name_no_expert_add_nothing(device, format):
-    mixture, x = random_mixture(format, 4, 128, 64), randn(2, 128)
+    mixture, x = random_moe(format, 4, 128, 64), randn(2, 128)
     weights = torch.tensor([[0.5, torch.nan], [torch.nan, torch.inf]])
     for nobody, expert_map in ((-1, None), (-1, int32([3, 2, 1, 0])), (4, None), (2**32, None), (1, int32([2, -1, 0]))):
         ids = torch.tensor([[0, nobody], [nobody, nobody]])
@@ -126,7 +126,7 @@ def test_ranks_with_an_expert_map_add_up_to_the_whole(device):
 @every_format
 def test_padding_and_a_row_of_nan_spoil_no_other(device, format):
     """8 experts of 64 slots each have one real row."""
-    mixture = random_mixture(format, 8, 256, 128)
+    mixture = random_moe(format, 8, 256, 128)
     for slots in (2, 64):
         ids, x = torch.arange(8).repeat_interleave(slots)[:, None], randn(8 * slots, 256)
         real = torch.arange(8 * slots) % slots == 0
@@ -145,7 +145,7 @@ def test_padding_and_a_row_of_nan_spoil_no_other(device, format):
 
 @main_formats
 def test_a_hundred_runs_give_the_same_bits(device, format):
-    mixture = random_mixture(format, 8, 1024, 64)
+    mixture = random_moe(format, 8, 1024, 64)
     for tokens in (16, 300) if device.type == "cuda" else (3,):
         x, routing = randn(tokens, 1024), random_routing(tokens, 8, 4)
         runs = on_every_kernel(lambda: [wootz.moe(x, mixture.packed, *routing) for _ in range(100)])  # noqa: B023
@@ -154,7 +154,7 @@ def test_a_hundred_runs_give_the_same_bits(device, format):
 
 @every_format
 def test_a_token_has_the_same_bits_in_any_batch_of_one_kernel(device, format):
-    mixture, x = random_mixture(format, 5, 1280, 256, shared=True), randn(16, 1280)
+    mixture, x = random_moe(format, 5, 1280, 256, shared=True), randn(16, 1280)
     weights, ids = random_routing(16, 5, 3)
     together = on_every_kernel(lambda: wootz.moe(x, mixture.packed, weights, ids))
     alone = on_every_kernel(lambda: wootz.moe(x[7:8], mixture.packed, weights[7:8], ids[7:8]))
@@ -164,7 +164,7 @@ def test_a_token_has_the_same_bits_in_any_batch_of_one_kernel(device, format):
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if " " in format and format != "nvfp4 nvfp4"])
 def test_activations_that_are_quantised_beforehand_give_the_same_bits(device, format):
-    experts = random_mixture(format, 4, 384, 128).packed
+    experts = random_moe(format, 4, 384, 128).packed
     for tokens in (1, 11, 90):
         x, routing = randn(tokens, 384), random_routing(tokens, 4, 2)
         quantized = wootz.quantize(x, experts.quantizer)
@@ -175,7 +175,7 @@ def test_activations_that_are_quantised_beforehand_give_the_same_bits(device, fo
 
 @pytest.mark.parametrize("layout", ["padded", "odd"])
 def test_out_may_be_strided_and_the_residual(device, layout):
-    mixture, x, routing = random_mixture("dense", 4, 72, 64), randn(6, 72), random_routing(6, 4, 2)
+    mixture, x, routing = random_moe("dense", 4, 72, 64), randn(6, 72), random_routing(6, 4, 2)
     residual = randn(6, 72)
     expectation = expected(x, mixture, *routing, residual=residual)
 
@@ -189,7 +189,7 @@ def test_out_may_be_strided_and_the_residual(device, layout):
 
 
 def test_leading_dimensions_and_nothing_to_add(device):
-    mixture, x, (weights, ids) = random_mixture("dense", 4, 64, 32), randn(6, 64), random_routing(6, 4, 2)
+    mixture, x, (weights, ids) = random_moe("dense", 4, 64, 32), randn(6, 64), random_routing(6, 4, 2)
     flat = wootz.moe(x, mixture.packed, weights, ids)
     assert_same_bits(
         wootz.moe(x.view(2, 3, 64), mixture.packed, weights.view(2, 3, 2), ids.view(2, 3, 2)), flat.view(2, 3, 64)
@@ -202,7 +202,7 @@ def test_leading_dimensions_and_nothing_to_add(device):
 
 @pytest.mark.slow
 def test_more_rows_than_a_grid_has_layers_on_one_expert(device):
-    experts, x = random_mixture("dense", 3, 16, 8).packed, randn(1, 16)
+    experts, x = random_moe("dense", 3, 16, 8).packed, randn(1, 16)
     routing = torch.ones(70_000, 1), torch.ones(70_000, 1, dtype=torch.int32)
     for out in on_every_kernel(lambda: wootz.moe(x.expand(70_000, 16), experts, *routing)).values():
         assert out.eq(out[0]).all()
@@ -211,7 +211,7 @@ def test_more_rows_than_a_grid_has_layers_on_one_expert(device):
 
 @pytest.mark.slow
 def test_experts_that_lie_past_2_to_the_31(device):
-    near, memory = random_mixture("dense", 3, 64, 64).packed, torch.empty(2**31 + 2**14, dtype=torch.bfloat16)
+    near, memory = random_moe("dense", 3, 64, 64).packed, torch.empty(2**31 + 2**14, dtype=torch.bfloat16)
     tensors = [
         memory.as_strided(t.shape, (2**30, 64, 1), offset).copy_(t)
         for t, offset in zip(near.tensors, (0, 2**13), strict=True)
@@ -227,7 +227,7 @@ def test_experts_that_lie_past_2_to_the_31(device):
 @pytest.mark.graphs
 @pytest.mark.parametrize("tokens", [8, 2000])
 def test_one_graph_serves_any_routing(gpu, format, tokens):
-    mixture, x, (weights, ids) = random_mixture(format, 16, 256, 128), randn(tokens, 256), random_routing(tokens, 16, 2)
+    mixture, x, (weights, ids) = random_moe(format, 16, 256, 128), randn(tokens, 256), random_routing(tokens, 16, 2)
 
     def capture():
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -246,7 +246,7 @@ def test_one_graph_serves_any_routing(gpu, format, tokens):
 @pytest.mark.graphs
 @pytest.mark.parametrize("format", ["nvfp4", "rows fp8", "blocks fp8"])
 def test_up_to_16_tokens_take_two_launches(gpu, format):
-    experts = random_mixture(format, 8, 256, 128, shared=True).packed
+    experts = random_moe(format, 8, 256, 128, shared=True).packed
     for tokens in (1, 16):
         x, routing = randn(tokens, 256), random_routing(tokens, 8, 8)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -256,7 +256,7 @@ def test_up_to_16_tokens_take_two_launches(gpu, format):
 
 
 def test_bad_arguments(device):
-    experts, x, (weights, ids) = random_mixture("dense", 4, 64, 32).packed, randn(6, 64), random_routing(6, 4, 2)
+    experts, x, (weights, ids) = random_moe("dense", 4, 64, 32).packed, randn(6, 64), random_routing(6, 4, 2)
     for arguments, options, message in (
         ((randn(6, 32), experts, weights, ids), {}, r"x has shape \[6, 32\], expected \[\*, 64\]"),
         ((x.half(), experts, weights, ids), {}, "weight has dtype bfloat16, expected float16"),

@@ -9,7 +9,7 @@ from tokenizers import decoders
 
 import wootz
 from checkpoints import edit_json, write_tiny
-from wootz.text import TextStream
+from wootz.runner.text import TextStream
 
 
 def write_byte_fallback(folder):

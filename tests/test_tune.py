@@ -6,7 +6,7 @@ import torch
 import wootz
 from checkpoints import DEEPSEEK, QWEN3_MOE, write_tiny
 from wootz import cli, record
-from wootz.check import products
+from wootz.check import gemms
 from wootz.check.tensors import randn
 from wootz.record import Choice
 from wootz.tune import driver, work
@@ -83,7 +83,7 @@ def test_winners_are_recorded_and_later_withdrawn(records, monkeypatch, capsys):
 
 @pytest.mark.parametrize("format", [None, "nvfp4", "fp8", "fp8-block"])
 def test_the_stock_layers_make_four_problems(monkeypatch, format):
-    monkeypatch.setattr(work, "LLAMA_8B", ((384, 256), (256, 256), (1024, 256), (256, 512)))
+    monkeypatch.setattr(work, "DENSE_8B", ((384, 256), (256, 256), (1024, 256), (256, 512)))
     samples = collect(lambda: work.of_stock_layers(format, torch.device("cpu"))(3))
     assert [len(sample.calls) for sample in samples.values()] == [work.STOCK_LAYERS] * 4
 
@@ -96,12 +96,12 @@ def test_bad_arguments(capsys):
 
 @pytest.mark.parametrize("format", ["dense", "nvfp4", "blocks fp8"])
 def test_every_candidate_runs_once_it_is_recorded(gpu, records, format):
-    x, weight = randn(100, 1024), products.make_weight(format, 1536, 1024)
+    x, weight = randn(100, 1024), gemms.make_weight(format, 1536, 1024)
     [(problem, sample)] = collect(lambda: wootz.linear(x, weight[0])).items()
     for choice in sample.candidates:
         record.set_choice(x.device, problem, choice)
         with record.watching():
-            products.check(x, *weight)
+            gemms.check(x, *weight)
             assert record.take_calls()[-1].kernel == choice.kernel
 
 

@@ -109,7 +109,7 @@ def assert_like_the_runner(given, result, more_ops=MLP, device="cpu"):
     load = partial(wootz.load, given["reload"] or engine["model"], device=device, adapters=adapters)
     assert result["bytes"] < 1.2 * load(dtype=engine["dtype"]).network.nbytes
     model = load(dtype="float32" if device == "cpu" else engine["dtype"])
-    slack = SLACK["fp8" if model.network.layers[0].attention.out.quantizer else engine["dtype"]]
+    slack = SLACK["fp8" if model.network.layers[0].mixer.out.quantizer else engine["dtype"]]
     for prompt, tokens, adapter in zip(
         given["prompts"], result["tokens"], given["adapters"] or [None] * 3, strict=True
     ):

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from wootz.formats.format import WeightSpec
+from wootz.formats.quantize import Quantized, Quantizer, quantize
 from wootz.memory import free_memory
 from wootz.ops.activation import (
     fatrelu_and_mul,
@@ -25,17 +27,16 @@ from wootz.ops.moe import moe, route
 from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.packing import pack
 from wootz.ops.permute import permute_cols
-from wootz.ops.quantize import Quantized, Quantizer, quantize
 from wootz.ops.rope import mla_rope, rope
 from wootz.ops.sample import penalize, sample
-from wootz.ops.weights import PackedWeight, WeightSpec
+from wootz.ops.weights import PackedWeight
 from wootz.ranks.peers import Peers
 from wootz.runtime import fence, info, settings
 
 if TYPE_CHECKING:
     from wootz.integrations.transformers import patch as patch
-    from wootz.model import Model as Model
-    from wootz.model import load as load
+    from wootz.runner.model import Model as Model
+    from wootz.runner.model import load as load
 
 __version__: str = info("cpu")["version"]
 
@@ -85,7 +86,7 @@ __all__ = [
 ]
 
 
-_LAZY = {"Model": "wootz.model", "load": "wootz.model", "patch": "wootz.integrations.transformers"}
+_LAZY = {"Model": "wootz.runner.model", "load": "wootz.runner.model", "patch": "wootz.integrations.transformers"}
 
 
 def __getattr__(name: str) -> Any:

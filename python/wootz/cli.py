@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import wootz
+from wootz.formats import FORMATS
 from wootz.ranks import launch
 from wootz.runtime import resolve_device, summary
 
@@ -49,7 +50,7 @@ def _generate(args: argparse.Namespace) -> None:
         args, kv_cache=args.kv_cache, batch_invariant=args.batch_invariant, adapters=adapters, peers=peers,
         expert_parallel=args.expert_parallel,
     )  # fmt: skip
-    from wootz.text import TextStream
+    from wootz.runner.text import TextStream
 
     prompt = model.tokenizer.encode(args.prompt, chat=model.tokenizer.has_chat_template and not args.raw)
     drafter = "the prediction layer" if args.draft_tokens > 0 and model.predictor else "n-grams"
@@ -109,8 +110,8 @@ def _tune(args: argparse.Namespace) -> None:
     with torch.cuda.device(device):
         if args.model:
             return driver.run(work.of_model(_load(args)), tokens, device)
-        for format in [args.quantize] if args.quantize else [None, "nvfp4", "fp8", "fp8-block"]:
-            print(f"Llama 3.1 8B's layers in {format or 'bfloat16'}", flush=True)
+        for format in [args.quantize] if args.quantize else [next(iter(own.names), None) for own in FORMATS.values()]:
+            print(f"A dense 8B model's layers in {format or 'bfloat16'}", flush=True)
             driver.run(work.of_stock_layers(format, device), tokens, device)
 
 
@@ -175,7 +176,9 @@ def _parser() -> argparse.ArgumentParser:
 
     tune = commands.add_parser("tune", help="time the kernels and tiles for a model's shapes, and record the fastest")
     tune.set_defaults(run=_tune)
-    tune.add_argument("model", nargs="?", help="as for generate (default: the shapes of Llama 3.1 8B, in each format)")
+    tune.add_argument(
+        "model", nargs="?", help="as for generate (default: the shapes of a dense 8B model, in each format)"
+    )
     _add_weight_options(tune)
     tune.add_argument(
         "--tokens", type=int, nargs="+", metavar="N", help="the batch sizes (default: 11 from 1 to 2,048)"

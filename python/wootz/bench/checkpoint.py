@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,18 +11,20 @@ from torch import Tensor
 import wootz
 from wootz.bench.case import random
 from wootz.checkpoint.adapters import Lora
-from wootz.checkpoint.config import ModelConfig
-from wootz.checkpoint.projection import Projection
-from wootz.checkpoint.schemes import STATIC, WEIGHT_ONLY, Activations
 from wootz.checkpoint.weights import WeightReader
-from wootz.models.attention import Attention
-from wootz.models.mlp import Mixture, Mlp
-from wootz.models.predictor import Predictor
-from wootz.models.transformer import Transformer
+from wootz.formats.schemes import STATIC, WEIGHT_ONLY, Activations
+from wootz.layers.attention import Attention, AttentionConfig
+from wootz.layers.mla import MlaConfig
+from wootz.layers.mlp import Mlp
+from wootz.layers.moe import Moe, MoeConfig
+from wootz.layers.predictor import Predictor
+from wootz.layers.projection import Projection
+from wootz.layers.transformer import ModelConfig, Transformer
+from wootz.models import model_config
 from wootz.runtime import resolve_device
 
-# In a mixture, what layers add is small beside the embedding. Otherwise all tokens would drift together, and choose the
-# same experts.
+# In a MoE model, what layers add is small beside the embedding. Otherwise all tokens would drift together, and choose
+# the same experts.
 BRANCH_SCALE = 0.05
 
 FP8_SPREAD = 64  # Of the codes, so that the largest of a weight's are near 448.
@@ -33,19 +36,20 @@ Stored = Callable[[str, bool], str | None]
 
 def _weight_shapes(c: ModelConfig) -> dict[str, tuple[int, ...]]:
     """By a module's own name. Those of MLPs, and norms as wide as the model, are left out."""
-    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    rows = {"embed_tokens": c.vocabulary, "lm_head": c.vocabulary, "q_proj": q, "k_proj": kv, "v_proj": kv}
-    rows["gate"] = c.mixture.experts if c.mixture else 0
-    shapes: dict[str, tuple[int, ...]] = {name: (n, c.hidden) for name, n in rows.items()}
-    shapes |= {"o_proj": (c.hidden, q), "q_norm": (c.head_dim,), "k_norm": (c.head_dim,)}
-    if (m := c.latent) and m.q_rank:
-        shapes |= {
-            "q_a_proj": (m.q_rank, c.hidden), "q_a_layernorm": (m.q_rank,),
-            "q_b_proj": (c.heads * m.key_dim + q, m.q_rank), "kv_a_proj_with_mqa": (m.kv_rank + c.head_dim, c.hidden),
-            "kv_a_layernorm": (m.kv_rank,), "kv_b_proj": (c.heads * (m.key_dim + m.value_dim), m.kv_rank),
-            "o_proj": (c.hidden, c.heads * m.value_dim), "eh_proj": (c.hidden, 2 * c.hidden),
-        }  # fmt: skip
-    return shapes
+    a, mlp, hidden = c.layers[-1].mixer, c.layers[-1].mlp, c.hidden
+    rows = {"embed_tokens": c.vocabulary, "lm_head": c.vocabulary, "gate": getattr(mlp, "experts", 0)}
+    shapes: dict[str, tuple[int, ...]] = {name: (n, hidden) for name, n in rows.items()}
+    if isinstance(a, AttentionConfig):
+        q, kv = a.heads * a.head_dim, a.kv_heads * a.head_dim
+        shapes |= {"q_proj": (q, hidden), "k_proj": (kv, hidden), "v_proj": (kv, hidden), "o_proj": (hidden, q)}
+        return shapes | {"q_norm": (a.head_dim,), "k_norm": (a.head_dim,)}
+    assert isinstance(a, MlaConfig) and a.q_rank
+    return shapes | {
+        "q_a_proj": (a.q_rank, hidden), "q_a_layernorm": (a.q_rank,), "eh_proj": (hidden, 2 * hidden),
+        "q_b_proj": (a.heads * (a.key_dim + a.rope_dim), a.q_rank), "o_proj": (hidden, a.heads * a.value_dim),
+        "kv_a_proj_with_mqa": (a.kv_rank + a.rope_dim, hidden), "kv_a_layernorm": (a.kv_rank,),
+        "kv_b_proj": (a.heads * (a.key_dim + a.value_dim), a.kv_rank),
+    }  # fmt: skip
 
 
 class RandomTensors:
@@ -53,14 +57,14 @@ class RandomTensors:
         self._config, self._stored, self._shapes = config, stored, _weight_shapes(config)
 
     def format_of(self, name: str) -> str | None:
-        return self._stored(name, f".layers.{self._config.layers}." in name) if "_proj" in name else None
+        return self._stored(name, f".layers.{len(self._config.layers)}." in name) if "_proj" in name else None
 
     def scheme(self, layer: str) -> Activations:
         return STATIC if self.format_of(layer) == "fp8" else WEIGHT_ONLY
 
     def _shape(self, name: str) -> tuple[int, ...]:
         c = self._config
-        width = c.mixture.width if c.mixture and "experts" in name else c.intermediate
+        width = c.original.moe_intermediate_size if "experts" in name else c.original.intermediate_size
         mlp = {"gate_proj": (width, c.hidden), "up_proj": (width, c.hidden), "down_proj": (c.hidden, width)}
         return (self._shapes | mlp).get(name.split(".")[-2], (c.hidden,))
 
@@ -91,7 +95,7 @@ class RandomTensors:
 
     def read(self, name: str) -> Tensor:
         tensor, role = torch.empty_like(self.peek(name), device="cuda"), name.rpartition(".")[2]
-        adds = self._config.mixture and ("o_proj" in name or "down_proj" in name)
+        adds = isinstance(self._config.layers[-1].mlp, MoeConfig) and ("o_proj" in name or "down_proj" in name)
         spread = 1 if "embed" in name else (BRANCH_SCALE if adds else 1) * self._shape(name)[-1] ** -0.5
         scalars = {"weight_scale": spread / FP8_SPREAD, "weight_scale_2": spread / 4, "input_scale": FP8_INPUT_SCALE}
         if tensor.dim() == 0:
@@ -108,17 +112,19 @@ class RandomTensors:
 
 
 def random_model(
-    config: ModelConfig, stored: Stored = lambda *_: None, quantize: str | None = None
+    fields: dict[str, Any], stored: Stored = lambda *_: None, quantize: str | None = None
 ) -> tuple[Transformer, Predictor | None]:
     """Experts are slow to read one by one, so all but the first layer that has them are copies, with new routers."""
-    first = dataclasses.replace(config, layers=config.mixture.layers[0] + 1) if config.mixture else config
+    config = model_config(fields)
+    dense = sum(not isinstance(layer.mlp, MoeConfig) for layer in config.layers)
+    first = dataclasses.replace(config, layers=config.layers[: dense + 1])
     tensors = RandomTensors(first, stored)
     reader = WeightReader(tensors, resolve_device("cuda"), torch.bfloat16, quantize, tensors.scheme)
     model = Transformer(first, reader)
-    predictor = Predictor.read(model, reader)
-    while len(model.layers) < config.layers:
+    predictor, model.config = Predictor.read(model, reader), config
+    while len(model.layers) < len(config.layers):
         model.layers.append(layer := copy.deepcopy(model.layers[-1]))
-        assert isinstance(layer.mlp, Mixture)
+        assert isinstance(layer.mlp, Moe)
         layer.mlp.router.weights[0].tensors[0].normal_(0, config.hidden**-0.5)
     wootz.fence(model.device)
     return model, predictor
@@ -126,7 +132,6 @@ def random_model(
 
 def with_adapter(model: Transformer, rank: int = 16) -> Transformer:
     """Gives a dense model one on each of a layer's seven projections."""
-    c = model.config
 
     def adapted(projection: Projection, *widths: int) -> Projection:
         k = projection.weights[0].spec.k
@@ -136,11 +141,12 @@ def with_adapter(model: Transformer, rank: int = 16) -> Transformer:
         )
 
     for index, layer in enumerate(model.layers):
-        own, mlp = layer.attention, layer.mlp
+        own, mlp = layer.mixer, layer.mlp
         assert isinstance(own, Attention) and isinstance(mlp, Mlp)
+        c, width = own.config, mlp.down.weights[0].spec.k
         qkv = adapted(own.qkv, *(heads * c.head_dim for heads in (c.heads, c.kv_heads, c.kv_heads)))
         own = dataclasses.replace(own, qkv=qkv, out=adapted(own.out, c.hidden))
-        gate_up = adapted(mlp.gate_up, c.intermediate, c.intermediate)
+        gate_up = adapted(mlp.gate_up, width, width)
         mlp = dataclasses.replace(mlp, gate_up=gate_up, down=adapted(mlp.down, c.hidden))
-        model.layers[index] = dataclasses.replace(layer, attention=own, mlp=mlp)
+        model.layers[index] = dataclasses.replace(layer, mixer=own, mlp=mlp)
     return model

@@ -129,7 +129,7 @@ def moe_all_reduce(count: int, tokens: int) -> Case:
 
 
 def all_reduce_qkv_a(count: int, tokens: int) -> Case:
-    """Into the product that follows. With "late", that loads no weights until the all-reduce has ended."""
+    """Into the GEMM that follows. With "late", that loads no weights until the all-reduce has ended."""
     parts, norm, weight = random(count, tokens, WIDTH), wootz.Norm(None, EPS), _rotating(count, QKV_A, WIDTH, None)
     ranks, same = _ranks(count), weight(0, 0)
 

@@ -34,7 +34,7 @@ def _layers(n: int, k: int, sets: int) -> tuple[list[Any], Tensor]:
     return layers, wootz.pack(tensors).dequantize()
 
 
-def nvfp4_product(x: Tensor, out: Tensor, sets: int) -> Call:
+def nvfp4_gemm(x: Tensor, out: Tensor, sets: int) -> Call:
     """With humming's own choice of kernel, as in vLLM. Its result is checked first."""
     layers, values = _layers(out.shape[1], x.shape[1], sets)
 

@@ -9,7 +9,7 @@ import wootz
 from wootz.bench import humming_rival
 from wootz.bench.case import H100_FP8_GAIN, Call, Case, Row, expect_close, random, sets_for
 
-LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+DENSE_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # Llama 3.1
 DEEPSEEK = ((2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048))
 DEEPSEEK_ROUTER = (256, 7168)
 
@@ -24,7 +24,7 @@ def weight_sets(format: str | None, n: int, k: int) -> list[wootz.PackedWeight]:
     return [first, *(weight() for _ in range(sets_for(first.nbytes) - 1))]
 
 
-def product(format: str | None, tokens: int, n: int, k: int) -> Case:
+def gemm(format: str | None, tokens: int, n: int, k: int) -> Case:
     floats, out, weights = random(tokens, k), random(tokens, n), weight_sets(format, n, k)
     x = wootz.quantize(floats, format) if format and weights[0].quantizer else floats
 
@@ -51,7 +51,7 @@ def product(format: str | None, tokens: int, n: int, k: int) -> Case:
     if format is None or (format == "fp8-tensor" and "fp8_mma" in wootz.info()["features"]):
         rivals["cublas"] = cublas
     if format == "nvfp4" and humming_rival.is_installed():
-        rivals["humming"] = humming_rival.nvfp4_product(floats, out, len(weights))
+        rivals["humming"] = humming_rival.nvfp4_gemm(floats, out, len(weights))
     return Case(
         call,
         check,
@@ -63,12 +63,12 @@ def product(format: str | None, tokens: int, n: int, k: int) -> Case:
 
 def rows() -> Iterator[Row]:
     for op, format, shapes, token_counts in (
-        ("nvfp4_gemm", "nvfp4", LLAMA_8B, (1, 16, 64, 256, 4096)),
-        ("bf16_gemm", None, (DEEPSEEK[0], *LLAMA_8B), (1, 8, 16, 64, 4096)),
+        ("nvfp4_gemm", "nvfp4", DENSE_8B, (1, 16, 64, 256, 4096)),
+        ("bf16_gemm", None, (DEEPSEEK[0], *DENSE_8B), (1, 8, 16, 64, 4096)),
         ("bf16_gemm", None, (DEEPSEEK_ROUTER,), (1, 8, 16, 64)),
-        ("fp8_gemm", "fp8-tensor", LLAMA_8B, (1, 16, 64, 4096)),
+        ("fp8_gemm", "fp8-tensor", DENSE_8B, (1, 16, 64, 4096)),
         ("fp8_block_gemm", "fp8-block", DEEPSEEK, (1, 16, 64, 128, 4096)),
     ):
         for n, k in shapes:
             for tokens in token_counts:
-                yield Row(op, f"{tokens}x{n}x{k}", functools.partial(product, format, tokens, n, k))
+                yield Row(op, f"{tokens}x{n}x{k}", functools.partial(gemm, format, tokens, n, k))

@@ -1,4 +1,4 @@
-"""Mixtures of experts, with 16-bit activations in and out. A shape is the tokens. Each call has its own routing."""
+"""MoE layers, with 16-bit activations in and out. A shape is the tokens. Each call has its own routing."""
 
 import functools
 import importlib.util
@@ -22,27 +22,27 @@ def random_experts(format: str, count: int, width: int) -> wootz.PackedExperts:
     return wootz.pack_experts(gate_up, down, format)
 
 
-def deepgemm_products(experts: wootz.PackedExperts, x: Tensor, ids: Tensor) -> Call:
-    """DeepGEMM's two grouped products alone. Their rows are sorted, padded with zeros and quantised beforehand."""
+def deepgemm_gemms(experts: wootz.PackedExperts, x: Tensor, ids: Tensor) -> Call:
+    """DeepGEMM's two grouped GEMMs alone. Their rows are sorted, padded with zeros and quantised beforehand."""
     deep_gemm, count = importlib.import_module("deep_gemm"), experts.down.shape[0]
     tile = deep_gemm.get_mk_alignment_for_contiguous_layout()
     own_tokens = [(ids == expert).any(1).nonzero()[:, 0] for expert in range(count)]
     padded = [torch.nn.functional.pad(own, (0, -len(own) % tile), value=-1) for own in own_tokens]
     owners = torch.cat([torch.where(own < 0, -1, expert) for expert, own in enumerate(padded)]).int()
 
-    def product(rows: Tensor, w: wootz.PackedWeight) -> tuple[Tensor, Call]:
+    def gemm(rows: Tensor, w: wootz.PackedWeight) -> tuple[Tensor, Call]:
         codes, scales = wootz.quantize(rows.masked_fill(owners[:, None] < 0, 0), "fp8-block")
         a, b = (codes, scales.T.contiguous().T), (w.tensors[0].view(codes.dtype), w.scales)
         out = rows.new_zeros((len(rows), w.spec.n))
         return out, lambda i: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, owners)
 
-    gated, first = product(x[torch.cat(padded)], experts.gate_up)
+    gated, first = gemm(x[torch.cat(padded)], experts.gate_up)
     first(0)
-    _, second = product(wootz.silu_and_mul(gated), experts.down)
+    _, second = gemm(wootz.silu_and_mul(gated), experts.down)
     return lambda i: (first(i), second(i))
 
 
-def mixture(format: str, count: int, width: int, tokens: int) -> Case:
+def moe_layer(format: str, count: int, width: int, tokens: int) -> Case:
     experts, x, out = random_experts(format, count, width), random(tokens, HIDDEN), random(tokens, HIDDEN)
     torch.manual_seed(tokens)
     routings = [wootz.route(random(tokens, count).float(), TOP_K) for _ in range(ROUTINGS)]
@@ -72,7 +72,7 @@ def mixture(format: str, count: int, width: int, tokens: int) -> Case:
     flops = 6 * tokens * TOP_K * width * HIDDEN / (H100_FP8_GAIN if experts.quantizer else 1)
     # With few rows for each expert, DeepGEMM has a better layout than this one.
     raced = format == "fp8-block" and tokens * TOP_K >= 512 * count and importlib.util.find_spec("deep_gemm")
-    rivals = {"deepgemm": deepgemm_products(experts, x, routings[0][1])} if raced else {}
+    rivals = {"deepgemm": deepgemm_gemms(experts, x, routings[0][1])} if raced else {}
     return Case(call, check, experts.nbytes * chosen / count + x.nbytes + out.nbytes, flops, rivals)
 
 
@@ -83,4 +83,4 @@ def rows() -> Iterator[Row]:
         ("moe_fp8_wide", "fp8-block", 32, 2048, (1, 64, 4096)),
     ):
         for tokens in token_counts:
-            yield Row(op, str(tokens), functools.partial(mixture, format, count, width, tokens))
+            yield Row(op, str(tokens), functools.partial(moe_layer, format, count, width, tokens))

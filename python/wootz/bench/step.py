@@ -3,7 +3,6 @@
 A shape is the number of requests, or for R1 requests x drafts. A step with drafts checks them, and then drafts anew.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,40 +15,38 @@ from wootz._library import native
 from wootz.bench.case import Case, Row, expect_close
 from wootz.bench.checkpoint import random_model, with_adapter
 from wootz.bench.step_oracle import oracle_logits
-from wootz.checkpoint.config import LatentConfig, MixtureConfig, ModelConfig
-from wootz.checkpoint.rope import Rope
-from wootz.generation import Generation
-from wootz.models.mlp import Mlp
-from wootz.models.predictor import Predictor
-from wootz.models.transformer import Transformer
-from wootz.sampling import Sampling
-from wootz.speculation import Speculation
+from wootz.layers.mla import Mla
+from wootz.layers.mlp import Mlp
+from wootz.layers.moe import Moe
+from wootz.layers.predictor import Predictor
+from wootz.layers.transformer import Transformer
+from wootz.runner.generation import Generation
+from wootz.runner.sampling import Sampling
+from wootz.runner.speculation import Speculation
 
 CONTEXT, STEPS = 1024, 8
 
-LLAMA_8B = ModelConfig(
-    vocabulary=128256, hidden=4096, intermediate=14336, layers=32, heads=32, kv_heads=8, head_dim=128,
-    max_context=131072, rope=Rope.unscaled(5e5, 128),
-)  # fmt: skip
-QWEN3_32B = ModelConfig(
-    vocabulary=151936, hidden=5120, intermediate=25600, layers=64, heads=64, kv_heads=8, head_dim=128,
-    max_context=40960, rope=Rope.unscaled(1e6, 128), eps=1e-6, qk_norm=True,
-)  # fmt: skip
-QWEN3_4B = dataclasses.replace(QWEN3_32B, hidden=2560, intermediate=9728, layers=36, heads=32, tied=True)
-QWEN3_30B_A3B = dataclasses.replace(
-    QWEN3_32B, hidden=2048, layers=48, heads=32, kv_heads=4,
-    mixture=MixtureConfig(layers=range(48), experts=128, width=768, top_k=8),
-)  # fmt: skip
-# As a rank has it under tensor parallelism. Nothing is communicated.
-EIGHTH_OF_R1 = ModelConfig(
-    vocabulary=16160, hidden=7168, intermediate=2304, layers=61, heads=16, kv_heads=1, head_dim=64,
-    max_context=163840, rope=Rope.unscaled(1e4, 64), eps=1e-6, predicts=True,
-    latent=LatentConfig(q_rank=1536, kv_rank=512, key_dim=128, value_dim=128),
-    mixture=MixtureConfig(
-        layers=range(3, 62), experts=256, width=256, top_k=8, shared_width=256, biased=True, scoring="sigmoid",
-        groups=8, top_groups=4, scale=2.5,
-    ),
-)  # fmt: skip
+LLAMA_8B = {
+    "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "rope_theta": 5e5,
+    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
+}  # fmt: skip
+QWEN3_4B = {
+    "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "rope_theta": 1e6,
+    "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
+}  # fmt: skip
+QWEN3_32B = QWEN3_4B | {
+    "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64,
+    "tie_word_embeddings": False,
+}  # fmt: skip
+QWEN3_30B_A3B = QWEN3_32B | {
+    "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128,
+    "num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True,
+}  # fmt: skip
+# As a rank has it under tensor parallelism. Nothing is communicated. transformers' defaults are those of R1.
+EIGHTH_OF_R1 = {
+    "model_type": "deepseek_v3", "vocab_size": 16160, "intermediate_size": 2304, "moe_intermediate_size": 256,
+    "num_attention_heads": 16, "num_key_value_heads": 16, "num_nextn_predict_layers": 1,
+}  # fmt: skip
 
 
 def _as_nvidia_ships_r1(layer: str, predictor: bool) -> str | None:
@@ -95,17 +92,17 @@ class Traffic(TorchDispatchMode):
 
 def _check(state: Generation, logits: Callable[[], Tensor]) -> None:
     model = state.model
-    if model.config.latent:
+    if isinstance(model.layers[0].mixer, Mla):
         with wootz.settings(disable=["wgmma", "bulk_copy", "clusters", "pdl"]):
             expected = logits()
     else:
         expected = oracle_logits(state, CONTEXT - 1)
-    if model.config.mixture:
+    if isinstance(model.layers[-1].mlp, Moe):
         tolerance = 0.15  # A near tie in some of the routers goes the other way.
     elif isinstance(mlp := model.layers[0].mlp, Mlp) and mlp.down.quantizer:
         tolerance = 4 * 2**-4  # Once inputs differ at all, a layer's four roundings to FP8 go their own ways.
     else:
-        # About ten roundings in each layer add up at random. An adapter adds two to each product, and two to the gate.
+        # About ten roundings in each layer add up at random. An adapter adds two to each GEMM, and two to the gate.
         roundings = 20 if isinstance(mlp, Mlp) and mlp.down.lora else 10
         tolerance = 2**-9 * (roundings * len(model.layers)) ** 0.5
     expect_close(logits(), expected, tolerance)
@@ -130,7 +127,7 @@ def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
 
     def logits() -> Tensor:
         batch = state.cache.following(state.batch.positions.new_full((requests,), CONTEXT - 1), 1 + drafts)
-        return model.logits(model.hidden_states(state.tokens.flatten(), batch, state.cache, state.cos_sin))
+        return model.logits(state.hidden_states(state.tokens.flatten(), batch))
 
     with Traffic() as traffic:
         call(0)

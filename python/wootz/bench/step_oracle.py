@@ -4,32 +4,35 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wootz.checkpoint.projection import Projection
-from wootz.generation import Generation
-from wootz.models.attention import Attention
-from wootz.models.mlp import Mixture, Mlp
+from wootz.layers.attention import Attention
+from wootz.layers.mlp import Mlp
+from wootz.layers.moe import Moe
+from wootz.layers.projection import Projection
+from wootz.layers.transformer import Sublayer
 from wootz.ops.weights import PackedWeight
+from wootz.runner.generation import Generation
 
 
-def _product(x: Tensor, w: PackedWeight | Projection) -> Tensor:
+def _linear(x: Tensor, w: PackedWeight | Projection) -> Tensor:
     """Every token has the first adapter, if there is any."""
     if isinstance(w, Projection):
         added = [x @ a[0].float().T @ b[0].float().T for a, b in zip(*w.lora, strict=True)] if w.lora else None
-        return _product(x, w.weights[0]) + (torch.cat(added, -1) if added else 0)
+        return _linear(x, w.weights[0]) + (torch.cat(added, -1) if added else 0)
     if (scale := w.input_scales) is not None:
         x = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
     return x @ w.dequantize().T
 
 
 def _gated(x: Tensor, gate_up: PackedWeight | Projection, down: PackedWeight | Projection) -> Tensor:
-    gate, values = _product(x, gate_up).chunk(2, -1)
-    return _product(functional.silu(gate) * values, down)
+    gate, values = _linear(x, gate_up).chunk(2, -1)
+    return _linear(functional.silu(gate) * values, down)
 
 
-def _mlp(x: Tensor, mlp: Mlp | Mixture) -> Tensor:
+def _mlp(x: Tensor, mlp: Sublayer) -> Tensor:
     if isinstance(mlp, Mlp):
         return _gated(x, mlp.gate_up, mlp.down)
-    logits, ids = _product(x, mlp.router).topk(mlp.config.top_k)
+    assert isinstance(mlp, Moe)
+    logits, ids = _linear(x, mlp.router).topk(mlp.config.top_k)
     out = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         weights = (logits.softmax(1) * (ids == expert)).sum(1, keepdim=True)
@@ -39,11 +42,11 @@ def _mlp(x: Tensor, mlp: Mlp | Mixture) -> Tensor:
 
 def oracle_logits(state: Generation, position: int) -> Tensor:
     """On the keys and values that were cached before every request's `position`."""
-    model, c, requests = state.model, state.model.config, len(state.tokens)
+    model, requests = state.model, len(state.tokens)
     cos, sin = state.cos_sin[position].chunk(2)
 
     def norm(x: Tensor, weight: Tensor | None) -> Tensor:
-        return x if weight is None else functional.rms_norm(x, x.shape[-1:], weight.float(), c.eps)
+        return x if weight is None else functional.rms_norm(x, x.shape[-1:], weight.float(), model.config.eps)
 
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
@@ -55,12 +58,13 @@ def oracle_logits(state: Generation, position: int) -> Tensor:
 
     hidden = model.vocabulary.embedding[state.tokens].float()
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
-        attention = layer.attention
+        attention = layer.mixer
         assert isinstance(attention, Attention)
-        qkv = _product(norm(hidden, attention.norm), attention.qkv)
+        c = attention.config
+        qkv = _linear(norm(hidden, layer.mixer_norm), attention.qkv)
         q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
         q, k = rotate(norm(q, attention.q_norm)), rotate(norm(k, attention.k_norm))
         scores = q.view(requests, c.kv_heads, -1, c.head_dim) @ history(k_cache, k).mT * c.head_dim**-0.5
-        hidden = hidden + _product((scores.softmax(-1) @ history(v_cache, v)).flatten(1), attention.out)
+        hidden = hidden + _linear((scores.softmax(-1) @ history(v_cache, v)).flatten(1), attention.out)
         hidden = hidden + _mlp(norm(hidden, layer.mlp_norm), layer.mlp)
-    return _product(norm(hidden, model.norm), model.vocabulary.head)
+    return _linear(norm(hidden, model.norm), model.vocabulary.head)

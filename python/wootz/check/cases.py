@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import wootz
-from wootz.check import adapters, mixtures, oracles, products, rowwise, sums
+from wootz.check import adapters, collectives, gemms, moe_layers, oracles, rowwise
 from wootz.check.paged import Latent, Paged
 from wootz.check.tensors import FLOAT32_STEP, FLOATS, HALVES, assert_rounded, assert_same_bits, int32, nans, randn
-from wootz.ops.quantize import widen_nvfp4 as widen
+from wootz.formats.quantize import widen_nvfp4 as widen
 from wootz.ranks.local import LocalRanks
 
 Cases = Iterator[Callable[[], object]]
@@ -41,8 +41,8 @@ def activation() -> Cases:
 
 @cases_of_op
 def all_reduce() -> Cases:
-    """One rank, through its own inbox. Under torchrun there are more."""
-    return sums.cases(partial(LocalRanks.all, 1, torch.get_default_device()))
+    """One rank, through its own Lamport buffer. Under torchrun there are more."""
+    return collectives.cases(partial(LocalRanks.all, 1, torch.get_default_device()))
 
 
 @cases_of_op
@@ -95,7 +95,7 @@ def widen_nvfp4() -> Cases:
 @cases_of_op
 def dequantize() -> Cases:
     def round_trip(format: str, n: int, k: int) -> None:
-        w, exact = products.make_weight(format, n, k)
+        w, exact = gemms.make_weight(format, n, k)
         if isinstance(w, wootz.PackedWeight):
             assert_rounded(w.dequantize(), exact, FLOAT32_STEP * exact.abs())
 
@@ -108,24 +108,24 @@ CASES["pack"] = dequantize
 
 @cases_of_op
 def linear() -> Cases:
-    def behind_a_norm(x: torch.Tensor, w: products.Weight, values: torch.Tensor) -> None:
+    def behind_a_norm(x: torch.Tensor, w: gemms.Weight, values: torch.Tensor) -> None:
         weight, normalized = randn(x.shape[1]), nans(*x.shape)
         got, exact = (
             wootz.linear(x, w, norm=wootz.Norm(weight, 1e-6), normalized=normalized),
             oracles.rms_norm(x, weight, 1e-6),
         )
         assert_rounded(normalized, exact, 8 * FLOAT32_STEP * exact.abs())
-        assert_rounded(got, *products.expected(normalized, w, values))
+        assert_rounded(got, *gemms.expected(normalized, w, values))
 
     n, k = 1280, 1792
-    for format in products.FORMATS:
-        plain, gated = products.make_weight(format, n, k), products.make_weight(format, n, k, gated=True)
+    for format in gemms.FORMATS:
+        plain, gated = gemms.make_weight(format, n, k), gemms.make_weight(format, n, k, gated=True)
         for tokens in (1, 16, 37, 150, 530):
             x = randn(tokens, k)
-            yield partial(products.check, x, *plain, out=nans(tokens, n))
-            yield partial(products.check, x, *plain, bias=randn(n), residual=randn(tokens, n, layout="padded"))
-            yield partial(products.check, x, *gated, bias=randn(n), activation="silu")
-        yield partial(products.check, randn(70, k), *plain, out=nans(70, n, dtype=torch.float32))
+            yield partial(gemms.check, x, *plain, out=nans(tokens, n))
+            yield partial(gemms.check, x, *plain, bias=randn(n), residual=randn(tokens, n, layout="padded"))
+            yield partial(gemms.check, x, *gated, bias=randn(n), activation="silu")
+        yield partial(gemms.check, randn(70, k), *plain, out=nans(70, n, dtype=torch.float32))
         yield partial(behind_a_norm, randn(2, k), *plain)
         for dtype, layout, shape in (
             (torch.float16, "dense", (264, 400)),
@@ -134,7 +134,7 @@ def linear() -> Cases:
         ):
             for tokens in (21, 131):
                 x = randn(tokens, shape[1], dtype=dtype, layout=layout)
-                yield partial(products.check, x, *products.make_weight(format, *shape, dtype, layout))
+                yield partial(gemms.check, x, *gemms.make_weight(format, *shape, dtype, layout))
 
 
 @cases_of_op
@@ -143,7 +143,7 @@ def linear_per_head() -> Cases:
         x, w = randn(tokens, 3, 512), wootz.pack(randn(3, 128, 512, scale=0.04), format)
         got = wootz.linear(x, w)
         for head, values in enumerate(w.dequantize().double()):
-            assert_rounded(got[:, head], *products.expected(x[:, head], w, values))
+            assert_rounded(got[:, head], *gemms.expected(x[:, head], w, values))
 
     for format, tokens in itertools.product((None, "fp8", "fp8-block", "nvfp4"), (1, 70)):
         yield partial(heads, format, tokens)
@@ -167,15 +167,15 @@ def route() -> Cases:
 
 @cases_of_op
 def moe() -> Cases:
-    def run(mixture: mixtures.Mixture, tokens: int) -> None:
+    def run(layer: moe_layers.MoeLayer, tokens: int) -> None:
         x, residual = randn(2, tokens, 384)
-        routing = mixtures.random_routing(tokens, 6, 2)
-        got = wootz.moe(x, mixture.packed, *routing, residual=residual)
-        mixtures.expected(x, mixture, *routing, residual=residual).check(got)
+        routing = moe_layers.random_routing(tokens, 6, 2)
+        got = wootz.moe(x, layer.packed, *routing, residual=residual)
+        moe_layers.expected(x, layer, *routing, residual=residual).check(got)
 
-    for format in mixtures.FORMATS:
-        mixture = mixtures.random_mixture(format, 6, 384, 128, shared=True)
-        yield from (partial(run, mixture, tokens) for tokens in (1, 13, 40, 200))
+    for format in moe_layers.FORMATS:
+        layer = moe_layers.random_moe(format, 6, 384, 128, shared=True)
+        yield from (partial(run, layer, tokens) for tokens in (1, 13, 40, 200))
 
 
 @cases_of_op

@@ -11,7 +11,7 @@ from wootz.checkpoint.adapter_config import CONFIG, AdapterConfig
 from wootz.checkpoint.files import CheckpointError, Repository, Source
 from wootz.checkpoint.split import Share
 from wootz.checkpoint.tensors import SafetensorsFolder, TensorSource, same_values
-from wootz.ops.parts import FLOATS
+from wootz.formats.format import FLOATS
 
 MAX_RANK = 256
 RANK_STEP = 8  # Ranks are padded to what the kernel loads at once.

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from wootz.checkpoint.config import ModelConfig
 from wootz.checkpoint.files import CheckpointError
 
 # By the last part of their names, those that do not change what a model computes.
@@ -33,16 +32,16 @@ def refuse_leftovers(names: Iterable[str]) -> None:
         raise CheckpointError(f"the checkpoint has {_listed(relevant)}, which a model of its config has no use for")
 
 
-def check_leftovers(names: Iterable[str], config: ModelConfig) -> None:
+def check_leftovers(names: Iterable[str], layers: int, predicts: bool) -> None:
     """Those beside the model, such as another head or layers that the config cuts off, get a warning."""
     within: list[str] = []
     beside: list[str] = []
     for name in _relevant(names):
         if not (layer := re.match(r"model\.layers\.(\d+)\.", name)):
             (within if name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")) else beside).append(name)
-        elif int(layer[1]) < config.layers:
+        elif int(layer[1]) < layers:
             within.append(name)
-        elif not config.predicts:
+        elif not predicts:
             beside.append(name)
     refuse_leftovers(within)
     if beside:

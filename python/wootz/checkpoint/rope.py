@@ -18,11 +18,6 @@ class Rope:
     amplitude: float = 1.0
     score_gain: float = 1.0  # Of MLA's scores.
 
-    @staticmethod
-    def unscaled(theta: float, dim: int) -> "Rope":
-        """In float32, whose rounding the models were trained with."""
-        return Rope(1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim))
-
     def table(self, positions: int, device: torch.device) -> Tensor:
         """float32 [positions, head_dim], as `wootz.rope` takes it."""
         angles = torch.outer(torch.arange(positions, dtype=torch.float32, device=device), self.frequencies.to(device))
@@ -31,8 +26,9 @@ class Rope:
 
 def _read(config: Any, dim: int) -> tuple[Rope, int]:
     given, context = config.rope_parameters, config.max_position_embeddings
-    if (kind := given["rope_type"]) == "default":
-        return Rope.unscaled(given["rope_theta"], dim), context
+    if (kind := given["rope_type"]) == "default":  # In float32, whose rounding the models were trained with.
+        steps = torch.arange(0, dim, 2, dtype=torch.float32, device="cpu")
+        return Rope(1 / given["rope_theta"] ** (steps / dim)), context
     with torch.device("cpu"):
         rope = Rope(*ROPE_INIT_FUNCTIONS[kind](config))
 

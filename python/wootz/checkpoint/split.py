@@ -6,9 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from wootz.checkpoint.files import CheckpointError
+from wootz.formats import FORMATS
 
-# The blocks that share an FP8 scale, what the fastest kernels step by, and the groups that share an NVFP4 scale.
-_UNITS = (128, 64, 16, 1)
+# What shares a scale in any format, and the K block of the fastest kernels.
+UNITS = sorted({64, *(unit for format in FORMATS.values() for unit in format.block)}, reverse=True)
 
 
 class Share(NamedTuple):
@@ -55,7 +56,7 @@ class Split:
 
     def columns(self, width: int, what: str) -> Share:
         """In the largest units of which every rank gets one."""
-        unit = next((unit for unit in _UNITS if -(-width // unit) >= self.ranks), 1)
+        unit = next((unit for unit in UNITS if -(-width // unit) >= self.ranks), 1)
         _, start, end = self.among(-(-width // unit), what).times(unit)
         return Share(width, start, min(end, width))
 
@@ -66,7 +67,7 @@ class Split:
         if kv_heads >= self.ranks:
             own = self.among(kv_heads, "key-value heads")
             return own.times(group), own
-        teams = (_deal(self.ranks, head, kv_heads) for head in range(kv_heads))
-        head, team = next((head, team) for head, team in enumerate(teams) if self.rank < team.end)
-        _, start, end = _deal(group, self.rank - team.start, team.size)
+        holders = (_deal(self.ranks, head, kv_heads) for head in range(kv_heads))
+        head, ranks = next((head, ranks) for head, ranks in enumerate(holders) if self.rank < ranks.end)
+        _, start, end = _deal(group, self.rank - ranks.start, ranks.size)
         return Share(heads, head * group + start, head * group + end), Share(kv_heads, head, head + 1)

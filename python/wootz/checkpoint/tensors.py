@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from wootz.checkpoint.files import CheckpointError, Repository, one_line, read_json
-from wootz.ops.parts import FLOATS
+from wootz.formats.format import FLOATS
 
 WEIGHTS = "model.safetensors"
 

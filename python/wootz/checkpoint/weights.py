@@ -15,15 +15,14 @@ from torch import Tensor
 
 from wootz.checkpoint.adapters import Adapters, Lora
 from wootz.checkpoint.files import CheckpointError
-from wootz.checkpoint.projection import Projection
-from wootz.checkpoint.schemes import DYNAMIC, Activations, Scheme, weight_only
-from wootz.checkpoint.split import Extent, Share, Split
+from wootz.checkpoint.split import UNITS, Extent, Share, Split
 from wootz.checkpoint.tensors import TensorSource
+from wootz.formats import BY_NAME, read_part
+from wootz.formats.format import ALL_NAMES, FLOATS, NAMES, Format, Part
+from wootz.formats.schemes import DYNAMIC, Activations, Scheme, weight_only
 from wootz.ops.experts import PackedExperts, pack_experts
 from wootz.ops.packing import pack
-from wootz.ops.parts import ALL_NAMES, FLOATS, FORMATS, NAMES, Part, read_part
-from wootz.ops.quantize import FP8_BLOCK
-from wootz.ops.weights import DENSE, NVFP4, PackedWeight
+from wootz.ops.weights import PackedWeight
 
 T = TypeVar("T")
 
@@ -50,19 +49,19 @@ class _Layer(NamedTuple):
     tensors: list[str]
     n: Share
     k: Share
-    stored: int  # The format in the file.
+    stored: Format  # In the file.
     activations: Activations
 
     @property
-    def kind(self) -> tuple[int, Activations]:
+    def kind(self) -> tuple[Format, Activations]:
         return self.stored, self.activations
 
     def share_of(self, whole: Part) -> Part:
         return whole.cut(0, self.n.start, self.n.end).cut(1, self.k.start, self.k.end)
 
 
-def _final_format(layer: _Layer, format: str | None) -> int:
-    return FORMATS[format] if format and layer.stored == DENSE else layer.stored
+def _final_format(layer: _Layer, format: str | None) -> Format:
+    return BY_NAME[format] if format and not layer.stored.quantized else layer.stored
 
 
 @contextlib.contextmanager
@@ -100,7 +99,7 @@ class WeightReader:
         # Always a copy, so that nothing depends on the file once the model is loaded.
         return Pending(nbytes, lambda: own.cut(self.source.read(name)).to(self.device, dtype, copy=True))
 
-    def _zeros(self, count: int) -> Pending[Tensor]:
+    def zeros(self, count: int) -> Pending[Tensor]:
         return Pending(count * self.dtype.itemsize, lambda: torch.zeros(count, dtype=self.dtype, device=self.device))
 
     def cache_scale(self, attention: str, side: str, kv_heads: Extent) -> Pending[Tensor | None]:
@@ -130,7 +129,7 @@ class WeightReader:
         names = [name for name in ALL_NAMES if name not in NAMES["input_scale"] and f"{layer}.{name}" in self.source]
         if set(names) <= {"weight"}:
             self._check_floats(f"{layer}.weight", n.whole, k.whole)
-            return _Layer(layer, ["weight"], n, k, DENSE, DYNAMIC)
+            return _Layer(layer, ["weight"], n, k, read_part(self.source.peek(f"{layer}.weight")).format, DYNAMIC)
 
         with _blaming(layer):
             part = read_part({name: self.source.peek(f"{layer}.{name}") for name in names})
@@ -141,7 +140,7 @@ class WeightReader:
         activations = self.scheme(layer)
         if activations.static and self.activations != "16bit":
             inputs = [name for name in NAMES["input_scale"] if f"{layer}.{name}" in self.source]
-            if not inputs and part.format != NVFP4:
+            if not inputs and not part.format.needs_calibration:
                 raise CheckpointError(
                     f"the tensor {layer}.input_scale is missing, and the scheme's activations need it"
                 )
@@ -154,7 +153,7 @@ class WeightReader:
     def _read(self, layer: _Layer, format: str | None) -> Any:
         with _blaming(layer.name):
             part = layer.share_of(read_part({name: self.source.read(f"{layer.name}.{name}") for name in layer.tensors}))
-        dtype = part.values.dtype if layer.stored != DENSE or format else self.dtype
+        dtype = part.values.dtype if layer.stored.quantized or format else self.dtype
         # Packing copies the scales, but on the CPU it would keep values that are still in the file.
         copy = self.device.type == "cpu"
         return part._replace(values=part.values.to(dtype, copy=copy, memory_format=torch.contiguous_format))
@@ -162,26 +161,24 @@ class WeightReader:
     def _options(self, layer: _Layer, format: str | None) -> dict[str, Any]:
         """Of `pack`."""
         final, activations = _final_format(layer, format), layer.activations
-        precision = self.activations if activations.quantized and final != DENSE else "16bit"
+        precision = self.activations if activations.quantized and final.quantized else "16bit"
         if precision == "quantized":
-            precision = "nvfp4" if final == NVFP4 else "fp8"
-        own = {"format": format if layer.stored == DENSE else None, "activations": precision}
+            precision = final.precision
+        own = {"format": None if layer.stored.quantized else format, "activations": precision}
         return own | {"power_of_two": activations.power_of_two, "device": self.device, "copy": False}
 
     def _nbytes(self, layer: _Layer, format: str | None) -> int:
-        return int(
-            layer.n.size
-            * layer.k.size
-            * {DENSE: self.dtype.itemsize, NVFP4: 9 / 16}.get(_final_format(layer, format), 1)
-        )
+        final = _final_format(layer, format)
+        return int(layer.n.size * layer.k.size * (final.bits / 8 if final.quantized else self.dtype.itemsize))
 
     def _pack(self, layers: Sequence[_Layer], format: str | None, gated: bool) -> PackedWeight:
         parts = [self._read(layer, format) for layer in layers]
         with _blaming(*(layer.name for layer in layers)):
             w = pack(parts, gated=gated, **self._options(layers[0], format))
-            if self.batch_invariant and w.quantizer and w.quantizer.format == "nvfp4" and w.quantizer.scale is None:
+            if self.batch_invariant and w.quantizer and w.quantizer.spans_tokens:
+                name = w.quantizer.format.upper()
                 raise ValueError(
-                    "NVFP4 activations without an input_scale share one scale, and so cannot be batch-invariant"
+                    f"{name} activations without an input_scale share one scale, and so cannot be batch-invariant"
                 )
         return w
 
@@ -194,41 +191,15 @@ class WeightReader:
             lambda: self.adapters.read(rows, k, self.dtype, self.device) if values else None,
         )
 
-    def projection(
-        self,
-        extents: Mapping[str, Extent],
-        columns: Extent,
-        *,
-        bias: bool = False,
-        unbiased: str = "",
-        gated: bool = False,
-        quantize: bool = True,
-        adapt: bool = True,
-    ) -> Pending[Projection]:
-        """The layers that `extents` names, fused if they are quantised alike. With `bias`, all but `unbiased` have one.
-
-        Of the ranks that share `columns`, the first has the bias.
-        """
-        rows, k = {name: Share.of(n) for name, n in extents.items()}, Share.of(columns)
-        layers, format = (
-            [self._check_layer(name, n, k) for name, n in rows.items()],
-            self.quantize if quantize else None,
-        )
-        biases = [
-            self._zeros(n.size) if name == unbiased else self.tensor(f"{name}.bias", n)
-            for name, n in rows.items()
-            if bias
-        ]
-        biases = biases if k.start == 0 else []
-        alike, lora = len({layer.kind for layer in layers}) == 1, self.lora(rows if adapt else {}, k)
-
-        def read() -> Projection:
-            groups = [layers] if alike else [[layer] for layer in layers]
-            weights = tuple(self._pack(group, format, gated and alike) for group in groups)
-            return Projection(weights, torch.cat([part.read() for part in biases]) if biases else None, lora.read())
-
-        nbytes = sum(self._nbytes(layer, format) for layer in layers) + lora.nbytes
-        return Pending(nbytes + sum(part.nbytes for part in biases), read)
+    def packed(
+        self, rows: Mapping[str, Share], k: Share, gated: bool, quantize: bool
+    ) -> Pending[tuple[PackedWeight, ...]]:
+        """The layers that `rows` names, as one weight if they are quantised alike."""
+        layers = [self._check_layer(name, n, k) for name, n in rows.items()]
+        alike, format = len({layer.kind for layer in layers}) == 1, self.quantize if quantize else None
+        groups = [layers] if alike else [[layer] for layer in layers]
+        nbytes = sum(self._nbytes(layer, format) for layer in layers)
+        return Pending(nbytes, lambda: tuple(self._pack(group, format, gated and alike) for group in groups))
 
     def floats(self, name: str, n: Share, k: int) -> Pending[Tensor]:
         """A layer's weight in the model's dtype, however it is stored."""
@@ -248,7 +219,7 @@ class WeightReader:
     def can_join(self, shared: str, shared_width: int, routed: str, hidden: int, width: int) -> bool:
         """Whether a shared expert can be packed with the routed ones."""
         layers = self._check_expert(shared, hidden, shared_width) + self._check_expert(f"{routed}.0", hidden, width)
-        whole_blocks = shared_width == width or layers[0].stored == DENSE or width % FP8_BLOCK == 0
+        whole_blocks = shared_width == width or not layers[0].stored.quantized or width % UNITS[0] == 0
         return len({layer.kind for layer in layers}) == 1 and whole_blocks
 
     def experts(

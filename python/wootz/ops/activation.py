@@ -10,8 +10,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from wootz._library import call, native
-from wootz.ops._tensors import expect_rows, rows
-from wootz.ops.quantize import Quantized, Quantizer, emit
+from wootz._tensors import expect_rows, rows
+from wootz.formats.quantize import Quantized, Quantizer, emit
 
 # wootz::Activation
 FUNCTIONS = {

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import copy_back, dense, expect_dims, flat, result, stored
-from wootz.ops.quantize import FP8, Quantized, Quantizer, fused_scale
-from wootz.ops.quantize import quantize as quantize_op
+from wootz._tensors import copy_back, dense, expect_dims, flat, result, stored
+from wootz.formats.quantize import FP8, Quantized, Quantizer, fused_scale
+from wootz.formats.quantize import quantize as quantize_op
 
 UNPLANNED_REQUESTS = 32  # Kernels measure so many themselves.
 
@@ -86,7 +86,7 @@ def attention(
         kv_starts: [batch] int32: where each request begins in [keys, kv_heads, dim]. By default they lie back to back.
         return_lse: Also return the log-sum-exp of the scores: [heads, tokens] float32, base e, -inf for no keys.
         plan: From `attention_plan`. It only affects speed.
-        split_len: Sum the keys in runs of so many (a multiple of 64), which is batch-invariant.
+        split_len: Sum the keys in fixed splits of so many (a multiple of 64), which is batch-invariant.
         quantize: As in `wootz.quantize`, and the result is a `Quantized` [tokens, heads * dim]. When decoding, FP8 by
             one given scale takes no launch of its own.
     """

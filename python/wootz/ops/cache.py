@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import copy_back, dense, flat, result, stored
+from wootz._tensors import copy_back, dense, flat, result, stored
 
 
 def write_cache(

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import copy_back, dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz._tensors import copy_back, dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz.formats.format import FLOATS
+from wootz.formats.quantize import Quantized, Quantizer, as_quantizer, emit
+from wootz.formats.quantize import quantize as quantize_op
 from wootz.ops.norm import Norm, rms_norm
-from wootz.ops.parts import FLOATS
-from wootz.ops.quantize import Quantized, Quantizer, as_quantizer, emit
-from wootz.ops.quantize import quantize as quantize_op
 from wootz.ranks.peers import Peers, default_peers
 
 

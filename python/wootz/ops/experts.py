@@ -1,4 +1,4 @@
-"""`pack_experts`, which stacks the weights of a mixture's experts."""
+"""`pack_experts`, which stacks the weights of a MoE layer's experts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wootz.ops.packing import Packer, in_format
-from wootz.ops.parts import NAMES, Layer, Part, read_part, unstack
-from wootz.ops.quantize import Quantizer
-from wootz.ops.weights import DENSE, PackedWeight, WeightSpec
+from wootz.formats import Layer, in_format, read_part
+from wootz.formats.format import NAMES, Part, WeightSpec
+from wootz.formats.quantize import Quantizer
+from wootz.ops.packing import Packer, unstack
+from wootz.ops.weights import PackedWeight
 from wootz.runtime import DeviceLike, resolve_device
 
 GateUp = Layer | Sequence[Layer]
@@ -77,14 +78,14 @@ def _halves(layer: Layer) -> list[Layer]:
 
 def _read_gate_up(layer: GateUp, format: str | None, device: torch.device) -> Sequence[Part]:
     parts = [read_part(own) for own in (_halves(layer) if isinstance(layer, Tensor | Mapping) else layer)]
-    if len(parts) == 1 and parts[0].format == DENSE and parts[0].n % 2 == 0:  # Each half is to have its own scales.
+    if len(parts) == 1 and not parts[0].format.quantized and parts[0].n % 2 == 0:  # Each half gets its own scales.
         parts = [parts[0].cut(0, start, start + parts[0].n // 2) for start in (0, parts[0].n // 2)]
     if len(parts) not in (1, 2) or parts[0].n != parts[-1].n:
         raise ValueError(f"pack_experts: a gate_up has parts of {[p.n for p in parts]} rows, expected two equal halves")
     return in_format(parts, format, device)
 
 
-def _pieces(gate_up: Sequence[Part], down: Part, width: int) -> list[tuple[Sequence[Part], Part]]:
+def _narrowed(gate_up: Sequence[Part], down: Part, width: int) -> list[tuple[Sequence[Part], Part]]:
     """A wide expert as several of `width`, whose results add up to its own."""
     if down.k == width:
         return [(gate_up, down)]
@@ -145,7 +146,7 @@ def pack_experts(
     gate_ups = [_read_gate_up(layer, format, device) for layer in gate_layers]
     downs = list(in_format(downs, format, device))
     if shared is not None:
-        for first, second in _pieces(_read_gate_up(shared[0], None, device), read_part(shared[1]), downs[0].k):
+        for first, second in _narrowed(_read_gate_up(shared[0], None, device), read_part(shared[1]), downs[0].k):
             gate_ups.append(in_format(first, format, device))
             downs += in_format([second], format, device)
 

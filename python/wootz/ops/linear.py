@@ -1,50 +1,21 @@
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz.formats.dense import spec_of_floats
+from wootz.formats.quantize import FP8, Operand, Quantized, Quantizer, fused_scale, quantized_operand
+from wootz.formats.quantize import quantize as quantize_op
 from wootz.ops.collective import Reduction
 from wootz.ops.norm import Norm, rms_norm
-from wootz.ops.quantize import FP8, Quantized, Quantizer, fused_scale, new_fp8_scales
-from wootz.ops.quantize import quantize as quantize_op
-from wootz.ops.weights import PLAIN, PackedWeight, WeightSpec
+from wootz.ops.weights import PackedWeight
 
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}  # wootz::Activation
 _ACTIVATIONS |= {f"{name}_and_mul": code for name, code in _ACTIVATIONS.items() if name}
-
-
-def _laid_out(scales: Tensor) -> Tensor:
-    """Block scales as `quantize` writes them, which the fastest kernel needs."""
-    if scales.dim() < 2:
-        return scales.reshape(-1, 1)
-    if scales.dim() > 2 or scales.dtype != torch.float32 or scales.shape[1] < 2:
-        return scales
-    if scales.stride(1) % 4 == 0 and (scales.shape[0] == 1 or scales.stride(0) == 1):
-        return scales
-    return new_fp8_scales(scales, *scales.shape).copy_(scales)
-
-
-class Operand(NamedTuple):
-    """`x` as kernels take it."""
-
-    rows: Tensor
-    scales: Tensor | None = None
-    group_scales: Tensor | None = None
-    swizzled: bool = False
-
-
-def quantized_operand(op: str, x: Quantized, w: PackedWeight | Tensor) -> Operand:
-    if isinstance(w, Tensor) or w.quantizer is None:
-        raise ValueError(f"{op}: x is quantised, expected floats for a weight that was packed for 16-bit activations")
-    if w.quantizer.format != "nvfp4":
-        return Operand(rows(x.data), _laid_out(x.scales))
-    if x.data.dtype == FP8 or (scale := w.quantizer.scale if x.global_scale is None else x.global_scale) is None:
-        raise ValueError(f"{op}: x has no global scale, expected NVFP4 activations")
-    return Operand(rows(x.data), scale.reshape(-1, 1), dense(x.scales), x.swizzled)
 
 
 def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> Operand:
@@ -52,7 +23,7 @@ def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> Operand:
         if isinstance(w, Tensor) or w.quantizer is None:
             return Operand(rows(x))
         x = quantize_op(expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k)), w.quantizer)
-    return quantized_operand("linear", x, w)
+    return quantized_operand("linear", x, None if isinstance(w, Tensor) else w.quantizer)
 
 
 def _plan_norm(
@@ -108,7 +79,7 @@ def linear(
         normalized: Shaped as `x`. It gets the result of `norm`.
         quantize: As in `wootz.quantize`, and the result is a `Quantized`. FP8 by one given scale takes no launch of its
             own, and is rounded only once.
-        reduce: The product is this rank's part of that `all_reduce`, whose result is returned. Finished tiles go to the
+        reduce: The GEMM is this rank's part of that `all_reduce`, whose result is returned. Finished tiles go to the
             peers while the rest are computed.
     """
     data = x if isinstance(x, Tensor) else x.data
@@ -118,7 +89,7 @@ def linear(
     if isinstance(w, Tensor):
         if w.dim() not in (2, 3):
             raise ValueError(f"linear: w has shape {list(w.shape)}, expected [N, K] or [heads, N, K]")
-        weight, scales, spec = dense(w), None, WeightSpec(PLAIN, w.shape[-2], w.shape[-1], int(activation is not None))
+        weight, scales, spec = dense(w), None, spec_of_floats(w, activation is not None, prefetchable=False)
     else:
         weight, scales, spec = w.tensors[0], w.scales, w.spec
     shape, dtype = (*data.shape[:-1], spec.n // 2 if activation else spec.n), x.dtype
@@ -153,10 +124,10 @@ def linear(
             operand = Operand(rows(data), fused_scale("linear", w.quantizer, None))
         else:
             operand = _operand(x, w)
-        product = partial(run, writable_rows(out), operand, None if residual is None else rows(residual))
+        gemm = partial(run, writable_rows(out), operand, None if residual is None else rows(residual))
         if reduce:
-            return reduce.of("linear", out, product)
-        write_back(out, product())
+            return reduce.of("linear", out, gemm)
+        write_back(out, gemm())
         if normalized is not None and normed is not None:
             write_back(normalized, normed)
         if out_scale is not None:

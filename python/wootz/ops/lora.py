@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
+from wootz._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
 
 
 def _stack(x: Tensor) -> Tensor:

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz.formats.quantize import Operand, Quantized, quantized_operand
 from wootz.ops.activation import ALPHA, FUNCTIONS
 from wootz.ops.collective import Reduction
 from wootz.ops.experts import PackedExperts
-from wootz.ops.linear import Operand, quantized_operand
-from wootz.ops.quantize import Quantized
 
 _SCORINGS = {"softmax": 0, "sigmoid": 1}  # wootz::Scoring
 _GATES = {name: code for name, code in FUNCTIONS.items() if "and" in name}
@@ -112,7 +111,7 @@ def moe(
             raise ValueError("moe: out is given, expected none with reduce=")
         out = reduce.scratch(data, shape, x.dtype)
     out = result("moe", out, data, shape, x.dtype if out is None else None)
-    operand = Operand(rows(x)) if isinstance(x, Tensor) else quantized_operand("moe", x, first)
+    operand = Operand(rows(x)) if isinstance(x, Tensor) else quantized_operand("moe", x, first.quantizer)
     written = writable_rows(out)
 
     def run(*reduction: Any) -> None:

@@ -3,8 +3,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
-from wootz.ops.quantize import Quantized, Quantizer, emit
+from wootz._tensors import dense, expect_rows, expect_shape, rows, writable_rows, write_back
+from wootz.formats.quantize import Quantized, Quantizer, emit
 
 
 class Norm(NamedTuple):

@@ -9,14 +9,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from wootz._library import call, native
-from wootz.ops._tensors import dense
-from wootz.ops.parts import FLOATS, FORMATS, NAMES, Layer, Part, quantize_part, read_part, unstack
-from wootz.ops.quantize import FP8, FP8_BLOCK, NVFP4_GROUP
-from wootz.ops.weights import DENSE, FP8_BLOCKS, FP8_ROWS, NVFP4, PRECISIONS, PackedWeight, WeightSpec, at_rest
+from wootz._tensors import dense, expect_dims
+from wootz.formats import Layer, in_format, read_part
+from wootz.formats.format import FLOATS, NAMES, PRECISIONS, Part, WeightSpec
+from wootz.ops.weights import PackedWeight, prefetchable
 from wootz.runtime import DeviceLike, fence, has_blackwell_kernel, info, is_batch_invariant, resolve_device
-
-_NATIVE_PRECISION = {DENSE: "16bit", NVFP4: "nvfp4", FP8_ROWS: "fp8", FP8_BLOCKS: "fp8"}
 
 
 def _gainful_precisions(op: str, device: torch.device) -> list[str]:
@@ -39,59 +36,16 @@ def _input_scale(parts: Sequence[Part], device: torch.device) -> Tensor | None:
     return torch.tensor([[max(scales)]], dtype=torch.float32, device=device)
 
 
-def _joined(pieces: Sequence[Tensor], device: torch.device, into: Tensor | None = None, copy: bool = False) -> Tensor:
-    if into is None and len(pieces) == 1 and not copy:
-        return dense(pieces[0].to(device))
-    sizes = [len(piece) for piece in pieces]
-    into = pieces[0].new_empty((sum(sizes), *pieces[0].shape[1:]), device=device) if into is None else into
-    for piece, rows in zip(pieces, into.split(sizes), strict=True):
-        rows.copy_(piece)
-    return into
-
-
-def _fp8_scales(parts: Sequence[Part], spec: WeightSpec, device: torch.device) -> Tensor:
-    pieces = [part.scales for part in parts if part.scales is not None]
-    if spec.format == FP8_BLOCKS:
-        repeats = FP8_BLOCK // spec.block_rows
-        pieces = [
-            s.repeat_interleave(repeats, 0)[: -(-part.n // spec.block_rows)]
-            for s, part in zip(pieces, parts, strict=True)
-        ]
-    return torch.cat([piece.to(device) for piece in pieces])
-
-
-def _pack_nvfp4(parts: Sequence[Part], spec: WeightSpec, device: torch.device, into: Tensor | None) -> Tensor:
-    width = -(-spec.k // NVFP4_GROUP) * NVFP4_GROUP // 2
-    codes = _joined(
-        [
-            torch.nn.functional.pad(p.values, (0, width - p.values.shape[1])) if p.values.shape[1] < width else p.values
-            for p in parts
-        ],
-        device,
-    )
-    scales = _joined([p.scales.view(torch.uint8) for p in parts if p.scales is not None], device).view(FP8)
-    row_scales = _joined([p.global_scale.reshape(1).expand(p.n) for p in parts if p.global_scale is not None], device)
-    into = (
-        torch.empty(call(native._packed_size, list(spec)), dtype=torch.uint8, device=device) if into is None else into
-    )
-    call(native.pack, into, list(spec), codes, scales, row_scales)
-    return into
-
-
-def _as_bytes(floats: Tensor) -> Tensor:
-    return floats.new_empty(floats.shape).view(torch.uint8)
-
-
-def in_format(parts: Sequence[Part], format: str | None, device: torch.device) -> Sequence[Part]:
-    """With floats quantised, if a format is given."""
-    if format is None:
-        return parts
-    if format not in FORMATS:
-        raise ValueError(f"pack: format is {format!r}, expected None or one of {', '.join(FORMATS)}")
-    parts = [quantize_part(part, format, device) if part.format == DENSE else part for part in parts]
-    if any(part.format != FORMATS[format] for part in parts):
-        raise ValueError(f"pack: format is {format!r}, expected None for a weight that is quantised otherwise")
-    return parts
+def unstack(name: str, stack: Layer) -> list[Layer]:
+    """The layers along the first dimension of a tensor, or of all of a layer's tensors."""
+    if isinstance(stack, Tensor):
+        expect_dims("pack", name, stack, "count", "N", "K")
+        return list(stack)
+    counts = {tensor.shape[:1] for tensor in stack.values()}
+    if len(counts) != 1 or () in counts:
+        shapes = {own: list(tensor.shape) for own, tensor in stack.items()}
+        raise ValueError(f"pack: {name} has shapes {shapes}, expected one first dimension")
+    return [dict(zip(stack, tensors, strict=True)) for tensors in zip(*stack.values(), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -110,10 +64,9 @@ class Packer:
         return _gainful_precisions(self.op, self.device)
 
     def _precision(self, part: Part) -> str:
-        own = _NATIVE_PRECISION[part.format]
+        own = part.format.precision
         if self.activations == "auto":
-            # Four bits cost accuracy, so they are only for a layer that was calibrated for them.
-            wanted = own == "fp8" or (own == "nvfp4" and part.input_scale is not None)
+            wanted = part.input_scale is not None or not part.format.needs_calibration
             return own if wanted and own in self._gainful else "16bit"
         if self.activations not in ("16bit", own):
             expected = " or ".join(map(repr, dict.fromkeys(("auto", "16bit", own))))
@@ -129,14 +82,14 @@ class Packer:
         if self.gated and n % 2:
             raise ValueError(f"pack: the gated weight has {n} rows, expected an even number")
         format, precision = parts[0].format, self._precision(parts[0])
-        block_rows = math.gcd(FP8_BLOCK, *starts) if format == FP8_BLOCKS else FP8_BLOCK
         rounds = self.power_of_two and precision == "fp8" and parts[0].input_scale is None
-        return WeightSpec(format, n, parts[0].k, int(self.gated), PRECISIONS.index(precision), block_rows, int(rounds))
+        options = int(self.gated), PRECISIONS.index(precision), format.block_rows(starts), int(rounds)
+        return WeightSpec(format.code, n, parts[0].k, *options)
 
     def plan(self, parts: Sequence[Part]) -> tuple[WeightSpec, list[Tensor]]:
         """The spec, and the scales that are kept beside the values."""
-        spec = self._spec_of(parts)
-        floats = [_fp8_scales(parts, spec, self.device)] if spec.format in (FP8_ROWS, FP8_BLOCKS) else []
+        spec, format = self._spec_of(parts), parts[0].format
+        floats = [format.pack_scales(parts, spec, self.device)] if format.scales_apart else []
         if spec.activations and (input_scale := _input_scale(parts, self.device)) is not None:
             floats.append(input_scale)
         return spec, floats
@@ -152,13 +105,8 @@ class Packer:
 
     def one(self, parts: Sequence[Part], out: PackedWeight | None = None) -> PackedWeight:
         spec, floats = self.plan(parts)
-        into = None if out is None else out.tensors[0]
-        if spec.format == NVFP4:
-            values = _pack_nvfp4(parts, spec, self.device, into)
-        else:
-            pieces = [p.values if spec.format == DENSE else p.values.view(torch.uint8) for p in parts]
-            values = _joined(pieces, self.device, into, self.copy)
-        out = out or PackedWeight((values, *map(_as_bytes, floats)), spec)
+        values = parts[0].format.pack(parts, spec, self.device, None if out is None else out.tensors[0], self.copy)
+        out = out or PackedWeight((values, *(own.new_empty(own.shape).view(torch.uint8) for own in floats)), spec)
         for own, given in zip(out.tensors[1:], floats, strict=True):
             own.view(torch.float32).copy_(given)
         return out
@@ -188,7 +136,7 @@ class Packer:
         """A stack of floats as it is, if no copy is wanted or needed."""
         if self.copy or not (isinstance(stack, Tensor) and stack.device == self.device and stack.dtype in FLOATS):
             return None
-        return at_rest(dense(stack.detach()), self.gated)
+        return prefetchable(dense(stack.detach()), self.gated)
 
     def settle(self) -> None:
         """Makes what was packed ready on every stream."""

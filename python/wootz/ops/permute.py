@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, result, rows, writable_rows, write_back
+from wootz._tensors import dense, expect_rows, result, rows, writable_rows, write_back
 
 
 def permute_cols(x: Tensor, perm: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import copy_back, dense, flat, stored
+from wootz._tensors import copy_back, dense, flat, stored
 
 
 def rope(

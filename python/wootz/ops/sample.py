@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import copy_back, dense, result
+from wootz._tensors import copy_back, dense, result
 
 
 def _per_row(setting: float | Tensor) -> tuple[float, Tensor | None]:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 
 import wootz
-from wootz.bench.linear import LLAMA_8B
+from wootz.bench.linear import DENSE_8B
 
 if TYPE_CHECKING:
-    from wootz.model import Model
+    from wootz.runner.model import Model
 
 Work = Callable[[int], None]
 
@@ -18,17 +18,17 @@ STOCK_LAYERS = 6
 
 
 def of_model(model: "Model") -> Work:
-    from wootz.generation import Generation
-    from wootz.model import MAX_REQUESTS
-    from wootz.models.batch import Span
-    from wootz.sampling import Sampling
+    from wootz.runner.cache import Span
+    from wootz.runner.generation import Generation
+    from wootz.runner.model import MAX_REQUESTS
+    from wootz.runner.sampling import Sampling
 
     def work(tokens: int) -> None:
         lengths = [min(PROMPT_TOKENS, tokens - first) for first in range(0, tokens, PROMPT_TOKENS)]
         state = Generation(model.network, lengths, 0, Sampling())
         batch = state.cache.prefill([Span(request, 0, length) for request, length in enumerate(lengths)])
         ids = torch.randint(model.config.vocabulary, (tokens,), device=model.device)
-        hidden = model.network.hidden_states(ids, batch, state.cache, state.cos_sin)
+        hidden = state.hidden_states(ids, batch)
         if tokens <= MAX_REQUESTS:
             model.network.logits(hidden)
 
@@ -36,13 +36,13 @@ def of_model(model: "Model") -> Work:
 
 
 def of_stock_layers(format: str | None, device: torch.device) -> Work:
-    """The products of Llama 3.1 8B, with random weights."""
+    """The GEMMs of a dense 8B model, with random weights."""
 
     def random(rows: int, columns: int, scale: float = 1) -> torch.Tensor:
         return torch.empty(rows, columns, dtype=torch.bfloat16, device=device).normal_(0, scale)
 
     layers = [
-        [wootz.pack(random(n, k, k**-0.5), format, gated=index == 2) for index, (n, k) in enumerate(LLAMA_8B)]
+        [wootz.pack(random(n, k, k**-0.5), format, gated=index == 2) for index, (n, k) in enumerate(DENSE_8B)]
         for _ in range(STOCK_LAYERS)
     ]
     width = layers[0][0].spec.k

@@ -12,9 +12,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 import wootz
+from wootz.models import FAMILIES
 
 NAME = "wootz"
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 
 
 def takes(dtype: torch.dtype, device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""Linear layers that share an input, as one product.
+"""Linear layers that share an input, as one GEMM.
 
 They stay separate modules, whose parameters lie end to end in one tensor. Each call looks whether they still do, so
 whatever a user does to them can cost speed, but not correctness.
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 import wootz
-from wootz.ops.weights import at_rest
+from wootz.ops.weights import prefetchable
 
 
 def _part_storages(layer: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
@@ -56,7 +56,7 @@ def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor], gated: bool
     y: Tensor
     weight, bias = _whole(weights), _whole(biases) if biases else None
     if weight is not None and (bias is not None or not biases):
-        y = wootz.linear(x, at_rest(weight, gated), bias=bias, activation="silu" if gated else None)
+        y = wootz.linear(x, prefetchable(weight, gated), bias=bias, activation="silu" if gated else None)
     else:
         y = torch.cat([wootz.linear(x, w, bias=biases[i] if biases else None) for i, w in enumerate(weights)], -1)
         y = wootz.silu_and_mul(y) if gated else y

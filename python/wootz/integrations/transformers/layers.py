@@ -10,7 +10,8 @@ import wootz
 from wootz.integrations.transformers.attention import NAME, attend, is_ranges, takes
 from wootz.integrations.transformers.fusion import project
 from wootz.integrations.transformers.packed import Columns
-from wootz.ops.weights import at_rest
+from wootz.models import FAMILIES
+from wootz.ops.weights import prefetchable
 
 if TYPE_CHECKING:
     Original: Any
@@ -47,7 +48,7 @@ class Linear(Original):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Any:
         if not _suits(input, weight := self.weight):
             return super().forward(input)
-        return wootz.linear(input, at_rest(weight), bias=self.bias)
+        return wootz.linear(input, prefetchable(weight), bias=self.bias)
 
 
 class Fusing(Original):  # type: ignore[misc]
@@ -78,7 +79,7 @@ class Experts(Original):  # type: ignore[misc]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         if not _suits(hidden_states, self.gate_up_proj) or not _can_bypass_silu(self.act_fn):
             return super().forward(hidden_states, top_k_index, top_k_weights)
-        gate_up, down = at_rest(self.gate_up_proj, gated=True), at_rest(self.down_proj)
+        gate_up, down = prefetchable(self.gate_up_proj, gated=True), prefetchable(self.down_proj)
         experts = wootz.PackedExperts(gate_up.tensors + down.tensors, wootz.ExpertsSpec(gate_up.spec, down.spec))
         return wootz.moe(hidden_states, experts, top_k_weights.float(), top_k_index)
 
@@ -120,7 +121,7 @@ class Attention(Fusing):
         k, v = k.transpose(1, 2), v.transpose(1, 2)
         if (cache := given.get("cache", given.get("past_key_values"))) is not None:
             k, v = cache.update(k, v, self.layer_idx)
-        window = c.sliding_window if c.model_type == "mistral" else self.__dict__.get("sliding_window")
+        window = c.sliding_window if FAMILIES[c.model_type].window_in_config else self.__dict__.get("sliding_window")
         return self.o_proj(attend(q, k, v, attention_mask, self.scaling, window).flatten(2)), None
 
 

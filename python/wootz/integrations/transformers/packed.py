@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import wootz
-from wootz.checkpoint.projection import Projection
+from wootz.layers.projection import Projection
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Columns(nn.Module):
         return self._whole[0](x)[..., self.start : self.end]
 
 
-class PackedMixture(Packed[wootz.PackedExperts]):
+class PackedMoe(Packed[wootz.PackedExperts]):
     def take(self, experts: wootz.PackedExperts) -> None:
         self._spec = experts.spec
         self.hold(experts.tensors)

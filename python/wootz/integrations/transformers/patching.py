@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from wootz.formats.quantize import FP8, FP8_RANGE
 from wootz.integrations.transformers import layers
-from wootz.integrations.transformers.attention import FAMILIES, NAME
+from wootz.integrations.transformers.attention import NAME
 from wootz.integrations.transformers.fusion import join
-from wootz.ops.quantize import FP8, FP8_RANGE
+from wootz.models import FAMILIES
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,11 +48,15 @@ def mixin_for(module: nn.Module, config: Any) -> Any:
         return layers.Linear
     if not kind.__module__.startswith(f"transformers.models.{config.model_type}."):
         return None
-    mixins: dict[str, Any] = {"RMSNorm": layers.Norm, "ForCausalLM": layers.Generating}
+    mixins: dict[str, Any] = {
+        "RMSNorm": layers.Norm,
+        "RotaryEmbedding": layers.Rotary,
+        "ForCausalLM": layers.Generating,
+    }
     if config.hidden_act in ("silu", "swish"):
         mixins |= {"MLP": layers.Mlp, "Experts": layers.Experts}
-    if config.model_type != "deepseek_v3":
-        mixins |= {"Attention": layers.Attention, "RotaryEmbedding": layers.Rotary}
+    if hasattr(module, "k_proj"):  # MLA has none.
+        mixins["Attention"] = layers.Attention
     return next((mixin for ending, mixin in mixins.items() if kind.__name__.endswith(ending)), None)
 
 

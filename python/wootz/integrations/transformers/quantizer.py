@@ -18,14 +18,16 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from wootz.checkpoint.config import read_quantization
 from wootz.checkpoint.files import Repository
 from wootz.checkpoint.leftovers import refuse_leftovers
-from wootz.checkpoint.schemes import ACTIVATIONS, read_scheme
 from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import Pending, WeightReader
+from wootz.formats.schemes import ACTIVATIONS, read_scheme, weight_only
 from wootz.integrations.transformers import layers
-from wootz.integrations.transformers.packed import Columns, PackedLinear, PackedMixture
+from wootz.integrations.transformers.packed import Columns, PackedLinear, PackedMoe
 from wootz.integrations.transformers.patching import check_family, mixin_for, patch
+from wootz.layers.projection import Projection
 
 METHOD = "modelopt"
 
@@ -44,7 +46,7 @@ class _Place:
     """A module that is still empty."""
 
     name: str
-    module: PackedLinear | PackedMixture
+    module: PackedLinear | PackedMoe
     weights: Callable[[WeightReader], Pending[Any]]
 
 
@@ -67,7 +69,8 @@ class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
             _raise_exceptions_for_connection_errors=False, **_download_options(),
         )  # fmt: skip
         repository = Repository(Path(checkpoint_files[0]).parent)
-        self._scheme, self._source = read_scheme(repository), SafetensorsFolder(repository)
+        self._scheme = read_quantization(repository, read_scheme) or weight_only
+        self._source = SafetensorsFolder(repository)
         self._prefix = "model." if model.base_model is model else ""
         self._places: list[_Place] = []
         self._taken: list[str] = []
@@ -84,9 +87,9 @@ class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
         """Replaces the module, or the layers of it that are fused, and gives their names."""
         mixin = mixin_for(module, model.config)
         if mixin is layers.Experts and self._is_quantized(f"{name}.0.down_proj"):
-            model.set_submodule(name, mixture := PackedMixture())
+            model.set_submodule(name, experts := PackedMoe())
             count, hidden, width = module.down_proj.shape
-            self._places.append(_Place(name, mixture, lambda r: r.experts(self._prefix + name, count, hidden, width)))
+            self._places.append(_Place(name, experts, lambda r: r.experts(self._prefix + name, count, hidden, width)))
             return [name]
 
         fuses = mixin in (layers.Attention, layers.Mlp)
@@ -95,7 +98,7 @@ class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
             return []
         linears: list[nn.Linear] = [model.get_submodule(own) for own in names]
         weights = functools.partial(
-            WeightReader.projection,
+            Projection.name,
             extents={self._prefix + own: layer.out_features for own, layer in zip(names, linears, strict=True)},
             columns=linears[0].in_features,
             bias=linears[0].bias is not None,

@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 import wootz
 from wootz.integrations.vllm.ops import reshape_and_cache_flash
 from wootz.integrations.vllm.takeover import Change, leave_if, leave_unless_multiplied, setting
-from wootz.models.batch import Batch
+from wootz.layers.step import Batch
 from wootz.ops.attention import UNPLANNED_REQUESTS
 
 REPLACED = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CPU_ATTN")

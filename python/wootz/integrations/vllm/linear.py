@@ -8,9 +8,9 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
 import wootz
+from wootz.formats.format import ALL_NAMES, NAMES
 from wootz.integrations.vllm.takeover import Change, leave_if, leave_unless_multiplied, setting, store, stored
-from wootz.ops.parts import ALL_NAMES, NAMES
-from wootz.ops.weights import at_rest
+from wootz.ops.weights import prefetchable
 
 # By vLLM's class for a checkpoint's scheme, whether that quantises activations.
 SCHEMES = {
@@ -57,7 +57,7 @@ class _Dense:
         pass
 
     def weight(self, layer: Any) -> wootz.PackedWeight:
-        return at_rest(layer.weight)
+        return prefetchable(layer.weight)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         return wootz.linear(x, self.weight(layer), bias=bias)
@@ -90,11 +90,11 @@ class PackedMethod(_Dense, LinearMethodBase):  # type: ignore[misc]
 
 def _route(self: Any, x: Tensor) -> tuple[Tensor, None]:
     x = x.to(self.weight.dtype)
-    return wootz.linear(x, at_rest(self.weight), bias=self.bias, out_dtype=self.out_dtype), None
+    return wootz.linear(x, prefetchable(self.weight), bias=self.bias, out_dtype=self.out_dtype), None
 
 
 def _project(self: Any, x: Tensor) -> Any:
-    return wootz.linear(x, at_rest(self.weight), bias=self.bias)
+    return wootz.linear(x, prefetchable(self.weight), bias=self.bias)
 
 
 def take(module: Any, config: Any) -> Change | None:

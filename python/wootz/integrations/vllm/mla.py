@@ -1,4 +1,4 @@
-"""DeepSeek's latent attention, with the products for each head on either side of it."""
+"""MLA, with the GEMMs for each head on either side of it."""
 
 import itertools
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from wootz.integrations.vllm import attention
 from wootz.integrations.vllm.ops import concat_and_cache_mla
 from wootz.integrations.vllm.takeover import Change, leave_if, mixed, setting
-from wootz.models.batch import Batch
-from wootz.models.expansion import EXPANDED_BYTES, EXPANDING_QUERIES, Expansion
-from wootz.ops.weights import at_rest
+from wootz.layers.expansion import EXPANDED_BYTES, EXPANDING_QUERIES, Expansion
+from wootz.layers.step import Batch
+from wootz.ops.weights import prefetchable
 
 GATHERED_KEYS = 1 << 18  # Prompts take turns to stay within this.
 
@@ -108,7 +108,7 @@ class _Layer:
             q.new_empty(EXPANDED_BYTES // q.element_size() + GATHERED_KEYS * self.head_size)
             return output.zero_()
         both = getattr(self, "dequantized", self.kv_b_proj.weight).view(self.num_heads, -1, self.kv_lora_rank)
-        expansion = Expansion(both, at_rest(self.from_keys), at_rest(both[:, self.qk_nope_head_dim :]))
+        expansion = Expansion(both, prefetchable(self.from_keys), prefetchable(both[:, self.qk_nope_head_dim :]))
         out, scales = output.view(len(output), self.num_heads, -1), (self.scale, attention.cache_scale(self, "k"))
         if tokens := metadata.num_decode_tokens:
             short = metadata.absorbed

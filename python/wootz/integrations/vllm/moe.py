@@ -7,9 +7,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import wootz
+from wootz.formats.format import ALL_NAMES
 from wootz.integrations.vllm.linear import checkpoint_tensors, packing_options
 from wootz.integrations.vllm.takeover import Change, leave_if, leave_unless_multiplied, setting, store, stored
-from wootz.ops.parts import ALL_NAMES
 
 SCHEMES = (
     "UnquantizedFusedMoEMethod",

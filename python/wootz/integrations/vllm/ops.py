@@ -12,7 +12,7 @@ from torch import Tensor
 
 import wootz
 from wootz import Quantized, Quantizer
-from wootz.ops.quantize import FP8, FP8_RANGE, NVFP4_GROUP
+from wootz.formats.quantize import FP8, FP8_RANGE, NVFP4_GROUP
 
 Adapter = Callable[..., Any]
 
@@ -245,7 +245,7 @@ def merge_attn_states(
         _by_one_scale(_plain(merged), out, scale)
 
 
-# Routers, and DeepSeek's products.
+# Routers, and the GEMMs of MLA.
 
 
 @_op(

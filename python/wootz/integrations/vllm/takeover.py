@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wootz.formats import FORMATS
 from wootz.integrations.vllm.plugin import SWITCH, read_switch
 from wootz.runtime import has_blackwell_kernel
 
@@ -41,7 +42,7 @@ def _precision_of(module: Any) -> str:
     scheme = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
     if weight is None or re.search("A16|Wo", type(scheme).__name__) or getattr(scheme, "use_a16", False):
         return "16bit"
-    return {torch.float8_e4m3fn: "fp8", torch.uint8: "nvfp4"}.get(weight.dtype, "16bit")
+    return next((own.precision for own in FORMATS.values() if weight.dtype in own.dtypes), "16bit")
 
 
 def leave_unless_native(part: str, module: Any, about: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Random experts, and what a mixture of them should give."""
+"""Random experts, and what a MoE layer of them should give."""
 
 import itertools
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class Projection(NamedTuple):
     input_scale: Tensor | None
 
 
-class Mixture(NamedTuple):
+class MoeLayer(NamedTuple):
     packed: wootz.PackedExperts
     format: str
     gate_ups: list[Projection]
@@ -75,7 +75,7 @@ def random_layer(format: str, n: int, k: int, dtype: torch.dtype) -> tuple[Tenso
     return layer, Projection(values, layer.get("input_scale"))
 
 
-def random_mixture(
+def random_moe(
     format: str,
     experts: int,
     hidden: int,
@@ -83,7 +83,7 @@ def random_mixture(
     dtype: torch.dtype = torch.bfloat16,
     shared: bool = False,
     layout: str = "dense",
-) -> Mixture:
+) -> MoeLayer:
     gates, ups, downs = (
         [random_layer(format, *shape, dtype) for _ in range(experts + shared)]
         for shape in ((width, hidden), (width, hidden), (hidden, width))
@@ -103,7 +103,7 @@ def random_mixture(
             torch.cuda.synchronize()
     widest = max((part.input_scale for _, part in gates + ups if part.input_scale is not None), key=float, default=None)
     gate_ups = [Projection(torch.cat([g[1].values, u[1].values]), widest) for g, u in zip(gates, ups, strict=True)]
-    return Mixture(packed, format, gate_ups, [part for _, part in downs])
+    return MoeLayer(packed, format, gate_ups, [part for _, part in downs])
 
 
 def random_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
@@ -131,7 +131,7 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
     return x.double()
 
 
-def _product(inputs: Tensor, weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
+def _gemm(inputs: Tensor, weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
     """The exact sums, the most error that adding may give them, and a bound that it seldom passes."""
     size = inputs.abs() @ weight.abs().T
     worst = likely = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP * size
@@ -145,7 +145,7 @@ def _expert(
     x: Tensor, gate_up: Projection, down: Projection, format: str, gate: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The exact result and each value's slack. Then each token's squared error, if all its near ties round wrongly."""
-    sums, worst, likely = _product(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
+    sums, worst, likely = _gemm(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
     first, second = sums.chunk(2, 1)
     exact = gate(first, second)
     inputs = in_precision(exact.to(x.dtype), exact.to(x.dtype), format, down.input_scale)
@@ -161,7 +161,7 @@ def _expert(
 
     spread = spread_of(worst)
     likely_spread = spread if likely is worst else spread_of(likely)
-    sums, slack, likely = _product(inputs, down.values, format)
+    sums, slack, likely = _gemm(inputs, down.values, format)
     squares = (likely.square() + likely_spread.square() @ down.values.square().T).sum(1)
     slack = slack + spread @ down.values.abs().T
     return sums, slack + _half_step(sums.abs() + slack, x.dtype), squares
@@ -174,7 +174,7 @@ def _half_step(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def expected(
     x: Tensor,
-    mixture: Mixture,
+    layer: MoeLayer,
     weights: Tensor,
     ids: Tensor,
     *,
@@ -186,15 +186,15 @@ def expected(
     exact = torch.zeros_like(x, dtype=torch.float64) if residual is None else residual.double()
     slack, size = torch.zeros_like(exact), exact.abs()
     ties, roundings = exact.new_zeros(len(x)), exact.new_zeros(())  # Squares of errors.
-    routed = len(mixture.downs) - mixture.packed.spec.shared
+    routed = len(layer.downs) - layer.packed.spec.shared
     if expert_map is not None:
         ids = torch.where((ids >= 0) & (ids < len(expert_map)), expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
-    for expert, projections in enumerate(zip(mixture.gate_ups, mixture.downs, strict=True)):
+    for expert, projections in enumerate(zip(layer.gate_ups, layer.downs, strict=True)):
         shares = torch.where(ids == expert, weights, 0).double() if expert < routed else torch.ones(len(x), 1)
         tokens = (ids == expert).any(1) if expert < routed else torch.ones(len(x), dtype=torch.bool)
         if tokens.any() and projections[1].values.numel():
             sums, own_slack, own_squares = _expert(
-                x[tokens], *projections, mixture.format, lambda a, b: GATES[activation](a, b, limit)
+                x[tokens], *projections, layer.format, lambda a, b: GATES[activation](a, b, limit)
             )
             weight = shares[tokens].abs().sum(1, keepdim=True)
             exact[tokens] += shares[tokens].sum(1, keepdim=True) * sums

@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from wootz.models.batch import Batch, PagedCache, Pass, Span
-from wootz.models.predictor import Predictor
+from wootz.layers.predictor import Predictor
+from wootz.layers.step import Batch
 from wootz.ops.norm import rms_norm
 from wootz.ops.sample import sample
+from wootz.runner.cache import PagedCache, PagedStep, Span
 
 LONGEST_NGRAM = 4
 
@@ -61,7 +62,7 @@ class PredictorDrafter:
         self._predictor, self._model, self._cache, self._cos_sin = predictor, predictor.model, cache, cos_sin
 
     def _predict(self, states: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._predictor(states, tokens, self._cache.layers[-1], Pass(batch, self._cos_sin))
+        return self._predictor(states, tokens, PagedStep(self._cache, batch, self._cos_sin))
 
     def _follow(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
         return self._predict(rms_norm(hidden, self._model.norm, self._model.config.eps), tokens, batch)

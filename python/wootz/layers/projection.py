@@ -1,5 +1,6 @@
-"""Linear layers that share an input, as a checkpoint's weights become them."""
+"""Linear layers that share an input."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from wootz.checkpoint.adapters import Lora
+from wootz.checkpoint.split import Extent, Share
+from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.formats.quantize import Quantized, Quantizer
 from wootz.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from wootz.ops.collective import Reduction, all_reduce
 from wootz.ops.linear import linear
 from wootz.ops.lora import lora
 from wootz.ops.norm import Norm, rms_norm
-from wootz.ops.quantize import Quantized, Quantizer
 from wootz.ops.weights import PackedWeight
 
 _GATES = {"silu": silu_and_mul, "gelu": gelu_and_mul, "gelu_tanh": gelu_tanh_and_mul}
@@ -25,6 +28,23 @@ class Projection:
     weights: tuple[PackedWeight, ...]  # One, unless the layers' formats differ.
     bias: Tensor | None = None
     lora: Lora | None = None
+
+    @staticmethod
+    def name(
+        reader: WeightReader, extents: Mapping[str, Extent], columns: Extent, *, bias: bool = False, unbiased: str = "",
+        gated: bool = False, quantize: bool = True, adapt: bool = True,
+    ) -> "Pending[Projection]":  # fmt: skip
+        """With `bias`, all the layers but `unbiased` have one. Of the ranks that share `columns`, the first adds it."""
+        rows, k = {name: Share.of(n) for name, n in extents.items()}, Share.of(columns)
+        weights = reader.packed(rows, k, gated, quantize)
+        biases = [
+            reader.zeros(n.size) if own == unbiased else reader.tensor(f"{own}.bias", n)
+            for own, n in rows.items()
+            if bias
+        ]
+        joined = Pending(sum(own.nbytes for own in biases), lambda: torch.cat([own.read() for own in biases]))
+        lora = reader.lora(rows if adapt else {}, k)
+        return assemble(Projection, weights=weights, bias=joined if bias and k.start == 0 else None, lora=lora)
 
     @property
     def _fuses(self) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from wootz.formats.quantize import Quantizer
 from wootz.ops.collective import Reduction
 from wootz.ops.norm import Norm
-from wootz.ops.quantize import Quantizer
 from wootz.ranks.peers import Peers
 
 

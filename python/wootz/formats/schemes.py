@@ -7,11 +7,7 @@ for what they do not show: what happens to activations, and schemes that only lo
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-from wootz.checkpoint.files import CheckpointError, Repository, read_json
-
-T = TypeVar("T")
+from typing import Any
 
 ACTIVATIONS = ("auto", "16bit", "quantized")  # What a user may make of a scheme's.
 
@@ -111,7 +107,7 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
     return of
 
 
-def _deepseek(config: dict[str, Any]) -> Scheme:
+def _fp8(config: dict[str, Any]) -> Scheme:
     _expect("fmt", config.get("fmt", "e4m3"), "e4m3")
     _expect("weight_block_size", config.get("weight_block_size"), [128, 128], None)
     static = _expect("activation_scheme", config.get("activation_scheme", "dynamic"), "dynamic", "static") == "static"
@@ -123,48 +119,22 @@ _METHODS = {
     "modelopt": _modelopt,
     "modelopt_fp4": _modelopt,
     "compressed-tensors": _compressed_tensors,
-    "fp8": _deepseek,
+    "fp8": _fp8,
 }
 
 
-def _read(repository: Repository, interpret: Callable[[dict[str, Any]], T]) -> T | None:
-    if (path := repository.file("hf_quant_config.json")).exists():
-        config: Any = read_json(path)
-    else:
-        stored = read_json(path := repository.file("config.json"))
-        config = stored.get("quantization_config") or stored.get("compression_config")
-    try:
-        return None if config is None else interpret(config)
-    except ValueError as error:
-        raise CheckpointError(f"{path}: {error}") from error
-    except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise CheckpointError(f"{path}: the quantisation config is malformed: {error!r}") from error
-
-
-def read_scheme(repository: Repository) -> Scheme:
+def read_scheme(config: dict[str, Any]) -> Scheme:
     """Refuses a scheme that Wootz lacks, by name."""
-
-    def interpret(config: dict[str, Any]) -> Scheme:
-        method = _expect(
-            "the quantisation method",
-            str(config.get("quant_method", "modelopt")).lower().replace("ed_t", "ed-t"),
-            *_METHODS,
-        )
-        return _METHODS[method](config.get("quantization", config))
-
-    return _read(repository, interpret) or weight_only
+    method = str(config.get("quant_method", "modelopt")).lower().replace("ed_t", "ed-t")
+    return _METHODS[_expect("the quantisation method", method, *_METHODS)](config.get("quantization", config))
 
 
-def check_cache_scheme(repository: Repository) -> None:
+def check_cache_scheme(config: dict[str, Any]) -> None:
     """Refuses a checkpoint whose cache scales are for another format than FP8."""
-
-    def check(config: dict[str, Any]) -> None:
-        config = config.get("quantization", config)
-        _expect("kv_cache_quant_algo", config.get("kv_cache_quant_algo") or "none", "FP8", "none")
-        if isinstance(scheme := config.get("kv_cache_scheme") or "FP8", str):
-            _expect("kv_cache_scheme", scheme, "FP8")
-        else:
-            _expect("the type of kv_cache_scheme", scheme.get("type", "int"), "float")
-            _expect("num_bits of kv_cache_scheme", scheme.get("num_bits", 8), 8)
-
-    _read(repository, check)
+    config = config.get("quantization", config)
+    _expect("kv_cache_quant_algo", config.get("kv_cache_quant_algo") or "none", "FP8", "none")
+    if isinstance(scheme := config.get("kv_cache_scheme") or "FP8", str):
+        _expect("kv_cache_scheme", scheme, "FP8")
+    else:
+        _expect("the type of kv_cache_scheme", scheme.get("type", "int"), "float")
+        _expect("num_bits of kv_cache_scheme", scheme.get("num_bits", 8), 8)

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from wootz.checkpoint.adapters import Lora
-from wootz.checkpoint.config import ModelConfig
-from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.split import Share
 from wootz.checkpoint.tensors import same_values
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
-from wootz.models.hidden import Hidden
+from wootz.layers.hidden import Hidden
+from wootz.layers.projection import Projection
 from wootz.ops.collective import all_reduce
 from wootz.ops.norm import Norm
 from wootz.ops.packing import pack
@@ -20,15 +19,15 @@ from wootz.ranks.peers import Peers
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def _stored_names(reader: WeightReader, c: ModelConfig) -> tuple[str, str]:
+def _stored_names(reader: WeightReader, tied: bool) -> tuple[str, str]:
     """Of the embedding and the head. As in transformers, a file that has two different ones unties them."""
     source = reader.source
-    if c.tied and HEAD not in source:
+    if tied and HEAD not in source:
         return EMBEDDING, EMBEDDING
-    if c.tied and EMBEDDING not in source:
+    if tied and EMBEDDING not in source:
         return HEAD, HEAD
     alike = source.peek(EMBEDDING).shape == source.peek(HEAD).shape
-    if c.tied and alike and same_values(source.read(EMBEDDING), source.read(HEAD)):
+    if tied and alike and same_values(source.read(EMBEDDING), source.read(HEAD)):
         return EMBEDDING, EMBEDDING
     return EMBEDDING, HEAD
 
@@ -42,9 +41,9 @@ class Vocabulary:
     rows: Tensor | None = None  # Each token's, in an embedding whose last row is zeros for other ranks' tokens.
 
     @staticmethod
-    def name(reader: WeightReader, c: ModelConfig, peers: Peers | None) -> "Pending[Vocabulary]":
-        own = reader.split.columns(c.vocabulary, "tokens")
-        embedding, head = _stored_names(reader, c)
+    def name(reader: WeightReader, tokens: int, hidden: int, tied: bool, peers: Peers | None) -> "Pending[Vocabulary]":
+        own = reader.split.columns(tokens, "tokens")
+        embedding, head = _stored_names(reader, tied)
         reader.adapters.check_copies("model.embed_tokens", reader.source, embedding)
         reader.adapters.check_copies("lm_head", reader.source, head)
 
@@ -60,9 +59,9 @@ class Vocabulary:
         shared = embedding == head
         return assemble(
             build,
-            embedding=reader.tensor(embedding, own, c.hidden),
-            head=None if shared else reader.projection({"lm_head": own}, c.hidden, quantize=False),
-            lora=reader.lora({"lm_head": own}, Share.of(c.hidden)) if shared else None,
+            embedding=reader.tensor(embedding, own, hidden),
+            head=None if shared else Projection.name(reader, {"lm_head": own}, hidden, quantize=False),
+            lora=reader.lora({"lm_head": own}, Share.of(hidden)) if shared else None,
         )
 
     def embed(self, tokens: Tensor) -> Hidden:

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from wootz.drafters import Drafter, NgramDrafter, PredictorDrafter, Verdict
-from wootz.generation import Generation
-from wootz.models.batch import Batch, Span
-from wootz.models.predictor import Predictor
-from wootz.models.transformer import Transformer
-from wootz.sampling import Sampling
+from wootz.layers.predictor import Predictor
+from wootz.layers.step import Batch
+from wootz.layers.transformer import Transformer
+from wootz.runner.cache import Span
+from wootz.runner.drafters import Drafter, NgramDrafter, PredictorDrafter, Verdict
+from wootz.runner.generation import Generation
+from wootz.runner.sampling import Sampling
 
 
 class Speculation(Generation):

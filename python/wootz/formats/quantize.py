@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.ops._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
 
 FP8 = torch.float8_e4m3fn
 FP8_RANGE, NVFP4_RANGE = 448, 6 * 448
@@ -50,6 +50,11 @@ class Quantizer:
         if self.limit is not None and (self.scale is not None or self.format not in ("fp8", "fp8-block")):
             raise ValueError("quantize: limit is given, expected it only for FP8 scales of tokens or groups")
 
+    @property
+    def spans_tokens(self) -> bool:
+        """Whether it measures one scale over all the tokens."""
+        return self.scale is None and self.format in ("fp8-tensor", "nvfp4")
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -85,7 +90,7 @@ def as_quantizer(op: str, format: str | Quantizer, scale: Tensor | None) -> Quan
 
 
 def new_fp8_scales(like: Tensor, tokens: int, groups: int) -> Tensor:
-    """[tokens, groups], token by token in columns that the copy engine can move."""
+    """[tokens, groups], token by token in columns that TMA can move."""
     return like.new_empty_strided((tokens, groups), (1, -(-tokens // 4) * 4), dtype=torch.float32)
 
 
@@ -125,7 +130,7 @@ def emit(
 
     q = as_quantizer(op, format, scale)
     scale, target = _scalar(op, "scale", q.scale), out if isinstance(out, Quantized) else None
-    if scale is None and q.format in ("fp8-tensor", "nvfp4"):  # It takes all of the result to find this scale.
+    if q.spans_tokens:
         return quantize(emit(op, kernel, like, shape, None, None, None), q, out=target)
     own = _allocate(q, like, shape, scale) if target is None else target
     if target is not None:
@@ -154,7 +159,7 @@ def quantize(
     """Quantises `x` [..., width] to a format that `Quantizer` describes. Codes round to nearest, and saturate."""
     expect_rows("quantize", x)
     q, x_rows = as_quantizer("quantize", format, scale), rows(x)
-    if q.scale is None and q.format in ("fp8-tensor", "nvfp4"):
+    if q.spans_tokens:
         q = replace(q, scale=x.new_empty((1, 1), dtype=torch.float32))
         call(native.tensor_scale, q.scale, x_rows, NVFP4_RANGE if q.format == "nvfp4" else FP8_RANGE)
 
@@ -181,3 +186,34 @@ def widen_nvfp4(x: Quantized, width: int, dtype: torch.dtype) -> Tensor:
     out = codes.new_empty((codes.shape[0], width), dtype=dtype)
     call(native.widen_nvfp4, out, codes, dense(x.scales), x.swizzled)
     return out
+
+
+def _laid_out(scales: Tensor) -> Tensor:
+    """Block scales as `quantize` writes them, which the fastest kernel needs."""
+    if scales.dim() < 2:
+        return scales.reshape(-1, 1)
+    if scales.dim() > 2 or scales.dtype != torch.float32 or scales.shape[1] < 2:
+        return scales
+    if scales.stride(1) % 4 == 0 and (scales.shape[0] == 1 or scales.stride(0) == 1):
+        return scales
+    return new_fp8_scales(scales, *scales.shape).copy_(scales)
+
+
+class Operand(NamedTuple):
+    """`x` as kernels take it."""
+
+    rows: Tensor
+    scales: Tensor | None = None
+    group_scales: Tensor | None = None
+    swizzled: bool = False
+
+
+def quantized_operand(op: str, x: Quantized, wanted: Quantizer | None) -> Operand:
+    """For a weight whose activations go through `wanted`."""
+    if wanted is None:
+        raise ValueError(f"{op}: x is quantised, expected floats for a weight that was packed for 16-bit activations")
+    if wanted.format != "nvfp4":
+        return Operand(rows(x.data), _laid_out(x.scales))
+    if x.data.dtype == FP8 or (scale := wanted.scale if x.global_scale is None else x.global_scale) is None:
+        raise ValueError(f"{op}: x has no global scale, expected NVFP4 activations")
+    return Operand(rows(x.data), scale.reshape(-1, 1), dense(x.scales), x.swizzled)

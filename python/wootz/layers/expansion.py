@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wootz.models.batch import Batch
+from wootz.layers.step import Batch
 from wootz.ops.attention import attention, mla_attention
 from wootz.ops.cache import gather_cache
 from wootz.ops.linear import linear

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import wootz
-from wootz.check import mixtures, oracles
+from wootz.check import moe_layers, oracles
 from wootz.check.tensors import FLOAT32_STEP, FLOATS, HALVES, assert_rounded, assert_same_bits, laid_out, randn
 from wootz.ranks.local import LocalRanks
 
@@ -74,8 +74,8 @@ def check_linear(ranks: LocalRanks, format: str | None, tokens: int, n: int, k: 
 
 
 def check_experts(ranks: LocalRanks, format: str, tokens: int, hidden: int = 384) -> None:
-    experts = mixtures.random_mixture(format, 6, hidden, 128, shared=True).packed
-    (x, shared), routing = randn(2, ranks.count, tokens, hidden), mixtures.random_routing(tokens, 6, 2)
+    experts = moe_layers.random_moe(format, 6, hidden, 128, shared=True).packed
+    (x, shared), routing = randn(2, ranks.count, tokens, hidden), moe_layers.random_routing(tokens, 6, 2)
     check_behind(ranks, lambda rank, **reduce: wootz.moe(x[rank], experts, *routing, residual=shared[rank], **reduce))
 
 
@@ -96,4 +96,4 @@ def cases(make_ranks: Callable[..., LocalRanks]) -> Iterator[Callable[[], object
                 yield partial(check_finish, ranks, parts, quantizer=quantizer)
         for tokens in (2, 150):
             yield partial(check_linear, ranks, None, tokens, 7168, 256)
-            yield partial(check_experts, ranks, mixtures.FORMATS[0], tokens)
+            yield partial(check_experts, ranks, moe_layers.FORMATS[0], tokens)

@@ -1,4 +1,4 @@
-"""DeepSeek's layer for multi-token prediction (MTP). It shares the model's embedding and head."""
+"""A layer for multi-token prediction (MTP). It shares the model's embedding and head."""
 
 import functools
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wootz.checkpoint.projection import Projection
 from wootz.checkpoint.weights import WeightReader, assemble
+from wootz.layers.hidden import Hidden
+from wootz.layers.projection import Projection
+from wootz.layers.step import Step
+from wootz.layers.transformer import Layer, Transformer
 from wootz.memory import require_memory
-from wootz.models.batch import Pass
-from wootz.models.hidden import Hidden
-from wootz.models.transformer import Layer, Transformer
 from wootz.ops.norm import rms_norm
 
 
@@ -28,21 +28,21 @@ class Predictor:
     def read(model: Transformer, reader: WeightReader) -> "Predictor | None":
         """None if the checkpoint has no such layer. transformers drops it when saving, but keeps it in the config."""
         c = model.config
-        own = f"model.layers.{c.layers}"
-        if not c.predicts or not any(f"{own}.{name}.weight" in reader.source for name in ("enorm", "hnorm")):
+        own = f"model.layers.{len(c.layers)}"
+        if not c.predictor or not any(f"{own}.{name}.weight" in reader.source for name in ("enorm", "hnorm")):
             return None
         pending = assemble(
             functools.partial(Predictor, model),
             token_norm=reader.tensor(f"{own}.enorm.weight", c.hidden),
             state_norm=reader.tensor(f"{own}.hnorm.weight", c.hidden),
-            join=reader.projection({f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False, adapt=False),
-            layer=Layer.name(reader, c, c.layers),
+            join=Projection.name(reader, {f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False, adapt=False),
+            layer=c.predictor.name(reader, own),
             norm=reader.tensor(f"{own}.shared_head.norm.weight", c.hidden),
         )
         require_memory("the prediction layer", pending.nbytes, model.device)
         return pending.read()
 
-    def __call__(self, states: Tensor, tokens: Tensor, caches: tuple[Tensor, ...], step: Pass) -> Tensor:
+    def __call__(self, states: Tensor, tokens: Tensor, step: Step) -> Tensor:
         """From each position's state and the token after it, the state that predicts the one after that.
 
         A state is what the head takes: the model's or this layer's last hidden state, normalised.
@@ -51,6 +51,6 @@ class Predictor:
         both = torch.empty((len(tokens), 2, c.hidden), dtype=states.dtype, device=states.device)
         rms_norm(self.model.vocabulary.embed(tokens).settled(), self.token_norm, c.eps, out=both[:, 0])
         rms_norm(states, self.state_norm, c.eps, out=both[:, 1])
-        self.layer.add_to(hidden := Hidden(self.join(both.flatten(1)), self.model.peers), caches, step)
+        self.layer.add_to(hidden := Hidden(self.join(both.flatten(1)), self.model.peers), step, len(c.layers))
         normalised: Tensor = rms_norm(hidden.settled(), self.norm, c.eps)
         return normalised

@@ -1,4 +1,4 @@
-"""The runner: a checkpoint goes in, and text comes out."""
+"""A checkpoint goes in, and text comes out."""
 
 import dataclasses
 import logging
@@ -14,24 +14,25 @@ from torch import Tensor
 
 from wootz.checkpoint.adapter_config import CONFIG as ADAPTER_CONFIG
 from wootz.checkpoint.adapters import Adapter, Adapters
-from wootz.checkpoint.config import ModelConfig, read_config
+from wootz.checkpoint.config import read_quantization
 from wootz.checkpoint.files import Repository, Source
-from wootz.checkpoint.schemes import ACTIVATIONS, check_cache_scheme, read_scheme
 from wootz.checkpoint.split import Split
 from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import WeightReader
-from wootz.generation import Generation
-from wootz.models.predictor import Predictor
-from wootz.models.transformer import Transformer
+from wootz.formats import BY_NAME
+from wootz.formats.schemes import ACTIVATIONS, check_cache_scheme, read_scheme, weight_only
+from wootz.layers.predictor import Predictor
+from wootz.layers.transformer import ModelConfig, Transformer
+from wootz.models import read_config
 from wootz.ops.collective import all_reduce
-from wootz.ops.parts import FORMATS
 from wootz.ranks.launch import START_S
 from wootz.ranks.peers import Peers
 from wootz.record import suggest_check
+from wootz.runner.generation import Generation
+from wootz.runner.sampling import GenerationDefaults, Sampling
+from wootz.runner.speculation import Speculation
+from wootz.runner.text import TOKENIZER_FILES, TextStream, Tokenizer, has_tokenizer
 from wootz.runtime import DeviceLike, resolve_device
-from wootz.sampling import GenerationDefaults, Sampling
-from wootz.speculation import Speculation
-from wootz.text import TOKENIZER_FILES, TextStream, Tokenizer, has_tokenizer
 
 KV_CACHES = ("auto", "fp8")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -90,7 +91,7 @@ class Model:
     @cached_property
     def predictor(self) -> Predictor | None:
         """The checkpoint's layer for multi-token prediction, if it has one. It is read when first needed."""
-        predictor = Predictor.read(self.network, self._reader()) if self.config.predicts else None
+        predictor = Predictor.read(self.network, self._reader()) if self.config.predictor else None
         _meet(self.network.peers)
         return predictor
 
@@ -280,8 +281,8 @@ def load(
         peers: These ranks share the model, and each reads only its part. All must then make the same calls.
         expert_parallel: Each of them has some whole experts, rather than a part of every one.
     """
-    if quantize is not None and quantize not in FORMATS:
-        raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(FORMATS)}")
+    if quantize is not None and quantize not in BY_NAME:
+        raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(BY_NAME)}")
     if activations not in ACTIVATIONS:
         raise ValueError(f"activations is {activations!r}, expected one of {', '.join(ACTIVATIONS)}")
     if kv_cache not in KV_CACHES:
@@ -297,12 +298,12 @@ def load(
 
     # All that can be refused without the weights comes before their download.
     repository = Repository(name_or_folder, revision)
-    config, scheme = read_config(repository), read_scheme(repository)
+    config, scheme = read_config(repository), read_quantization(repository, read_scheme) or weight_only
     defaults = GenerationDefaults(repository, config.original.eos_token_id)
     if max_context is not None and not 0 < max_context <= config.max_context:
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
     if kv_cache == "fp8":
-        check_cache_scheme(repository)
+        read_quantization(repository, check_cache_scheme)
     opened = Adapters([Adapter(source) for source in adapters.values()])
     for name in TOKENIZER_FILES:
         repository.file(name)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from wootz.graphs import capture
-from wootz.models.batch import Batch, PagedCache, Span
-from wootz.models.transformer import Transformer
+from wootz.layers.step import Batch
+from wootz.layers.transformer import Transformer
 from wootz.ops.sample import penalize, sample
-from wootz.sampling import Sampling
+from wootz.runner.cache import PagedCache, PagedStep, Span
+from wootz.runner.sampling import Sampling
 
 PREFILL_TOKENS = 2048
 
@@ -34,7 +35,7 @@ def chunks(lengths: Sequence[int], budget: int) -> Iterator[list[Span]]:
 class Generation:
     """The state of some requests that advance together, by a token each step.
 
-    `spare_positions` and `spare_layers` enlarge the cache, for drafts. `adapters` has each request's id, or -1.
+    `spare_positions` and `predicting` enlarge the cache, for drafts. `adapters` has each request's id, or -1.
     """
 
     def __init__(
@@ -44,12 +45,13 @@ class Generation:
         new_tokens: int,
         sampling: Sampling,
         spare_positions: int = 0,
-        spare_layers: int = 0,
+        predicting: bool = False,
         adapters: Sequence[int] = (),
     ) -> None:
         self.model, self.lengths, self.new_tokens, self.sampling = model, lengths, new_tokens, sampling
-        capacities, layers = [n + new_tokens + spare_positions for n in lengths], len(model.layers) + spare_layers
-        self.cache = PagedCache(model.cache_config, layers, capacities, model.device, model.cache_dtype, adapters)
+        capacities = [n + new_tokens + spare_positions for n in lengths]
+        specs = model.config.cache_specs(model.split, predicting)
+        self.cache = PagedCache(specs, capacities, model.device, model.cache_dtype, adapters)
         self.cos_sin = model.config.rope.table(max(capacities), model.device)
         # The prompts' last tokens, until the first step.
         self.batch, self.cursor = self.cache.decode([length - 1 for length in lengths])
@@ -57,6 +59,9 @@ class Generation:
         # Penalties need every token, by its request and position.
         self._history = self.tokens.new_empty((len(lengths), max(capacities) if sampling.penalties else 0))
         self._prompt_lengths = self.batch.kv_lens.clone()
+
+    def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.model.hidden_states(tokens, PagedStep(self.cache, batch, self.cos_sin))
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[Span, Tensor]]:
         """Fills the cache, and gives the hidden states of each span on the way."""
@@ -66,14 +71,14 @@ class Generation:
 
     def _prefill_chunk(self, prompts: Sequence[Sequence[int]], spans: Sequence[Span], batch: Batch) -> Tensor:
         tokens = [token for span in spans for token in prompts[span.request][span.start : span.end]]
-        return self.model.hidden_states(torch.tensor(tokens, device=self.model.device), batch, self.cache, self.cos_sin)
+        return self.hidden_states(torch.tensor(tokens, device=self.model.device), batch)
 
     def _forward(self, batch: Batch) -> Tensor:
         """The hidden states of `tokens`, which are at the batch's positions."""
         if self.sampling.penalties:
             by_request = len(self.lengths), -1
             self._history.scatter_(1, batch.positions.view(by_request).long(), self.tokens.view(by_request))
-        return self.model.hidden_states(self.tokens.flatten(), batch, self.cache, self.cos_sin)
+        return self.hidden_states(self.tokens.flatten(), batch)
 
     def _draw(self, hidden: Tensor, batch: Batch, seeds: int | Tensor, out: Tensor | None = None) -> Tensor:
         """A token's random number depends only on its request's seed and its position. NaN logits give -1."""

@@ -17,10 +17,10 @@ from checkpoints import (
     write_block_fp8,
     write_nvfp4,
 )
-from wootz import generation
-from wootz.check.mixtures import in_precision
+from wootz.check.moe_layers import in_precision
 from wootz.checkpoint.files import CheckpointError
-from wootz.models import expansion, latent_attention
+from wootz.layers import expansion, mla
+from wootz.runner import generation
 
 KINDS = {
     "qwen3_moe": QWEN3_MOE,
@@ -86,7 +86,7 @@ def with_quantised_inputs(model, format, ignored):
 def test_logits_match_transformers(device, written, kind, monkeypatch):
     # MLA expands the first two chunks, a few heads at a time, and absorbs the last.
     monkeypatch.setattr(generation, "PREFILL_TOKENS", 70)
-    monkeypatch.setattr(latent_attention, "EXPANDING_QUERIES", 20)
+    monkeypatch.setattr(mla, "EXPANDING_QUERIES", 20)
     monkeypatch.setattr(expansion, "EXPANDED_BYTES", 400_000)
     for dtype in dtypes_on(device):
         assert_logits_match(wootz.load(written(kind), device=device, dtype=dtype), written(kind))

@@ -1,15 +1,14 @@
-"""What a forward pass needs besides weights: the paged cache, and where the tokens of a batch belong in it."""
+"""The runner's paged cache, and where the tokens of a batch belong in it."""
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from wootz.checkpoint.config import ModelConfig
+from wootz.layers.step import Batch, CacheSpec
 from wootz.memory import require_memory
 from wootz.ops.attention import UNPLANNED_REQUESTS, attention_plan
 
@@ -24,18 +23,6 @@ class Span(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True)
-class Batch:
-    positions: Tensor
-    slots: Tensor
-    page_table: Tensor
-    kv_lens: Tensor
-    q_starts: Tensor | None = None  # Absent when each request has one token.
-    max_q_len: int = 1
-    keys: int | None = None  # The sum of `kv_lens`, where the host knows it.
-    adapters: Tensor | None = None  # Each token's, unless none has one.
-
-
 class PagedCache:
     """Keys and values for a fixed set of requests. Each has consecutive pages, so its slots count up by one.
 
@@ -44,8 +31,7 @@ class PagedCache:
 
     def __init__(
         self,
-        config: ModelConfig,
-        layers: int,
+        specs: Sequence[CacheSpec],
         capacities: Sequence[int],
         device: torch.device,
         dtype: torch.dtype,
@@ -53,16 +39,13 @@ class PagedCache:
     ) -> None:
         pages = [-(-capacity // PAGE_SIZE) for capacity in capacities]
         *self._first_pages, total = accumulate(pages, initial=0)
-        if config.latent:
-            shape = torch.Size((layers, total, PAGE_SIZE, config.latent.kv_rank + config.head_dim))
-        else:
-            shape = torch.Size((layers, 2, total, config.kv_heads, PAGE_SIZE, config.head_dim))
-        require_memory(f"the cache for {sum(capacities):,} tokens", shape.numel() * dtype.itemsize, device)
-        self.storage = torch.empty(shape, dtype=dtype, device=device)
         # A head's keys lie together within a page, which is how attention reads them.
-        self.layers: list[tuple[Tensor, ...]] = [
-            (own,) if config.latent else own.transpose(2, 3).unbind() for own in self.storage
-        ]
+        shapes = [torch.Size((total, *own[:-1], PAGE_SIZE, own[-1])) for spec in specs for own in spec.shapes]
+        sizes = [shape.numel() for shape in shapes]
+        require_memory(f"the cache for {sum(capacities):,} tokens", sum(sizes) * dtype.itemsize, device)
+        self.specs, self.storage = specs, torch.empty(sum(sizes), dtype=dtype, device=device)
+        views = (own.view(shape).movedim(-2, 1) for own, shape in zip(self.storage.split(sizes), shapes, strict=True))
+        self.layers = [tuple(next(views) for _ in spec.shapes) for spec in specs]
         self._page_table = (torch.tensor(self._first_pages)[:, None] + torch.arange(max(pages))).to(device, torch.int32)
         self._first_slots = self._page_table[:, :1] * PAGE_SIZE
         self._adapters = self._indices(adapters) if max(adapters, default=-1) >= 0 else None
@@ -104,16 +87,21 @@ class PagedCache:
         return Batch(places.flatten(), slots, self._page_table, positions + count, q_starts, count, adapters=adapters)
 
 
-class Pass:
-    """What all the layers of one forward pass share."""
+class PagedStep:
+    """The runner's `Step`. All layers have one batch, and those with the same window one plan."""
 
-    def __init__(self, batch: Batch, cos_sin: Tensor) -> None:
-        self.batch, self.cos_sin = batch, cos_sin
+    def __init__(self, cache: PagedCache, batch: Batch, cos_sin: Tensor) -> None:
+        self._cache, self._batch, self.cos_sin = cache, batch, cos_sin
         self._plans: dict[int | None, Tensor] = {}
 
-    def plan(self, window: int | None = None) -> Tensor | None:
-        """Of attention, for a batch that is large enough to gain from one."""
-        batch = self.batch
+    def batch(self, layer: int) -> Batch:
+        return self._batch
+
+    def cache(self, layer: int) -> tuple[Tensor, ...]:
+        return self._cache.layers[layer]
+
+    def plan(self, layer: int) -> Tensor | None:
+        batch, window = self._batch, self._cache.specs[layer].window
         if len(batch.kv_lens) > UNPLANNED_REQUESTS and window not in self._plans:
             self._plans[window] = attention_plan(batch.kv_lens, q_starts=batch.q_starts, window=window)
         return self._plans.get(window)

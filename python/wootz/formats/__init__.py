@@ -1,0 +1,64 @@
+"""The list of weight formats, and the step from a layer's tensors to one of them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from wootz.formats.dense import Dense
+from wootz.formats.format import ALL_NAMES, NAMES, Format, Part, Stored
+from wootz.formats.fp8 import Fp8, Fp8Block
+from wootz.formats.nvfp4 import Nvfp4
+from wootz.formats.quantize import FP8
+
+# By their codes, in the order in which they are offered a layer.
+FORMATS: dict[int, Format] = {own.code: own for own in (Dense(), Fp8Block(), Fp8(), Nvfp4())}
+BY_NAME = dict(sorted((name, own) for own in FORMATS.values() for name in own.names))
+
+Layer = Tensor | Mapping[str, Tensor]
+
+
+def _check_scales(part: Part) -> None:
+    if part.values.is_meta or (part.values.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    for name, scales in (("weight_scale", part.scales), ("the global weight scale", part.global_scale)):
+        if scales is not None and scales.numel():
+            # NaN has FP8's largest code, and bytes are quicker to search than floats.
+            finite = (scales.view(torch.uint8) & 0x7F).max() < 0x7F if scales.dtype == FP8 else scales.isfinite().all()
+            if not finite:
+                raise ValueError(f"pack: {name} holds NaN or infinity, expected finite numbers")
+
+
+def read_part(given: Layer | Part) -> Part:
+    if isinstance(given, Part):
+        return given
+    layer = Stored({"weight": given} if isinstance(given, Tensor) else given)
+    if unknown := set(layer.named) - set(ALL_NAMES):
+        raise ValueError(f"pack: the tensors {sorted(unknown)} belong to no supported format")
+    name, values = layer.name("values"), layer.tensor("values")
+    if values.dim() != 2:
+        raise ValueError(f"pack: {name} has shape {list(values.shape)}, expected [N, K]")
+    for format in FORMATS.values():
+        if values.dtype in format.dtypes and (part := format.read(layer, values)):
+            _check_scales(part)
+            is_static = not set(layer.named).isdisjoint(NAMES["input_scale"])
+            return part._replace(input_scale=layer.scalar("input_scale")) if is_static else part
+    fitting = {str(t): 0 for own in FORMATS.values() if own.quantized == (len(layer.named) > 1) for t in own.dtypes}
+    raise ValueError(f"pack: {name} has dtype {values.dtype}, expected {' or '.join(fitting)}")
+
+
+def in_format(parts: Sequence[Part], name: str | None, device: torch.device) -> Sequence[Part]:
+    """With floats quantised, if a format is named."""
+    if name is None:
+        return parts
+    if name not in BY_NAME:
+        raise ValueError(f"pack: format is {name!r}, expected None or one of {', '.join(BY_NAME)}")
+    if any(part.format.quantized and part.format is not BY_NAME[name] for part in parts):
+        raise ValueError(f"pack: format is {name!r}, expected None for a weight that is quantised otherwise")
+
+    def quantized(values: Tensor) -> Part:
+        if values.numel() and not all(bound.isfinite() for bound in torch.aminmax(values)):
+            raise ValueError("pack: weight holds NaN or infinity, which cannot be quantised")
+        return BY_NAME[name].quantize(values, name)
+
+    return [part if part.format.quantized else quantized(part.values.to(device)) for part in parts]

@@ -1,0 +1,84 @@
+"""Multi-head latent attention (MLA), whose keys and values are linear in one small cached vector."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from wootz.checkpoint.split import Extent, Split
+from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.layers.expansion import EXPANDING_QUERIES, Expansion
+from wootz.layers.hidden import Hidden
+from wootz.layers.projection import Projection
+from wootz.layers.step import CacheSpec, Step
+from wootz.ops.norm import Norm
+from wootz.ops.rope import mla_rope
+from wootz.runtime import is_batch_invariant
+
+LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
+
+
+@dataclass(frozen=True)
+class MlaConfig:
+    """A key is `key_dim` values from the latent, and then `rope_dim` rotated ones."""
+
+    hidden: int
+    heads: int
+    q_rank: int | None
+    kv_rank: int
+    key_dim: int
+    rope_dim: int
+    value_dim: int
+    score_gain: float
+    interleaved: bool
+    bias: bool
+
+    def cache(self, split: Split) -> CacheSpec:
+        return CacheSpec(((self.kv_rank + self.rope_dim,),))
+
+    def name(self, reader: WeightReader, layer: str) -> "Pending[Mla]":
+        c, own, heads = self, f"{layer}.self_attn", reader.split.among(self.heads, "attention heads")
+        q_width = heads.times(c.key_dim + c.rope_dim)
+        first: dict[str, Extent] = {f"{own}.q_a_proj": c.q_rank} if c.q_rank else {f"{own}.q_proj": q_width}
+        first[f"{own}.kv_a_proj_with_mqa"] = c.kv_rank + c.rope_dim
+        both = reader.floats(f"{own}.kv_b_proj", heads.times(c.key_dim + c.value_dim), c.kv_rank)
+        transposed_bytes = both.nbytes * c.key_dim // (c.key_dim + c.value_dim)
+        return assemble(
+            functools.partial(Mla, replace(c, heads=heads.size)),
+            first=Projection.name(reader, first, c.hidden, bias=c.bias, unbiased=f"{own}.q_proj"),
+            kv_norm=reader.tensor(f"{own}.kv_a_layernorm.weight", c.kv_rank),
+            expansion=Pending(both.nbytes + transposed_bytes, lambda: Expansion.of(both.read(), heads.size, c.key_dim)),
+            out=Projection.name(reader, {f"{own}.o_proj": c.hidden}, heads.times(c.value_dim), bias=c.bias),
+            cache_scale=reader.cache_scale(own, "k", 1),
+            q_norm=reader.tensor(f"{own}.q_a_layernorm.weight", c.q_rank) if c.q_rank else None,
+            queries=Projection.name(reader, {f"{own}.q_b_proj": q_width}, c.q_rank) if c.q_rank else None,
+        )
+
+
+@dataclass(frozen=True)
+class Mla:
+    config: MlaConfig  # With this rank's heads.
+    first: Projection  # To the queries or their own latent, the latent, and the rotated part of the key.
+    kv_norm: Tensor
+    expansion: Expansion
+    out: Projection
+    cache_scale: Tensor | None
+    q_norm: Tensor | None = None
+    queries: Projection | None = None
+
+    def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
+        c, batch, (cache,) = self.config, step.batch(layer), step.cache(layer)
+        first = self.first(*hidden.read(norm, self.first.quantizer), adapters=batch.adapters)
+        q, latent, k_rope = first.tensor_split([-c.kv_rank - c.rope_dim, -c.rope_dim], dim=1)
+        if self.queries:
+            q = self.queries(q, Norm(self.q_norm, LATENT_EPS), adapters=batch.adapters)
+        q, scale = q.unflatten(1, (c.heads, -1)), (c.key_dim + c.rope_dim) ** -0.5 * c.score_gain
+        mla_rope(
+            batch.positions, q[..., c.key_dim :], latent, k_rope, step.cos_sin, cache, batch.slots,
+            interleaved=c.interleaved, weight=self.kv_norm, eps=LATENT_EPS, cache_scale=self.cache_scale,
+        )  # fmt: skip
+        if batch.keys is not None and (batch.max_q_len >= EXPANDING_QUERIES or is_batch_invariant()):
+            x = self.expansion.expanded(q, cache, batch, scale, self.cache_scale)
+        else:
+            x = self.expansion.absorbed(q, cache, batch, scale, self.cache_scale, step.plan(layer))
+        hidden.add(functools.partial(self.out.addend, x.flatten(1), batch.adapters))
