@@ -156,3 +156,16 @@ def test_refuses_to_quantise_what_is_not_finite_and_leaves_out_alone(device, val
     with pytest.raises(ValueError, match="cannot be quantised"):
         wootz.pack(weight, "nvfp4", out=w)
     assert_same_bits(w.dequantize(), before)
+
+
+@pytest.mark.parametrize("change", [{"format": 9}, {"activations": 1}, {"activations": 7}], ids=str)
+def test_a_weight_rebuilt_with_a_wrong_spec_is_refused(change):
+    w = wootz.pack(randn(8, 16))
+    with pytest.raises(ValueError, match="expected a format that `pack` gives"):
+        wootz.PackedWeight(w.tensors, w.spec._replace(**change))
+
+
+def test_a_spec_may_name_the_plain_format(device):
+    x, weight = randn(2, 16), randn(8, 16)
+    w = wootz.PackedWeight((weight,), wootz.WeightSpec(0, 8, 16))
+    assert_same_bits(wootz.linear(x, w), wootz.linear(x, weight))

@@ -6,16 +6,24 @@ import torch
 from torch import Tensor
 
 from wootz.formats.dense import Dense
-from wootz.formats.format import ALL_NAMES, NAMES, Format, Part, Stored
+from wootz.formats.format import ALL_NAMES, NAMES, PRECISIONS, Format, Part, Stored, WeightSpec
 from wootz.formats.fp8 import Fp8, Fp8Block
 from wootz.formats.nvfp4 import Nvfp4
 from wootz.formats.quantize import FP8
 
+UNQUANTIZED = Dense()
 # By their codes, in the order in which they are offered a layer.
-FORMATS: dict[int, Format] = {own.code: own for own in (Dense(), Fp8Block(), Fp8(), Nvfp4())}
+FORMATS: dict[int, Format] = {own.code: own for own in (UNQUANTIZED, Fp8Block(), Fp8(), Nvfp4())}
 BY_NAME = dict(sorted((name, own) for own in FORMATS.values() for name in own.names))
 
 Layer = Tensor | Mapping[str, Tensor]
+
+
+def format_of(spec: WeightSpec) -> Format:
+    format = FORMATS.get(spec.format or UNQUANTIZED.code)
+    if format is None or (spec.activations and spec.activations != PRECISIONS.index(format.precision)):
+        raise ValueError(f"the weight has {spec}, expected a format that `pack` gives, with activations 0 or its own")
+    return format
 
 
 def _check_scales(part: Part) -> None:

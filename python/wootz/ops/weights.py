@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wootz._tensors import result
-from wootz.formats import FORMATS
+from wootz.formats import format_of
 from wootz.formats.dense import spec_of_floats
 from wootz.formats.format import WeightSpec
 from wootz.formats.quantize import Quantizer
@@ -32,7 +32,7 @@ class PackedWeight:
 
     def __post_init__(self) -> None:
         spec, floats = WeightSpec(*self.spec), [tensor.view(torch.float32) for tensor in self.tensors[1:]]
-        format = FORMATS[spec.format]
+        format = format_of(spec)
         scales = floats.pop(0) if format.scales_apart else None
         input_scales = floats[0].reshape(-1) if floats else None
         static = None if input_scales is None else input_scales[None, :1]
@@ -49,7 +49,7 @@ class PackedWeight:
     @property
     def shape(self) -> tuple[int, ...]:
         """[N, K], or for a stack [count, N, K]."""
-        return *self.tensors[0].shape[: -FORMATS[self.spec.format].packed_dims], self.spec.n, self.spec.k
+        return *self.tensors[0].shape[: -format_of(self.spec).packed_dims], self.spec.n, self.spec.k
 
     def __getitem__(self, index: int | slice) -> "PackedWeight":
         if len(self.shape) == 2:
@@ -68,7 +68,7 @@ class PackedWeight:
         """The values that `linear` multiplies by, in float32."""
         out = result("dequantize", out, self.tensors[0], self.shape, torch.float32)
         if out.dim() == 2:
-            FORMATS[self.spec.format].dequantize(out, self.tensors[0], self.spec, self.scales)
+            format_of(self.spec).dequantize(out, self.tensors[0], self.spec, self.scales)
         else:
             for index, matrix in enumerate(out):
                 self[index].dequantize(out=matrix)
