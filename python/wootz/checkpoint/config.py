@@ -54,15 +54,15 @@ def transformers_config(stored: dict[str, Any], name: str) -> Any:
     return config
 
 
-def read_quantization(repository: Repository, interpret: Callable[[dict[str, Any]], T]) -> T | None:
-    """What `interpret` makes of the quantisation config, if there is one."""
+def read_quantization(repository: Repository, interpret: Callable[[Any], T]) -> T:
+    """What `interpret` makes of the quantisation config, or of None if there is none."""
     if (path := repository.file("hf_quant_config.json")).exists():
         config: Any = read_json(path)
     else:
         stored = read_json(path := repository.file("config.json"))
         config = stored.get("quantization_config") or stored.get("compression_config")
     try:
-        return None if config is None else interpret(config)
+        return interpret(config)
     except ValueError as error:
         raise CheckpointError(f"{path}: {error}") from error
     except (AttributeError, KeyError, TypeError, re.error) as error:

@@ -17,7 +17,7 @@ from wootz.checkpoint.adapters import Adapters, Lora
 from wootz.checkpoint.files import CheckpointError
 from wootz.checkpoint.split import UNITS, Extent, Share, Split
 from wootz.checkpoint.tensors import TensorSource
-from wootz.formats import BY_NAME, read_part
+from wootz.formats import BY_NAME, UNQUANTIZED, read_part
 from wootz.formats.format import ALL_NAMES, FLOATS, NAMES, Format, Part
 from wootz.formats.schemes import DYNAMIC, Activations, Scheme, weight_only
 from wootz.ops.experts import PackedExperts, pack_experts
@@ -129,7 +129,7 @@ class WeightReader:
         names = [name for name in ALL_NAMES if name not in NAMES["input_scale"] and f"{layer}.{name}" in self.source]
         if set(names) <= {"weight"}:
             self._check_floats(f"{layer}.weight", n.whole, k.whole)
-            return _Layer(layer, ["weight"], n, k, read_part(self.source.peek(f"{layer}.weight")).format, DYNAMIC)
+            return _Layer(layer, ["weight"], n, k, UNQUANTIZED, DYNAMIC)
 
         with _blaming(layer):
             part = read_part({name: self.source.peek(f"{layer}.{name}") for name in names})

@@ -123,15 +123,17 @@ _METHODS = {
 }
 
 
-def read_scheme(config: dict[str, Any]) -> Scheme:
+def read_scheme(config: dict[str, Any] | None) -> Scheme:
     """Refuses a scheme that Wootz lacks, by name."""
+    if config is None:
+        return weight_only
     method = str(config.get("quant_method", "modelopt")).lower().replace("ed_t", "ed-t")
     return _METHODS[_expect("the quantisation method", method, *_METHODS)](config.get("quantization", config))
 
 
-def check_cache_scheme(config: dict[str, Any]) -> None:
+def check_cache_scheme(config: dict[str, Any] | None) -> None:
     """Refuses a checkpoint whose cache scales are for another format than FP8."""
-    config = config.get("quantization", config)
+    config = {} if config is None else config.get("quantization", config)
     _expect("kv_cache_quant_algo", config.get("kv_cache_quant_algo") or "none", "FP8", "none")
     if isinstance(scheme := config.get("kv_cache_scheme") or "FP8", str):
         _expect("kv_cache_scheme", scheme, "FP8")

@@ -31,7 +31,7 @@ class Family(Fields):
         self.activation, self.eps = _ACTIVATIONS[config.hidden_act], self.number("rms_norm_eps")
         self.hidden, self.heads = self.size("hidden_size"), self.size("num_attention_heads")
         self.layers = self.size("num_hidden_layers")
-        self.head_dim = self.size("head_dim", self.hidden // self.heads, most=MOST_HEAD_DIM)
+        self.head_dim = self.size("head_dim", self.hidden // self.heads, most=MOST_HEAD_DIM)  # Rope is sized by it.
         self.size("max_position_embeddings")
         self.rope, self.max_context = read_rope(config, self.rotary_dim())
 

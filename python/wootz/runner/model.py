@@ -20,7 +20,7 @@ from wootz.checkpoint.split import Split
 from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats import BY_NAME
-from wootz.formats.schemes import ACTIVATIONS, check_cache_scheme, read_scheme, weight_only
+from wootz.formats.schemes import ACTIVATIONS, check_cache_scheme, read_scheme
 from wootz.layers.predictor import Predictor
 from wootz.layers.transformer import ModelConfig, Transformer
 from wootz.models import read_config
@@ -298,7 +298,7 @@ def load(
 
     # All that can be refused without the weights comes before their download.
     repository = Repository(name_or_folder, revision)
-    config, scheme = read_config(repository), read_quantization(repository, read_scheme) or weight_only
+    config, scheme = read_config(repository), read_quantization(repository, read_scheme)
     defaults = GenerationDefaults(repository, config.original.eos_token_id)
     if max_context is not None and not 0 < max_context <= config.max_context:
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")

@@ -23,7 +23,7 @@ from wootz.checkpoint.files import Repository
 from wootz.checkpoint.leftovers import refuse_leftovers
 from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import Pending, WeightReader
-from wootz.formats.schemes import ACTIVATIONS, read_scheme, weight_only
+from wootz.formats.schemes import ACTIVATIONS, read_scheme
 from wootz.integrations.transformers import layers
 from wootz.integrations.transformers.packed import Columns, PackedLinear, PackedMoe
 from wootz.integrations.transformers.patching import check_family, mixin_for, patch
@@ -69,8 +69,7 @@ class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
             _raise_exceptions_for_connection_errors=False, **_download_options(),
         )  # fmt: skip
         repository = Repository(Path(checkpoint_files[0]).parent)
-        self._scheme = read_quantization(repository, read_scheme) or weight_only
-        self._source = SafetensorsFolder(repository)
+        self._scheme, self._source = read_quantization(repository, read_scheme), SafetensorsFolder(repository)
         self._prefix = "model." if model.base_model is model else ""
         self._places: list[_Place] = []
         self._taken: list[str] = []
