@@ -12,9 +12,8 @@ import wootz
 from checkpoints import DEEPSEEK, FEW_TOKENS, edit_json, reference, write_nvfp4, write_predicting, write_tiny
 from prediction import PredictionLayer
 from wootz import cli
-from wootz.layers.step import Batch
 from wootz.runner import generation
-from wootz.runner.cache import PagedStep, Span
+from wootz.runner.cache import Batch, PagedStep, Span
 from wootz.runner.drafters import NgramDrafter, Verdict
 from wootz.runner.sampling import Sampling
 from wootz.runner.speculation import Speculation
@@ -127,7 +126,7 @@ def test_ngrams_continue_the_longest_match_and_of_equals_the_latest(device):
         ([3, 8], [8, 8, 8]),
     ):
         drafter, last, out = NgramDrafter(1, 12, device), torch.tensor([len(text) - 2]), torch.zeros(1, 3).long()
-        batch = Batch(last, last, last, last)
+        batch = Batch(positions=last, slots=last, page_table=last, kv_lens=last)
         drafter.absorb([text], [Span(0, 0, len(text) - 1)], batch, last)
         drafter.propose(Verdict(batch, last, torch.tensor([text[-1:]]), last), last + 1, out)
         assert out.tolist() == [drafts]

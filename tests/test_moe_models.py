@@ -19,7 +19,7 @@ from checkpoints import (
 )
 from wootz.check.moe_layers import in_precision
 from wootz.checkpoint.files import CheckpointError
-from wootz.layers import expansion, mla
+from wootz.layers import expansion
 from wootz.runner import generation
 
 KINDS = {
@@ -86,7 +86,7 @@ def with_quantised_inputs(model, format, ignored):
 def test_logits_match_transformers(device, written, kind, monkeypatch):
     # MLA expands the first two chunks, a few heads at a time, and absorbs the last.
     monkeypatch.setattr(generation, "PREFILL_TOKENS", 70)
-    monkeypatch.setattr(mla, "EXPANDING_QUERIES", 20)
+    monkeypatch.setattr(expansion, "EXPANDING_QUERIES", 20)
     monkeypatch.setattr(expansion, "EXPANDED_BYTES", 400_000)
     for dtype in dtypes_on(device):
         assert_logits_match(wootz.load(written(kind), device=device, dtype=dtype), written(kind))

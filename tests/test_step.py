@@ -6,7 +6,7 @@ import torch
 import wootz
 from checkpoints import DEEPSEEK, QWEN3_MOE, write_tiny
 from wootz.check.tensors import assert_same_bits, int32
-from wootz.layers.step import Batch
+from wootz.layers.step import Requests, Tokens
 
 PAGE, PAGES, TOKENS = 64, 5, [(7 * i + 3) % 256 for i in range(150)]
 CONFIGS = {
@@ -31,15 +31,19 @@ class GroupedStep:
         self.start, self.end = start, end
         return self
 
-    def batch(self, layer):
-        positions, table, count = torch.arange(self.start, self.end), self.tables[layer], self.end - self.start
-        slots = table[positions // PAGE].long() * PAGE + positions % PAGE
-        return Batch(positions, slots, table[None], int32([self.end]), int32([0, count]), count, keys=self.end)
+    def tokens(self, layer):
+        positions = torch.arange(self.start, self.end)
+        return Tokens(positions=positions, slots=self.tables[layer][positions // PAGE].long() * PAGE + positions % PAGE)
 
     def cache(self, layer):
         return self.caches[layer]
 
-    def plan(self, layer):
+    def attend(self, layer, kernel, q, out):
+        table, lengths, starts = self.tables[layer][None], int32([self.end]), int32([0, len(q)])
+        requests = Requests(page_table=table, kv_lens=lengths, q_starts=starts, max_q_len=len(q), keys=self.end)
+        kernel(q, self.cache(layer), requests, None, out)
+
+    def own_attention(self, layer):
         return None
 
 

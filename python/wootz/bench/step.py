@@ -15,6 +15,7 @@ from wootz._library import native
 from wootz.bench.case import Case, Row, expect_close
 from wootz.bench.checkpoint import random_model, with_adapter
 from wootz.bench.step_oracle import oracle_logits
+from wootz.formats.schemes import STATIC, Declared
 from wootz.layers.mla import Mla
 from wootz.layers.mlp import Mlp
 from wootz.layers.moe import Moe
@@ -49,13 +50,13 @@ EIGHTH_OF_R1 = {
 }  # fmt: skip
 
 
-def _as_nvidia_ships_r1(layer: str, predictor: bool) -> str | None:
-    return "nvfp4" if ".mlp." in layer and not predictor else None
+def _as_nvidia_ships_r1(layer: str, predictor: bool) -> Declared:
+    return Declared("nvfp4" if ".mlp." in layer and not predictor else None)
 
 
 MODELS = {
     "step_nvfp4": functools.partial(random_model, LLAMA_8B, quantize="nvfp4"),
-    "step_fp8": functools.partial(random_model, LLAMA_8B, lambda *_: "fp8"),
+    "step_fp8": functools.partial(random_model, LLAMA_8B, lambda *_: Declared("fp8-tensor", STATIC)),
     "step_bf16": functools.partial(random_model, LLAMA_8B),
     "step_qwen3_4b": functools.partial(random_model, QWEN3_4B, quantize="nvfp4"),
     "step_qwen3_32b": functools.partial(random_model, QWEN3_32B, quantize="nvfp4"),

@@ -1,7 +1,7 @@
 """A checkpoint's tensors, under one set of names however they were saved."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +18,8 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv)")
 _MOST_EXPERTS = 4096
+
+_Index = tuple[int | slice, ...]
 
 
 class TensorSource(Protocol):
@@ -45,7 +47,7 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 class _Place(NamedTuple):
     shard: Any
     key: str
-    part: tuple[int | slice, ...] = ()
+    part: _Index
 
 
 def _open(path: Path) -> Any:
@@ -81,18 +83,17 @@ def _shards_by_key(repository: Repository, weights: str) -> dict[str, Any]:
     return found
 
 
-def _unstacked(name: str, place: _Place) -> Iterator[tuple[str, _Place]]:
+def _unstacked(name: str, shape: Sequence[int]) -> Iterator[tuple[str, _Index]]:
     """transformers can save all of a layer's experts in two tensors."""
     match = _STACKED_EXPERTS.fullmatch(name)
-    shape = place.shard.get_slice(place.key).get_shape() if match else []
     if not match or len(shape) != 3 or shape[0] > _MOST_EXPERTS:
-        yield name, place
+        yield name, ()
         return
     half = shape[1] // 2
     rows = {"down": slice(None)} if match[2] == "down" else {"gate": slice(half), "up": slice(half, None)}
     for expert in range(shape[0]):
         for role, own in rows.items():
-            yield f"{match[1]}.{expert}.{role}_proj.weight{match[3]}", place._replace(part=(expert, own))
+            yield f"{match[1]}.{expert}.{role}_proj.weight{match[3]}", (expert, own)
 
 
 class SafetensorsFolder:
@@ -104,7 +105,8 @@ class SafetensorsFolder:
         self._places: dict[str, _Place] = {}
         for key, shard in shards.items():
             name = f"model.{key}" if headless and not key.startswith("lm_head.") else key
-            self._places.update(_unstacked(name, _Place(shard, key)))
+            parts = _unstacked(name, shard.get_slice(key).get_shape())
+            self._places |= {own: _Place(shard, key, part) for own, part in parts}
         self._used: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -138,3 +140,32 @@ class SafetensorsFolder:
             for name, (shard, key, _) in self._places.items()
             if self._used.isdisjoint((name, name.rpartition(".")[0])) and all(shard.get_slice(key).get_shape())
         ]
+
+
+class HeldTensors:
+    """Those that a stream has brought so far."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._used: set[str] = set()
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self.tensors |= {own: tensor[part] if part else tensor for own, part in _unstacked(name, tensor.shape)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def peek(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise CheckpointError(f"the checkpoint has no tensor {name}")
+        self._used.add(name)
+        return self.tensors[name].to("meta")
+
+    def read(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def skip(self, layers: Iterable[str]) -> None:
+        self._used.update(layers)
+
+    def unused(self) -> list[str]:
+        return [name for name in self.tensors if self._used.isdisjoint((name, name.rpartition(".")[0]))]

@@ -84,6 +84,7 @@ class WeightReader:
     batch_invariant: bool = False
     adapters: Adapters = field(default_factory=Adapters)
     split: Split = field(default_factory=Split)
+    partial: bool = False  # Whether more tensors may come, so that none counts as left out on purpose.
 
     def _check_floats(self, name: str, *shape: int) -> None:
         found = self.source.peek(name)
@@ -140,7 +141,7 @@ class WeightReader:
         activations = self.scheme(layer)
         if activations.static and self.activations != "16bit":
             inputs = [name for name in NAMES["input_scale"] if f"{layer}.{name}" in self.source]
-            if not inputs and not part.format.needs_calibration:
+            if not inputs and (self.partial or not part.format.needs_calibration):
                 raise CheckpointError(
                     f"the tensor {layer}.input_scale is missing, and the scheme's activations need it"
                 )

@@ -113,6 +113,10 @@ class Format:
     def quantize(self, values: Tensor, name: str) -> Part:
         raise NotImplementedError
 
+    def store(self, values: Tensor, name: str) -> dict[str, Tensor]:
+        """`quantize`, as the tensors of a checkpoint."""
+        raise NotImplementedError
+
     def quantizer(self, input_scale: Tensor | None, power_of_two: bool) -> Quantizer:
         """For activations in its `precision`."""
         raise NotImplementedError

@@ -33,6 +33,10 @@ class Fp8(Format):
         codes, scales = quantize(values, name)
         return Part(self, values.shape[1], codes, scales.reshape(-1).expand(len(values)))
 
+    def store(self, values: Tensor, name: str) -> dict[str, Tensor]:
+        codes, scales = quantize(values, name)
+        return {"weight": codes, "weight_scale": scales.reshape(()) if name == "fp8-tensor" else scales}
+
     def quantizer(self, input_scale: Tensor | None, power_of_two: bool) -> Quantizer:
         return Quantizer(self.names[0] if input_scale is None else "fp8-tensor", input_scale, power_of_two=power_of_two)
 
@@ -52,6 +56,11 @@ class Fp8Block(Fp8):
         sizes = torch.nn.functional.pad(values, (0, -k % FP8_BLOCK, 0, -n % FP8_BLOCK)).abs_()
         largest = sizes.view(rows, FP8_BLOCK, columns, FP8_BLOCK).amax((1, 3)).double().clamp(min=1e-10)
         return Part(self, k, *quantize(values, name, scale=(largest / FP8_RANGE).float()))
+
+    def store(self, values: Tensor, name: str) -> dict[str, Tensor]:
+        part = self.quantize(values, name)
+        assert part.scales is not None
+        return {"weight": part.values, "weight_scale_inv": part.scales}
 
     def block_rows(self, starts: Sequence[int]) -> int:
         return math.gcd(FP8_BLOCK, *starts)

@@ -25,6 +25,11 @@ class Nvfp4(Format):
         result = quantize(values, name)
         return Part(self, values.shape[1], result.data, result.scales, result.global_scale)
 
+    def store(self, values: Tensor, name: str) -> dict[str, Tensor]:
+        part = self.quantize(values, name)
+        assert part.scales is not None and part.global_scale is not None
+        return {"weight": part.values, "weight_scale": part.scales, "weight_scale_2": part.global_scale.reshape(())}
+
     def quantizer(self, input_scale: Tensor | None, power_of_two: bool) -> Quantizer:
         return Quantizer("nvfp4", input_scale, swizzled=True)
 

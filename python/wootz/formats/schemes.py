@@ -1,13 +1,15 @@
 """How a checkpoint says that it is quantised.
 
 A layer's tensors show whether and how its weight is quantised, so no ignore list can be misread. The config is needed
-for what they do not show: what happens to activations, and schemes that only look like ours.
+for what they do not show: what happens to activations, and schemes that only look like ours. Only random weights, which
+have no checkpoint, take their format from it.
 """
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 ACTIVATIONS = ("auto", "16bit", "quantized")  # What a user may make of a scheme's.
 
@@ -21,16 +23,28 @@ class Activations:
 
 WEIGHT_ONLY, DYNAMIC, STATIC = Activations(quantized=False), Activations(), Activations(static=True)
 
-Scheme = Callable[[str], Activations]  # Of a quantised layer, by its name.
+
+class Declared(NamedTuple):
+    """What a config says of a layer."""
+
+    format: str | None = None  # As `pack` names it.
+    activations: Activations = WEIGHT_ONLY
+
+
+# By a layer's name.
+Scheme = Callable[[str], Activations]
+Declarations = Callable[[str], Declared]
 
 _MODELOPT = {
-    "FP8": STATIC,
-    "FP8_PER_CHANNEL_PER_TOKEN": DYNAMIC,
-    "FP8_PB_WO": WEIGHT_ONLY,
-    "FP8_BLOCK_SCALES": DYNAMIC,
-    "NVFP4": STATIC,
-    "W4A16_NVFP4": WEIGHT_ONLY,
+    "FP8": Declared("fp8-tensor", STATIC),
+    "FP8_PER_CHANNEL_PER_TOKEN": Declared("fp8", DYNAMIC),
+    "FP8_PB_WO": Declared("fp8-block"),
+    "FP8_BLOCK_SCALES": Declared("fp8-block", DYNAMIC),
+    "NVFP4": Declared("nvfp4", STATIC),
+    "W4A16_NVFP4": Declared("nvfp4"),
 }
+_FP8_STRATEGIES = {"tensor": "fp8-tensor", "channel": "fp8", "block": "fp8-block"}
+_IGNORE_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
 
 
 def weight_only(layer: str) -> Activations:
@@ -54,14 +68,14 @@ def _names_for(layer: str) -> Iterator[str]:
         yield layer
 
 
-def _modelopt(config: dict[str, Any]) -> Scheme:
-    def of(entry: dict[str, Any], *others: str | None) -> Activations:
+def _modelopt(config: dict[str, Any]) -> Declarations:
+    def of(entry: dict[str, Any], *others: str | None) -> Declared:
         algorithm = _expect("quant_algo", entry.get("quant_algo"), *_MODELOPT, *others)
         if "NVFP4" in str(algorithm):
             _expect("group_size", entry.get("group_size") or 16, 16)
         if algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
             _expect("group_size", entry.get("group_size") or 128, 128)
-        return _MODELOPT.get(algorithm, WEIGHT_ONLY)
+        return _MODELOPT.get(algorithm, Declared())
 
     if not config.keys() & {"quant_algo", "kv_cache_quant_algo", "kv_cache_scheme"}:
         raise ValueError("quant_algo is missing")
@@ -70,7 +84,7 @@ def _modelopt(config: dict[str, Any]) -> Scheme:
     return lambda layer: next((entries[name] for name in _names_for(layer) if name in entries), default)
 
 
-def _compressed_group(group: dict[str, Any]) -> Activations:
+def _compressed_group(group: dict[str, Any]) -> Declared:
     weights, inputs = group["weights"], group.get("input_activations")
     bits = _expect("num_bits of weights", weights.get("num_bits", 8), 8, 4)
     for role, args in (("weights", weights), ("input_activations", inputs)):
@@ -82,37 +96,39 @@ def _compressed_group(group: dict[str, Any]) -> Activations:
     if bits == 4:
         _expect("the strategy of 4-bit weights", weights.get("strategy"), "tensor_group")
         _expect("group_size", weights.get("group_size"), 16)
-    elif (
-        _expect("the strategy of 8-bit weights", weights.get("strategy") or "tensor", "tensor", "channel", "block")
-        == "block"
-    ):
-        _expect("block_structure", weights.get("block_structure"), [128, 128], "128x128")
+        format = "nvfp4"
+    else:
+        strategy = _expect("the strategy of 8-bit weights", weights.get("strategy") or "tensor", *_FP8_STRATEGIES)
+        if strategy == "block":
+            _expect("block_structure", weights.get("block_structure"), [128, 128], "128x128")
+        format = _FP8_STRATEGIES[strategy]
     if not inputs:
-        return WEIGHT_ONLY
-    return DYNAMIC if _expect("dynamic", inputs.get("dynamic", False), True, False, "local") is True else STATIC
+        return Declared(format)
+    dynamic = _expect("dynamic", inputs.get("dynamic", False), True, False, "local") is True
+    return Declared(format, DYNAMIC if dynamic else STATIC)
 
 
-def _compressed_tensors(config: dict[str, Any]) -> Scheme:
+def _compressed_tensors(config: dict[str, Any]) -> Declarations:
     _expect("transform_config", config.get("transform_config") or None, None)
     _expect("the format of sparsity_config", (config.get("sparsity_config") or {}).get("format", "dense"), "dense")
     groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
     given = {target: _compressed_group(group) for group in groups for target in group["targets"]}
     patterns = {re.compile(key[3:]): found for key, found in sorted(given.items()) if key.startswith("re:")}
 
-    def of(layer: str) -> Activations:
+    def of(layer: str) -> Declared:
         """A name comes before a pattern, and a pattern before the class."""
         matching = (found for pattern, found in patterns.items() if pattern.match(layer))
-        return given.get(layer) or next(matching, None) or given.get("Linear", WEIGHT_ONLY)
+        return given.get(layer) or next(matching, None) or given.get("Linear", Declared())
 
     return of
 
 
-def _fp8(config: dict[str, Any]) -> Scheme:
+def _fp8(config: dict[str, Any]) -> Declarations:
     _expect("fmt", config.get("fmt", "e4m3"), "e4m3")
-    _expect("weight_block_size", config.get("weight_block_size"), [128, 128], None)
+    blocks = _expect("weight_block_size", config.get("weight_block_size"), [128, 128], None)
     static = _expect("activation_scheme", config.get("activation_scheme", "dynamic"), "dynamic", "static") == "static"
     rounds = _expect("scale_fmt", config.get("scale_fmt"), None, "float", "ue8m0") == "ue8m0"
-    return lambda layer: Activations(static=static, power_of_two=rounds)
+    return lambda layer: Declared("fp8-block" if blocks else "fp8-tensor", Activations(True, static, rounds))
 
 
 _METHODS = {
@@ -123,12 +139,27 @@ _METHODS = {
 }
 
 
+def _read(config: dict[str, Any]) -> Declarations:
+    method = str(config.get("quant_method", "modelopt")).lower().replace("ed_t", "ed-t")
+    return _METHODS[_expect("the quantisation method", method, *_METHODS)](config.get("quantization", config))
+
+
 def read_scheme(config: dict[str, Any] | None) -> Scheme:
     """Refuses a scheme that Wootz lacks, by name."""
     if config is None:
         return weight_only
-    method = str(config.get("quant_method", "modelopt")).lower().replace("ed_t", "ed-t")
-    return _METHODS[_expect("the quantisation method", method, *_METHODS)](config.get("quantization", config))
+    declared = _read(config)
+    return lambda layer: declared(layer).activations
+
+
+def read_declarations(config: dict[str, Any] | None) -> Declarations:
+    """With the layers that the config ignores left as floats."""
+    if config is None:
+        return lambda layer: Declared()
+    declared, lists = _read(config), config.get("quantization", config)
+    entries = (entry for key in _IGNORE_LISTS for entry in lists.get(key) or ())
+    ignored = re.compile("|".join([own[3:] if own[:3] == "re:" else fnmatch.translate(own) for own in entries] or "$"))
+    return lambda layer: Declared() if any(map(ignored.match, _names_for(layer))) else declared(layer)
 
 
 def check_cache_scheme(config: dict[str, Any] | None) -> None:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from wootz.checkpoint.split import Split
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.formats.quantize import FP8, Quantized, fused_scale
 from wootz.layers.hidden import Hidden
 from wootz.layers.projection import Projection
-from wootz.layers.step import CacheSpec, Step
+from wootz.layers.step import Cache, CacheSpec, Requests, Step
 from wootz.ops.attention import attention
 from wootz.ops.norm import Norm
 from wootz.ops.rope import rope
@@ -57,16 +58,29 @@ class Attention:
     k_norm: Tensor | None = None
 
     def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
-        c, batch, (k_cache, v_cache) = self.config, step.batch(layer), step.cache(layer)
-        qkv = self.qkv(*hidden.read(norm, self.qkv.quantizer), adapters=batch.adapters)
+        c, tokens = self.config, step.tokens(layer)
+        qkv = self.qkv(*hidden.read(norm, self.qkv.quantizer), adapters=tokens.adapters)
         q, k, v = qkv.unflatten(1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
-        rope(
-            batch.positions, q, k, step.cos_sin, v=v, k_cache=k_cache, v_cache=v_cache, slots=batch.slots,
-            q_weight=self.q_norm, k_weight=self.k_norm, eps=c.eps, k_scale=self.k_scale, v_scale=self.v_scale,
+        rotate = functools.partial(
+            rope, tokens.positions, q, k, step.cos_sin, q_weight=self.q_norm, k_weight=self.k_norm, eps=c.eps
+        )
+        x: Tensor | Quantized
+        if engines := step.own_attention(layer):
+            rotate()
+            x = engines(q, k, v)
+        else:
+            k_cache, v_cache = step.cache(layer)
+            rotate(
+                v=v, k_cache=k_cache, v_cache=v_cache, slots=tokens.slots, k_scale=self.k_scale, v_scale=self.v_scale
+            )
+            scale = fused_scale("attention", self.out.quantizer, None)
+            step.attend(layer, self._attend, q, out := q.new_empty(q.shape, dtype=None if scale is None else FP8))
+            x = out.flatten(1) if scale is None else Quantized(out.flatten(1), scale, dtype=q.dtype)
+        hidden.add(functools.partial(self.out.addend, x, tokens.adapters))
+
+    def _attend(self, q: Tensor, cache: Cache, requests: Requests, plan: Tensor | None, out: Tensor) -> None:
+        attention(
+            q, cache[0], cache[1], requests.page_table, requests.kv_lens, q_starts=requests.q_starts,
+            max_q_len=requests.max_q_len, window=self.config.window, k_scale=self.k_scale, v_scale=self.v_scale,
+            plan=plan, out=out, quantize=self.out.quantizer if out.dtype == FP8 else None,
         )  # fmt: skip
-        x = attention(
-            q, k_cache, v_cache, batch.page_table, batch.kv_lens, q_starts=batch.q_starts, max_q_len=batch.max_q_len,
-            window=c.window, k_scale=self.k_scale, v_scale=self.v_scale, plan=step.plan(layer),
-            quantize=self.out.quantizer,
-        )  # fmt: skip
-        hidden.add(functools.partial(self.out.addend, x.flatten(1) if isinstance(x, Tensor) else x, batch.adapters))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wootz.formats.quantize import Quantizer
 from wootz.ops.collective import Reduction
-from wootz.ops.norm import Norm
+from wootz.ops.norm import Norm, rms_norm
 from wootz.ranks.peers import Peers
 
 
@@ -31,6 +31,11 @@ class Hidden:
         if op is None or self._peers is None:
             return self._states, norm
         return op(reduce=Reduction(self._peers, self._states, norm, quantizer)), None
+
+    def normalized(self, norm: Norm) -> Tensor:
+        states, undone = self.read(norm)
+        result: Tensor = rms_norm(states, *undone) if undone else states
+        return result
 
     def settled(self) -> Tensor:
         self.read()

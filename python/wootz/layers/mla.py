@@ -7,13 +7,12 @@ from torch import Tensor
 
 from wootz.checkpoint.split import Extent, Split
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
-from wootz.layers.expansion import EXPANDING_QUERIES, Expansion
+from wootz.layers.expansion import Expansion
 from wootz.layers.hidden import Hidden
 from wootz.layers.projection import Projection
 from wootz.layers.step import CacheSpec, Step
 from wootz.ops.norm import Norm
 from wootz.ops.rope import mla_rope
-from wootz.runtime import is_batch_invariant
 
 LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
 
@@ -67,18 +66,16 @@ class Mla:
     queries: Projection | None = None
 
     def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
-        c, batch, (cache,) = self.config, step.batch(layer), step.cache(layer)
-        first = self.first(*hidden.read(norm, self.first.quantizer), adapters=batch.adapters)
+        c, tokens, (cache,) = self.config, step.tokens(layer), step.cache(layer)
+        first = self.first(*hidden.read(norm, self.first.quantizer), adapters=tokens.adapters)
         q, latent, k_rope = first.tensor_split([-c.kv_rank - c.rope_dim, -c.rope_dim], dim=1)
         if self.queries:
-            q = self.queries(q, Norm(self.q_norm, LATENT_EPS), adapters=batch.adapters)
+            q = self.queries(q, Norm(self.q_norm, LATENT_EPS), adapters=tokens.adapters)
         q, scale = q.unflatten(1, (c.heads, -1)), (c.key_dim + c.rope_dim) ** -0.5 * c.score_gain
         mla_rope(
-            batch.positions, q[..., c.key_dim :], latent, k_rope, step.cos_sin, cache, batch.slots,
+            tokens.positions, q[..., c.key_dim :], latent, k_rope, step.cos_sin, cache, tokens.slots,
             interleaved=c.interleaved, weight=self.kv_norm, eps=LATENT_EPS, cache_scale=self.cache_scale,
         )  # fmt: skip
-        if batch.keys is not None and (batch.max_q_len >= EXPANDING_QUERIES or is_batch_invariant()):
-            x = self.expansion.expanded(q, cache, batch, scale, self.cache_scale)
-        else:
-            x = self.expansion.absorbed(q, cache, batch, scale, self.cache_scale, step.plan(layer))
-        hidden.add(functools.partial(self.out.addend, x.flatten(1), batch.adapters))
+        out = q.new_empty((len(q), c.heads, c.value_dim))
+        step.attend(layer, functools.partial(self.expansion.attend, scale, self.cache_scale), q, out)
+        hidden.add(functools.partial(self.out.addend, out.flatten(1), tokens.adapters))

@@ -40,7 +40,7 @@ class Mlp:
     down: Projection
 
     def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
-        hidden.add(self.addend(*hidden.read(norm, self.gate_up.quantizer), step.batch(layer).adapters))
+        hidden.add(self.addend(*hidden.read(norm, self.gate_up.quantizer), step.tokens(layer).adapters))
 
     def addend(self, x: Tensor, norm: Norm | None, adapters: Tensor | None) -> Callable[..., Any]:
         activated = self.gate_up.gated(x, norm, self.down.quantizer, adapters, self.activation)

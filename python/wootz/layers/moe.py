@@ -70,16 +70,17 @@ class Moe:
     expert_map: Tensor | None = None
 
     def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
-        c, (states, undone) = self.config, hidden.read(norm)
+        c, tokens, (states, undone) = self.config, step.tokens(layer), hidden.read(norm)
         x = torch.empty_like(states) if undone else states
         weights, ids = route(
             self.router(states, undone, torch.float32, x if undone else None), c.top_k, scoring=c.scoring,
             bias=self.bias, groups=c.groups, top_groups=c.top_groups, renormalize=c.renormalize, scale=c.scale,
+            padding=tokens.padding,
         )  # fmt: skip
 
         def addend(residual: Tensor | None = None, **options: Any) -> Any:
             if self.shared:
-                residual = self.shared.addend(x, None, step.batch(layer).adapters)(residual=residual, out=residual)
+                residual = self.shared.addend(x, None, tokens.adapters)(residual=residual, out=residual)
             options |= {"activation": c.activation, "expert_map": self.expert_map, "residual": residual}
             return moe(x, self.experts, weights, ids, **options)
 

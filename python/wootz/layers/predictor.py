@@ -2,17 +2,18 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from wootz.checkpoint.weights import WeightReader, assemble
+from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.layers.hidden import Hidden
 from wootz.layers.projection import Projection
 from wootz.layers.step import Step
-from wootz.layers.transformer import Layer, Transformer
+from wootz.layers.transformer import Layer, ModelConfig, Transformer
 from wootz.memory import require_memory
-from wootz.ops.norm import rms_norm
+from wootz.ops.norm import Norm, rms_norm
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,25 @@ class Predictor:
     norm: Tensor
 
     @staticmethod
+    def parts(c: ModelConfig, reader: WeightReader) -> dict[str, Pending[Any]]:
+        assert c.predictor
+        own = f"model.layers.{len(c.layers)}"
+        return {
+            "token_norm": reader.tensor(f"{own}.enorm.weight", c.hidden),
+            "state_norm": reader.tensor(f"{own}.hnorm.weight", c.hidden),
+            "join": Projection.name(reader, {f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False, adapt=False),
+            "layer": c.predictor.name(reader, own),
+            "norm": reader.tensor(f"{own}.shared_head.norm.weight", c.hidden),
+        }
+
+    @staticmethod
     def read(model: Transformer, reader: WeightReader) -> "Predictor | None":
         """None if the checkpoint has no such layer. transformers drops it when saving, but keeps it in the config."""
         c = model.config
         own = f"model.layers.{len(c.layers)}"
         if not c.predictor or not any(f"{own}.{name}.weight" in reader.source for name in ("enorm", "hnorm")):
             return None
-        pending = assemble(
-            functools.partial(Predictor, model),
-            token_norm=reader.tensor(f"{own}.enorm.weight", c.hidden),
-            state_norm=reader.tensor(f"{own}.hnorm.weight", c.hidden),
-            join=Projection.name(reader, {f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False, adapt=False),
-            layer=c.predictor.name(reader, own),
-            norm=reader.tensor(f"{own}.shared_head.norm.weight", c.hidden),
-        )
+        pending = assemble(functools.partial(Predictor, model), **Predictor.parts(c, reader))
         require_memory("the prediction layer", pending.nbytes, model.device)
         return pending.read()
 
@@ -52,5 +58,4 @@ class Predictor:
         rms_norm(self.model.vocabulary.embed(tokens).settled(), self.token_norm, c.eps, out=both[:, 0])
         rms_norm(states, self.state_norm, c.eps, out=both[:, 1])
         self.layer.add_to(hidden := Hidden(self.join(both.flatten(1)), self.model.peers), step, len(c.layers))
-        normalised: Tensor = rms_norm(hidden.settled(), self.norm, c.eps)
-        return normalised
+        return hidden.normalized(Norm(self.norm, c.eps))

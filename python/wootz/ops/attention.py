@@ -30,7 +30,9 @@ class _Results:
         quantize: str | Quantizer | None = None,
     ) -> None:
         tokens, heads, _ = q.shape
-        self._quantize, self._dtype, self.scale = quantize, q.dtype, fused_scale(op, quantize, out)
+        self._quantize, self._dtype, self.scale = quantize, q.dtype, fused_scale(op, quantize, None)
+        if out is not None and quantize is not None and (self.scale is None or out.dtype != FP8):
+            raise ValueError(f"{op}: out is given, expected none with quantize=, or float8_e4m3fn with one given scale")
         self.out = result(op, out, q, (tokens, heads, width), None if self.scale is None else FP8)
         self.written = dense(self.out), q.new_empty((heads, tokens), dtype=torch.float32) if with_lse else None
 
@@ -88,7 +90,7 @@ def attention(
         plan: From `attention_plan`. It only affects speed.
         split_len: Sum the keys in fixed splits of so many (a multiple of 64), which is batch-invariant.
         quantize: As in `wootz.quantize`, and the result is a `Quantized` [tokens, heads * dim]. When decoding, FP8 by
-            one given scale takes no launch of its own.
+            one given scale takes no launch of its own. Only that format can have an `out`, which gets the codes.
     """
     expect_dims("attention", "q", q, "tokens", "heads", "dim")
     if page_table is None and k_cache.dim() == v_cache.dim() == 3:

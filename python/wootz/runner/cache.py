@@ -2,17 +2,22 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from wootz.layers.step import Batch, CacheSpec
+from wootz.layers.step import Attend, Cache, CacheSpec, Requests, Tokens
 from wootz.memory import require_memory
-from wootz.ops.attention import UNPLANNED_REQUESTS, attention_plan
 
 PAGE_SIZE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Tokens, Requests):
+    pass
 
 
 class Span(NamedTuple):
@@ -75,7 +80,14 @@ class PagedCache:
         """The batch for one token of every request, and a tensor to add 1 to for the batch to move on by a token."""
         slots = [self._slot(*place) for place in enumerate(positions)]
         cursor = self._indices([positions, slots, [position + 1 for position in positions]])
-        return Batch(cursor[0], cursor[1], self._page_table, cursor[2], adapters=self._adapters), cursor
+        batch = Batch(
+            positions=cursor[0],
+            slots=cursor[1],
+            kv_lens=cursor[2],
+            page_table=self._page_table,
+            adapters=self._adapters,
+        )
+        return batch, cursor
 
     def following(self, positions: Tensor, count: int = 1) -> Batch:
         """The batch for `count` tokens of every request, from int32 `positions` on. The host need not know them."""
@@ -84,7 +96,10 @@ class PagedCache:
         q_starts = arange(0, (len(positions) + 1) * count, count) if count > 1 else None
         slots = (places + self._first_slots).flatten()
         adapters = None if self._adapters is None else self._adapters[:, None].expand(-1, count).flatten()
-        return Batch(places.flatten(), slots, self._page_table, positions + count, q_starts, count, adapters=adapters)
+        return Batch(
+            positions=places.flatten(), slots=slots, adapters=adapters, page_table=self._page_table,
+            kv_lens=positions + count, q_starts=q_starts, max_q_len=count,
+        )  # fmt: skip
 
 
 class PagedStep:
@@ -92,16 +107,16 @@ class PagedStep:
 
     def __init__(self, cache: PagedCache, batch: Batch, cos_sin: Tensor) -> None:
         self._cache, self._batch, self.cos_sin = cache, batch, cos_sin
-        self._plans: dict[int | None, Tensor] = {}
+        self._plan = functools.cache(batch.plan)
 
-    def batch(self, layer: int) -> Batch:
+    def tokens(self, layer: int) -> Tokens:
         return self._batch
 
-    def cache(self, layer: int) -> tuple[Tensor, ...]:
+    def cache(self, layer: int) -> Cache:
         return self._cache.layers[layer]
 
-    def plan(self, layer: int) -> Tensor | None:
-        batch, window = self._batch, self._cache.specs[layer].window
-        if len(batch.kv_lens) > UNPLANNED_REQUESTS and window not in self._plans:
-            self._plans[window] = attention_plan(batch.kv_lens, q_starts=batch.q_starts, window=window)
-        return self._plans.get(window)
+    def attend(self, layer: int, kernel: Attend, q: Tensor, out: Tensor) -> None:
+        kernel(q, self.cache(layer), self._batch, self._plan(self._cache.specs[layer].window), out)
+
+    def own_attention(self, layer: int) -> None:
+        return None

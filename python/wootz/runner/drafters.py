@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from wootz.layers.predictor import Predictor
-from wootz.layers.step import Batch
 from wootz.ops.norm import rms_norm
 from wootz.ops.sample import sample
-from wootz.runner.cache import PagedCache, PagedStep, Span
+from wootz.runner.cache import Batch, PagedCache, PagedStep, Span
 
 LONGEST_NGRAM = 4
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from wootz.graphs import capture
-from wootz.layers.step import Batch
 from wootz.layers.transformer import Transformer
 from wootz.ops.sample import penalize, sample
-from wootz.runner.cache import PagedCache, PagedStep, Span
+from wootz.runner.cache import Batch, PagedCache, PagedStep, Span
 from wootz.runner.sampling import Sampling
 
 PREFILL_TOKENS = 2048

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from wootz.layers.predictor import Predictor
-from wootz.layers.step import Batch
 from wootz.layers.transformer import Transformer
-from wootz.runner.cache import Span
+from wootz.runner.cache import Batch, Span
 from wootz.runner.drafters import Drafter, NgramDrafter, PredictorDrafter, Verdict
 from wootz.runner.generation import Generation
 from wootz.runner.sampling import Sampling

@@ -1,0 +1,100 @@
+"""A checkpoint of random weights for any config, which is made up as it is read."""
+
+import functools
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from wootz.checkpoint.tensors import HeldTensors
+from wootz.checkpoint.weights import WeightReader
+from wootz.formats import BY_NAME
+from wootz.formats.schemes import Declarations
+from wootz.layers.moe import MoeConfig
+from wootz.layers.predictor import Predictor
+from wootz.layers.transformer import ModelConfig
+from wootz.layers.vocabulary import EMBEDDING, HEAD
+
+# In a MoE model, what layers add is small beside the embedding. Otherwise all tokens would drift together, and choose
+# the same experts.
+BRANCH_SCALE = 0.05
+INPUT_SCALE = 1 / 16
+
+
+@dataclass(frozen=True)
+class _Inventory(WeightReader):
+    """Notes what a model asks for."""
+
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def _check_floats(self, name: str, *shape: int) -> None:
+        self.shapes[name] = shape
+
+
+def _shapes(c: ModelConfig) -> dict[str, tuple[int, ...]]:
+    reader = _Inventory(HeldTensors(), torch.device("meta"), torch.bfloat16)
+    for name in [EMBEDDING] if c.tied else [EMBEDDING, HEAD]:
+        reader.tensor(name, c.vocabulary, c.hidden)
+    reader.tensor("model.norm.weight", c.hidden)
+    for index, layer in enumerate(c.layers):
+        layer.name(reader, f"model.layers.{index}")
+    if c.predictor:
+        Predictor.parts(c, reader)
+    return reader.shapes
+
+
+class RandomTensors:
+    """A `TensorSource`. Each weight is seeded by its name, so all ranks and all engines get the same."""
+
+    def __init__(
+        self, config: ModelConfig, declared: Declarations, device: torch.device, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        self._shapes, self._declared, self._dtype = _shapes(config), declared, dtype
+        self._mixture = any(isinstance(layer.mlp, MoeConfig) for layer in config.layers)
+        self._generator, self._stored = torch.Generator(device), functools.lru_cache(1)(self._store)
+
+    def _floats(self, name: str) -> Tensor:
+        shape, generator = self._shapes[name], self._generator.manual_seed(zlib.crc32(name.encode()))
+        mean, spread = 0, 1 if name == EMBEDDING else shape[-1] ** -0.5
+        if len(shape) == 1:
+            mean, spread = (1, 0.1) if name.endswith(".weight") else (0, 0.001)
+        elif self._mixture and name.endswith(("o_proj.weight", "down_proj.weight")):
+            spread *= BRANCH_SCALE
+        return torch.empty(shape, dtype=self._dtype, device=generator.device).normal_(mean, spread, generator=generator)
+
+    def _store(self, name: str) -> dict[str, Tensor]:
+        """The tensors that stand for one of floats."""
+        values, module = self._floats(name), name.rpartition(".")[0]
+        is_linear = values.dim() == 2 and "_proj" in module and not module.endswith("eh_proj")
+        format, activations = self._declared(module)
+        if not (is_linear and format):
+            return {name: values}
+        tensors = BY_NAME[format].store(values, format)
+        if activations.static:
+            tensors["input_scale"] = values.new_full((), INPUT_SCALE, dtype=torch.float32)
+        return {f"{module}.{role}": tensor for role, tensor in tensors.items()}
+
+    def _beside(self, name: str) -> dict[str, Tensor]:
+        origin = name if name in self._shapes else f"{name.rpartition('.')[0]}.weight"
+        return self._stored(origin) if origin in self._shapes else {}
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self._shapes:
+            yield from self._store(name).items()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._beside(name)
+
+    def peek(self, name: str) -> Tensor:
+        return self.read(name).to("meta")
+
+    def read(self, name: str) -> Tensor:
+        return self._beside(name)[name]
+
+    def skip(self, layers: Iterable[str]) -> None:
+        pass
+
+    def unused(self) -> list[str]:
+        return []
