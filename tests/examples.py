@@ -151,6 +151,12 @@ def moe(format, tokens):
     return partial(wootz.moe, experts=experts), tensors | {"expert_map": int32([3, 1, -1, 0, 2])}
 
 
+def moe_batched(format):
+    experts = wootz.pack_experts(randn(3, 256, 256, scale=0.04), randn(3, 256, 128, scale=0.04), format)
+    tensors = {"x": randn(3, 40, 256), "out": randn(3, 40, 256), "counts": int32([40, 0, 7])}
+    return partial(wootz.moe_batched, experts=experts), tensors
+
+
 def requests(queries):
     tensors = {"page_table": torch.randperm(24).int().view(2, 12), "kv_lens": int32([190, 77])}
     return tensors | ({"q_starts": int32([0, queries, 2 * queries])} if queries > 1 else {})
@@ -222,6 +228,7 @@ for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (4, 72)}
 for format in (None, "nvfp4", "fp8", "fp8-block"):
     EXAMPLES |= {f"moe-{format}-{tokens}": partial(moe, format, tokens) for tokens in (4, 72)}
+    EXAMPLES[f"moe_batched-{format}"] = partial(moe_batched, format)
 EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}
 EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache, lora, all_reduce)}
 EXAMPLES |= {"penalize": penalize}

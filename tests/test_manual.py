@@ -36,8 +36,8 @@ def test_an_example_holds(device, alone, code):
 
 # What releases have shown. Programs that use these must keep working.
 OPS = """all_reduce attention attention_plan fatrelu_and_mul gather_cache gelu_and_mul gelu_fast gelu_new gelu_quick
-gelu_tanh_and_mul linear lora merge_attn_states mla_attention mla_rope moe mul_and_silu pack pack_experts penalize
-permute_cols quantize rms_norm rope route sample silu_and_mul swigluoai_and_mul write_cache"""
+gelu_tanh_and_mul linear lora merge_attn_states mla_attention mla_rope moe moe_batched mul_and_silu pack pack_experts
+penalize permute_cols quantize rms_norm rope route sample silu_and_mul swigluoai_and_mul write_cache"""
 OTHERS = """ExpertsSpec Norm PackedExperts PackedWeight Peers Quantized Quantizer Reduction WeightSpec fence free_memory
 info settings"""
 

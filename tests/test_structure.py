@@ -17,7 +17,7 @@ SRC, PACKAGE = ROOT / "src", ROOT / "python/wootz"
 NATIVE_LAYERS = ["core", "device", "formats", "epilogue", "collective", "gemm attention", "ops torch"]
 PYTHON_LAYERS = [
     "_autograd _tensors graphs", "_library", "runtime formats", "memory record ranks", "ops", "checkpoint", "layers",
-    "models", "runner integrations check", "bench", "tune", "cli", "__init__ __main__",
+    "models", "runner", "integrations check", "bench", "tune", "cli", "__init__ __main__",
 ]  # fmt: skip
 
 

@@ -1,137 +1,147 @@
-"""A real vLLM on the CPU, with the plugin against the runner and against vLLM's own kernels."""
+"""The official vLLM wheel on the CPU, with the plugin, against transformers and the runner."""
 
-import contextlib
-import json
-import os
-import socket
-import subprocess
-import time
-from pathlib import Path
+import re
 
 import pytest
-import torch
 
+import producers
 import wootz
-from checkpoints import trained_folder, write_nvfp4
+from checkpoints import edit_json, edit_tensors, write_tiny
 from vllm_jobs import (
-    COMMON,
-    MLP,
-    MORE_OPS,
-    assert_like_the_runner,
-    assert_takes_the_producers_checkpoints,
-    environment,
+    CONFIGS,
+    MARKS,
+    Models,
+    assert_native,
+    assert_right,
+    by_layers,
+    exchanging,
     job,
+    layer_jobs,
+    native_jobs,
     on_two_ranks,
     run_jobs,
-    varied,
-    write_jobs,
+    taken_in,
 )
+from wootz.models import FAMILIES
 
-PYTHON = Path(os.environ.get("WOOTZ_TEST_VLLM") or Path(__file__).parents[1] / "build/vllm") / "bin/python"
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.slow,
-    pytest.mark.skipif(not PYTHON.exists(), reason="run scripts/setup_vllm"),
-]
-
-TEXT = "The capital of France is"
-TRACED = {"mode": 2, "backend": "eager"}
-TASK = {"task": "capitals", "dataset_path": "json", "test_split": "train", "output_type": "multiple_choice"}
-TASK |= {"doc_to_text": "The capital of {{land}} is", "doc_to_choice": "{{cities}}", "doc_to_target": "answer"}
-CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
+pytestmark = MARKS
+NATIVE, LAYERS = (list(jobs(Models(None), "float32")) for jobs in (native_jobs, layer_jobs))
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    jobs = write_jobs(tmp_path_factory.mktemp("models"), "float32")
-    return jobs | {"compiled": varied(jobs["dense"], enforce_eager=False, compilation_config=TRACED)}
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="module")
+def jobs(models, tmp_path_factory):
+    jobs = {name: make() for name, make in native_jobs(models, "float32").items()}
+    jobs |= {f"layers: {name}": make() for name, (make, _) in layer_jobs(models, "float32").items()}
+    for kind in ("modelopt-fp8", "modelopt-fp8-block", "compressed-nvfp4", "compressed-mixed"):
+        jobs[kind] = job(producers.written(tmp_path_factory.getbasetemp(), kind)[0], "bfloat16")
+    unusual = write_tiny(models.root / "unusual", **CONFIGS["qwen3"])
+    edit_tensors(
+        unusual, lambda own: own.update({"model.layers.1.mlp.up_proj.bias": own["model.norm.weight"].repeat(2)})
+    )
+    dynamic = write_tiny(models.root / "dynamic", **CONFIGS["qwen3"])
+    edit_json(dynamic / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    dropped = "model.layers.1.mlp.up_proj.weight"
+    jobs |= exchanging(models)
+    return jobs | {
+        "layers: modelopt-fp8": by_layers(jobs["modelopt-fp8"]),
+        "regex": job(models.get("llama"), "float32", regex="[a-f]{2}-[0-9]{2}"),
+        "half pushed": jobs["qwen3"] | {"pushed": models.get("qwen3, retrained"), "dropped": dropped},
+        "another format": jobs["reloaded"] | {"reload": models.get("qwen3")},
+        "unusual": job(unusual, "float32"),
+        "dynamic": job(dynamic, "float32"),
+        "no norms": jobs["qwen3"] | {"switch": "force,-norms"},
+    }
 
 
 @pytest.fixture(scope="module")
 def results(jobs, tmp_path_factory):
-    return run_jobs(PYTHON, tmp_path_factory.mktemp("on"), jobs)
+    return run_jobs(tmp_path_factory.mktemp("results"), jobs)
 
 
-@pytest.mark.parametrize("name", [*MORE_OPS, "compiled"])
-def test_gives_the_runners_tokens(jobs, results, name):
-    assert_like_the_runner(jobs[name], results[name], MORE_OPS.get(name, MLP))
+def test_every_family_has_a_job():
+    assert set(NATIVE) >= set(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    "name", [*NATIVE, "modelopt-fp8", "modelopt-fp8-block", "compressed-nvfp4", "compressed-mixed"]
+)
+def test_the_native_path(jobs, results, name):
+    assert_native(results[name])
+    assert_right(jobs[name], results[name])
+    assert wootz.info("cpu")["build"] in results[name]["key"]
+
+
+def test_the_native_path_keeps_the_runners_fusions_and_one_copy_of_the_weights(jobs, results):
+    calls = results["qwen3"]["calls"]
+    assert set(calls) == {"linear", "rope", "attention", "rms_norm"} and calls["rope"] == 2 * calls["rms_norm"]
+    for name in "nvfp4", "reloaded", "layers: nvfp4", "layers: reloaded":
+        assert results[name]["bytes"] < 1.2 * wootz.load(jobs[name]["engine"]["model"], dtype="bfloat16").network.nbytes
+        assert "packed weights cannot be saved" in results[name]["saving"]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layer_path(models, jobs, results, name):
+    assert_right(jobs[f"layers: {name}"], result := results[f"layers: {name}"])
+    assert taken_in(result) == set(layer_jobs(models, "float32")[name][1].split())
+
+
+def test_the_layer_path_takes_modelopts_fp8(jobs, results):
+    assert_right(jobs["layers: modelopt-fp8"], result := results["layers: modelopt-fp8"])
+    assert "It leaves linear" not in result["log"][0]
+
+
+@pytest.mark.parametrize("name", ["eagle3", "mtp"])
+def test_a_draft_gets_the_states_that_vllms_own_model_would_give_it(results, name):
+    assert results[name]["accepted"] == results[f"layers: {name}"]["accepted"]
+
+
+@pytest.mark.parametrize("format", ["floats", "nvfp4", "fp8-block"])
+@pytest.mark.parametrize(("layout", "op"), [("standard", "moe"), ("batched", "moe_batched")])
+def test_experts_behind_an_exchange(jobs, results, layout, op, format):
+    assert_right(jobs[f"{layout} {format}"], result := results[f"{layout} {format}"])
+    assert result["calls"].keys() & {"moe", "moe_batched", "route"} == {op}
+
+
+def test_structured_output(results):
+    assert_native(results["regex"])
+    assert all(re.fullmatch("[a-f]{2}-[0-9]{2}", text) for text in results["regex"]["texts"])
+
+
+def test_an_update_that_cannot_be_applied_raises(results):
+    assert "only some weights of model.layers.1 were updated" in results["half pushed"]["error"]
+    assert "is not in the format that vLLM started with" in results["another format"]["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("unusual", "Wootz cannot read its weights: the checkpoint has model.layers.1.mlp.up_proj.bias"),
+        ("dynamic", "its rope is dynamic"),
+        ("no norms", "WOOTZ_VLLM has -norms. It leaves norms (9), because WOOTZ_VLLM has -norms"),
+        ("layers: lora", "LoRA is on"),
+        ("layers: mixtral", "Wootz has no model of type mixtral"),
+    ],
+)
+def test_what_wootz_would_compute_otherwise_is_left_with_a_reason(results, name, reason):
+    [line] = results[name]["log"]
+    assert f"It leaves the model, because {reason}" in line and results[name]["tokens"]
 
 
 @pytest.mark.ranks
-def test_two_ranks_fuse_their_all_reduces(jobs, tmp_path, monkeypatch):
-    """CPUs map no memory, so the fused op falls back on vLLM's all-reduce, as it does for large messages."""
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    given = on_two_ranks(jobs["dense"])
-    result = run_jobs(PYTHON, tmp_path, {"dense": given}, ranks=2)["dense"]
-    assert_like_the_runner(given, result)
-    steps, layers = len(result["tokens"][0]), 2
-    assert result["calls"]["all_reduce_norm"] == steps * 2 * layers
-
-
-def test_takes_the_producers_checkpoints(tmp_path_factory, tmp_path):
-    assert_takes_the_producers_checkpoints(PYTHON, tmp_path_factory.getbasetemp(), tmp_path, "cpu")
-
-
-@pytest.fixture(scope="module")
-def folder():
-    return trained_folder()
-
-
-@pytest.mark.hub
-def test_a_trained_model_gives_the_same_text_on_off_and_half_on(folder, tmp_path):
-    prompt = wootz.load(folder, device="cpu").tokenizer.encode(TEXT, chat=False)
-    jobs = {"trained": job(folder, prompts=[prompt]) | {"new_tokens": 24}}
-    on, off, half = (run_jobs(PYTHON, tmp_path, jobs, switch)["trained"] for switch in ("", "off", "-attention,-norms"))
-    assert on["tokens"] == off["tokens"] == half["tokens"]
-    assert set(on["calls"]) >= COMMON | MLP and on["calls"]["attention"] == 24 * 30
-    assert not off["calls"] and not off["log"]
-    assert set(half["calls"]) & COMMON == COMMON - {"attention", "rms_norm"}
-    assert "It leaves attention (30), because WOOTZ_VLLM says so." in half["log"][0]
-    assert len({on["key"], off["key"], half["key"]}) == 3
-
-
-@contextlib.contextmanager
-def served(model, log):
-    """Gives the port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --enforce-eager --max-model-len 256 --kv-cache-memory-bytes {1 << 28}"
-    # This is `vllm serve`, which looks for a distribution of another name than the CPU build's.
-    command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags.split()]
-    settings = environment("") | {"TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    with log.open("w") as out, subprocess.Popen(command, env=settings, stdout=out, stderr=out) as server:
-        try:
-            deadline = time.monotonic() + 900
-            while "Application startup complete" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(1)
-            yield port
-        finally:
-            server.terminate()
-
-
-@pytest.mark.hub
-def test_lm_eval_scores_a_served_nvfp4_checkpoint(folder, tmp_path):
-    model, plain = write_nvfp4(folder, tmp_path / "nvfp4", tmp_path / "plain")
-    rows = [{"land": land, "cities": [*CAPITALS.values()], "answer": i} for i, land in enumerate(CAPITALS)]
-    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
-    task = TASK | {"dataset_kwargs": {"data_files": str(data), "cache_dir": str(tmp_path)}}
-    (tmp_path / "task.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
-    with served(model, tmp_path / "log") as port:
-        where = f"model={model},base_url=http://127.0.0.1:{port}/v1/completions"
-        command = [PYTHON, "-m", "lm_eval", "--model", "local-completions", "--model_args", where, "--log_samples"]
-        command += ["--tasks", "capitals", "--include_path", tmp_path, "--output_path", tmp_path / "scores"]
-        subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True, timeout=900)
-    assert "takes over activations (30), norms (61), rope (1), linear (121)" in (tmp_path / "log").read_text()
-
-    [report], [samples] = (list(tmp_path.glob(f"scores/*/{kind}_*")) for kind in ("results", "samples"))
-    assert json.loads(report.read_text())["results"]["capitals"]["acc,none"] == 1
-    runner = wootz.load(plain, device="cpu", dtype="float32")
-    for sample in map(json.loads, samples.read_text().splitlines()):
-        prompt, *cities = (
-            runner.tokenizer.encode(own, chat=False)
-            for own in (f"The capital of {sample['doc']['land']} is", *(f" {city}" for city in CAPITALS.values()))
-        )
-        expected = runner.logits(prompt)[-1].log_softmax(0)[[token for [token] in cities]]
-        got = torch.tensor([float(score) for score, _ in sample["filtered_resps"]])
-        torch.testing.assert_close(got, expected, atol=0.5, rtol=0)  # bfloat16's logits come in steps of 1 / 8.
+def test_two_ranks(jobs, tmp_path):
+    """CPUs map no memory, so all sums go through vLLM's all-reduce."""
+    split = {"tensor_parallel_size": 2}
+    native = {name: on_two_ranks(jobs[name], **split) for name in ("llama", "deepseek_v3")}
+    native["experts"] = on_two_ranks(jobs["qwen3_moe"], enable_expert_parallel=True, **split)
+    native["stages"] = on_two_ranks(jobs["qwen3"], pipeline_parallel_size=2)
+    exchange = on_two_ranks(jobs["qwen3_moe"], data_parallel_size=2, enable_expert_parallel=True)
+    for name, given in (native | {"exchange": exchange}).items():
+        assert_right(given, result := run_jobs(tmp_path, {name: given}, ranks=2)[name])
+        if name in native:
+            assert_native(result, "" if name == "stages" else r" It leaves all-reduces, because they are CPUs\.")
+    assert "moe" in taken_in(result) and "its tokens travel between ranks" in result["log"][0]

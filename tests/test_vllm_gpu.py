@@ -1,53 +1,141 @@
-"""A CUDA build of vLLM with the plugin, against the runner. `WOOTZ_TEST_VLLM_CUDA` names its environment."""
+"""vLLM beside its own extensions, with its graphs and its compiler, against transformers and the runner."""
 
-import os
-from pathlib import Path
+import re
 
 import pytest
 
+import producers
 from vllm_jobs import (
-    MORE_OPS,
-    assert_like_the_runner,
-    assert_takes_the_producers_checkpoints,
+    MARKS,
+    Models,
+    assert_native,
+    assert_right,
+    by_layers,
+    exchanging,
+    job,
+    layer_jobs,
+    native_jobs,
     on_two_ranks,
     run_jobs,
+    taken_in,
     varied,
-    write_jobs,
 )
 
-PREFIX = os.environ.get("WOOTZ_TEST_VLLM_CUDA")
-PYTHON = Path(PREFIX or "", "bin/python")
-pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.skipif(not PREFIX, reason="set WOOTZ_TEST_VLLM_CUDA")]
-
-# Without `enforce_eager`, vLLM compiles the model with Inductor and captures graphs.
-MODES = {"eager": {}, "compiled": {"enforce_eager": False}}
-MODES["slept"] = MODES["compiled"] | {"enable_sleep_mode": True}
-CASES = [(name, mode) for name in MORE_OPS for mode in ("eager", "compiled")]
-CASES += [(name, "slept") for name in ("reloaded", "deepseek")]  # vLLM watches free memory then: run these alone.
+pytestmark = MARKS
+NATIVE, LAYERS = (list(jobs(Models(None), "float16")) for jobs in (native_jobs, layer_jobs))
+OTHER = r" It leaves attention \(2\), because {}\."
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    return write_jobs(tmp_path_factory.mktemp("models"), "float16")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
 
 
-@pytest.mark.parametrize(("name", "mode"), CASES)
-def test_gives_the_runners_tokens(gpu, jobs, tmp_path, monkeypatch, name, mode):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    given = varied(jobs[name], **MODES[mode])
-    result = run_jobs(PYTHON, tmp_path, {name: given})[name]
-    assert_like_the_runner(given, result, MORE_OPS[name], "cuda")
+@pytest.fixture
+def run(gpu, tmp_path):
+    """Checks each job, and gives the results."""
+
+    def run(*jobs, ranks=1):
+        results = run_jobs(tmp_path, dict(enumerate(jobs)), ranks, VLLM_ALLREDUCE_USE_SYMM_MEM="0").values()
+        for given, result in zip(jobs, results, strict=True):
+            assert_right(given, result, "cuda")
+        return list(results)
+
+    return run
+
+
+@pytest.fixture
+def native(models):
+    return lambda name, **engine: varied(native_jobs(models, "float16")[name](), **engine)
+
+
+@pytest.mark.parametrize("names", [NATIVE[:6], NATIVE[6:12], *zip(NATIVE[12:])], ids="+".join)
+def test_the_native_path(run, native, names):
+    for result in run(*map(native, names)):
+        assert_native(result)
+        assert result["graphs"] == "FULL_AND_PIECEWISE"
+
+
+def test_other_kinds_of_graph(run, native):
+    kinds = {"FULL": "qwen2", "PIECEWISE": "qwen3_moe", "FULL_DECODE_ONLY": "deepseek_v3", "NONE": "mistral"}
+    jobs = [native(name, compilation_config={"cudagraph_mode": kind}) for kind, name in kinds.items()]
+    for kind, result in zip(kinds, run(*jobs), strict=True):
+        assert_native(result)
+        assert result["graphs"] == kind
+
+
+def test_a_crowd_of_requests_is_planned(run, native):
+    for name in "qwen2", "deepseek_v3":
+        given = native(name, max_num_seqs=48)
+        assert_native(*run(given | {"prompts": given["prompts"] + [[i + 1] * (3 + 2 * i) for i in range(40)]}))
+
+
+def test_vllms_own_attention_within_the_native_path(run, native):
+    fp8, named = run(
+        native("qwen3", kv_cache_dtype="fp8", dtype="bfloat16"), native("qwen2") | {"switch": "-attention"}
+    )
+    assert_native(fp8, OTHER.format("its cache is fp8"))
+    assert_native(named, OTHER.format("WOOTZ_VLLM has -attention"))
+
+
+def test_structured_output(gpu, models, tmp_path):
+    [result] = run_jobs(tmp_path, {0: job(models.get("llama"), "float16", regex="[a-f]{2}-[0-9]{2}")}).values()
+    assert_native(result)
+    assert all(re.fullmatch("[a-f]{2}-[0-9]{2}", text) for text in result["texts"])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layer_path(run, models, name):
+    make, parts = layer_jobs(models, "float16")[name]
+    assert taken_in(*run(make())) == set(parts.split())
+
+
+def test_the_producers_checkpoints(run, tmp_path_factory):
+    """vLLM fuses only like layers."""
+    kinds = [kind for kind in producers.KINDS if "mixed" not in kind]
+    jobs = [job(producers.written(tmp_path_factory.getbasetemp(), kind)[0], "bfloat16") for kind in kinds]
+    results = run(*(varied(own, enforce_eager=True) for given in jobs for own in (given, by_layers(given))))
+    for natively, layered in zip(results[::2], results[1::2], strict=True):
+        assert_native(natively)
+        assert "It leaves linear" not in layered["log"][0]
+
+
+def test_experts_behind_an_exchange(run, models):
+    jobs = exchanging(models)
+    for name, result in zip(jobs, run(*jobs.values()), strict=True):
+        assert result["calls"].keys() & {"moe", "moe_batched"} == {"moe_batched" if "batched" in name else "moe"}
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", ["dense", "moe-nvfp4"])
-def test_two_ranks_fuse_their_all_reduces(gpu, jobs, tmp_path, monkeypatch, name):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setenv("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
-    given = on_two_ranks(jobs[name])
-    result = run_jobs(PYTHON, tmp_path, {name: given}, ranks=2)[name]
-    assert_like_the_runner(given, result, MORE_OPS[name] | {"all_reduce"}, "cuda")
+@pytest.mark.parametrize("name", ["reloaded", "deepseek_v3", "layers"])
+def test_sleep(run, native, name):
+    """vLLM watches the card's free memory then."""
+    given = by_layers(native("reloaded")) if name == "layers" else native(name)
+    [result] = run(varied(given, enable_sleep_mode=True))
+    assert ("takes over" if name == "layers" else "as its own model") in result["log"][0]
 
 
-def test_takes_the_producers_checkpoints(gpu, tmp_path_factory, tmp_path):
-    assert_takes_the_producers_checkpoints(PYTHON, tmp_path_factory.getbasetemp(), tmp_path, "cuda")
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("name", "engine", "remark"),
+    [
+        ("llama", {"tensor_parallel_size": 2}, r" It takes all-reduces of up to \d+ tokens\."),
+        ("nvfp4", {"tensor_parallel_size": 2, "enable_expert_parallel": True}, r" It takes all-reduces .*"),
+        ("qwen3", {"pipeline_parallel_size": 2}, ""),
+    ],
+    ids=["tensors", "experts", "stages"],
+)
+def test_two_ranks(run, native, name, engine, remark):
+    assert_native(*run(on_two_ranks(native(name), **engine), ranks=2), remark)
+
+
+@pytest.mark.ranks
+def test_two_ranks_fuse_their_all_reduces_on_the_layer_path(run, native):
+    [result] = run(on_two_ranks(by_layers(native("qwen3")), tensor_parallel_size=2), ranks=2)
+    assert "all_reduce" in taken_in(result) and "It takes all-reduces" in result["log"][0]
+
+
+@pytest.mark.ranks
+def test_two_ranks_exchange_their_tokens(run, native):
+    [result] = run(on_two_ranks(native("fp8-block"), data_parallel_size=2, enable_expert_parallel=True), ranks=2)
+    assert "moe" in taken_in(result) and "its tokens travel between ranks" in result["log"][0]

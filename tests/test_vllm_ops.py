@@ -10,6 +10,7 @@ import wootz
 from wootz.check import oracles
 from wootz.check.tensors import FLOAT32_STEP, assert_rounded, assert_same_bits, nans, randn
 from wootz.integrations.vllm import ops, plugin, register_ops
+from wootz.integrations.vllm.switch import PARTS, SWITCH, Switch
 
 FP8 = torch.float8_e4m3fn
 C, MOE, CACHE = torch.ops._C, torch.ops._moe_C, torch.ops._C_cache_ops
@@ -150,6 +151,8 @@ def test_routers(device):
         )
         got = MOE.grouped_topk(scores, 4, 2, 3, True, 2.5, bias, int(scoring == "sigmoid"))
         torch.testing.assert_close(got, (exact.float(), wanted.int()))
+    weights, ids = MOE.grouped_topk(logits, 4, 2, 3, True, 2.5, bias, 1, torch.arange(5) > 2)
+    assert ids[:3].ge(0).all() and ids[3:].eq(-1).all() and not weights[3:].any()
 
 
 def test_deepseeks_products(device):
@@ -186,18 +189,21 @@ def test_an_extensions_op_is_replaced_unless_its_schema_has_drifted(monkeypatch)
     assert (older.item(), newer.item()) == (2, 1)
 
 
-def test_the_switch():
-    assert plugin.read_switch("") == (set(plugin.PARTS), False)
-    assert plugin.read_switch("OFF") == (set(), False)
-    assert plugin.read_switch("-moe, force,-mla") == (set(plugin.PARTS) - {"moe", "mla"}, True)
-    with pytest.raises(ValueError, match="WOOTZ_VLLM has 'moe', expected off, force, or some of -activations"):
-        plugin.read_switch("moe")
+def test_the_switch(monkeypatch):
+    def read(text):
+        monkeypatch.setenv(SWITCH, text)
+        return Switch.read()
+
+    assert read("") == (set(PARTS), False)
+    assert read("OFF") == (set(), False)
+    assert read("-moe, force,-mla") == (set(PARTS) - {"moe", "mla"}, True)
+    with pytest.raises(ValueError, match="WOOTZ_VLLM has 'moe', expected off, force, or some of -native, -activations"):
+        read("moe")
 
 
-@pytest.mark.parametrize(("version", "message"), [("0.26.1", "a hook has moved"), ("9.0.0", "knows the hooks of 0.26")])
-def test_a_vllm_that_has_changed_gets_a_warning(monkeypatch, caplog, version, message):
-    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version))
-    monkeypatch.delenv(plugin.SWITCH, raising=False)
+def test_a_vllm_without_our_hooks_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__="9.0.0"))
+    monkeypatch.delenv(SWITCH, raising=False)
     plugin.register.__wrapped__()
     [record] = caplog.records
-    assert record.levelname == "WARNING" and message in record.getMessage()
+    assert record.levelname == "WARNING" and "a hook has moved" in record.getMessage()

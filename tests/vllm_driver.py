@@ -1,126 +1,134 @@
 """Runs jobs in vLLM's own environment: `python vllm_driver.py JOBS RESULTS`, both JSON by the job's name.
 
-A job has the arguments of `LLM` as "engine", and "prompts". It may name "adapters", one for each, or a folder to
-"reload". With sleep mode on, the engine first sleeps and wakes.
+A job has the arguments of `LLM` as "engine", "prompts" and the plugin's "switch". It may name "adapters", one for each
+prompt, a folder to "reload" or to "push" tensor by tensor, a "regex" for the text, or the layout of an
+"exchange". With sleep mode on, the engine first sleeps and wakes.
 """
 
 import collections
+import contextlib
 import gc
 import json
 import logging
 import os
+import random
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
-
-import vllm_stand_in  # noqa: F401
-
-# isort: split
-from vllm import LLM, ModelRegistry, SamplingParams, envs
-from vllm.config import CompilationMode
+from safetensors.torch import load_file
+from vllm import LLM, SamplingParams, envs
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.models import deepseek_mtp, deepseek_v2, llama, mistral, qwen3, qwen3_moe
-from vllm.platforms import current_platform
-from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.plugins import load_general_plugins
+from vllm.sampling_params import StructuredOutputsParams
 
-DEFAULTS = {"enforce_eager": True, "max_model_len": 400, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
-if not current_platform.is_cpu():
-    DEFAULTS["gpu_memory_utilization"] = 0.05  # So that tests can share the card.
-
-MODELS = {
-    "LlamaForCausalLM": llama.LlamaForCausalLM,
-    "MistralForCausalLM": mistral.MistralForCausalLM,
-    "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
-    "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
-    "DeepseekV3ForCausalLM": deepseek_v2.DeepseekV3ForCausalLM,
-    "DeepSeekMTPModel": deepseek_mtp.DeepSeekMTP,
-}
+DEFAULTS = {"max_model_len": 400, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.02}
+DEFAULTS |= {"enforce_eager": not torch.cuda.is_available(), "disable_log_stats": False}
 
 
-class AbsentMla(CPUAttentionBackend):
-    @staticmethod
-    def get_impl_cls():
-        return mock.Mock()
-
-
-def allow_absent_kernels():
-    """vLLM makes no layer that it has no kernel for, and on a CPU it has few. The plugin is to take these over."""
-    choose = current_platform.get_attn_backend_cls
-    current_platform.get_attn_backend_cls = lambda selected, attn_selector_config, **others: (
-        f"{__name__}.AbsentMla" if attn_selector_config.use_mla else choose(selected, attn_selector_config, **others)
-    )
-    mock.patch("vllm.model_executor.layers.attention.mla_attention.get_mla_prefill_backend").start()
-    for chooser in ("fp8.select_fp8_moe_backend", "modelopt.select_nvfp4_moe_backend"):
-        mock.patch(f"vllm.model_executor.layers.quantization.{chooser}", return_value=(None, None)).start()
-    mock.patch("vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel").start()
-
-
-def compile_as_on_a_gpu():
-    """On a CPU, vLLM neither traces its all-reduces nor runs its compiler's passes."""
-    platform, update = type(current_platform), current_platform.check_and_update_config
-
-    def keep_passes(config):
-        update(config)
-        config.compilation_config.mode, config.compilation_config.compile_sizes = CompilationMode.VLLM_COMPILE, []
-
-    mock.patch.object(platform, "check_and_update_config", staticmethod(keep_passes)).start()
-    mock.patch.object(platform, "use_custom_op_collectives", return_value=True).start()
-    # This pass is for kernels that the CPU's build lacks.
-    mock.patch("vllm.compilation.passes.utility.fix_functionalization.FixFunctionalizationPass.__call__").start()
-
-
-class Log(logging.Handler):
-    def __init__(self):
-        super().__init__()
-        self.lines = []
-        logging.getLogger("vllm.wootz").addHandler(self)
-
-    def emit(self, record):
-        self.lines.append(record.getMessage())
+LOG = []
+logging.getLogger("vllm.wootz").addFilter(lambda record: LOG.append(record.getMessage()) or True)
 
 
 def addresses(model):
     return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
 
 
-def run(engine, prompts, new_tokens=8, adapters=None, reload=None):
-    log, llm = Log(), LLM(**DEFAULTS | engine)
-    result = {"log": log.lines[:], "key": envs.compile_factors().get("WOOTZ_VLLM")}
-    if engine.get("enable_sleep_mode"):
-        llm.sleep(level=2 if reload else 1)  # The second level discards the weights.
-        llm.wake_up()
-    if reload:
-        before = llm.apply_model(addresses)
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
-        result["stayed"] = before == llm.apply_model(addresses)
+def push(model, folder, dropped):
+    """As trainers do: in any order, each by a call of its own, from a buffer that is used again."""
+    tensors = list(load_file(Path(folder, "model.safetensors")).items())
+    random.Random(0).shuffle(tensors)
+    for name, tensor in tensors:
+        if name != dropped:
+            model.load_weights([(name, buffer := tensor.to(next(model.parameters()).device, copy=True))])
+            buffer.view(-1).view(torch.uint8).fill_(255)
+
+
+def refusal_to_save(model):
+    try:
+        model.state_dict()
+    except RuntimeError as error:
+        return str(error)
+
+
+@contextlib.contextmanager
+def exchanging(layout):
+    """One rank then takes the way that several would."""
+    from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
+
+    from wootz.integrations.vllm.layers import exchange
+
+    def batches(moe, **others):
+        return BatchedPrepareAndFinalize(moe.max_num_tokens, moe.num_local_experts, 1, 0)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(exchange, "is_needed", lambda moe: True))
+        if layout == "batched":
+            stack.enter_context(mock.patch.object(exchange, "BATCHED", exchange.STANDARD))
+            maker = "vllm.model_executor.layers.fused_moe.oracle.base.maybe_make_prepare_finalize"
+            stack.enter_context(mock.patch(maker, batches))
+        yield
+
+
+def generate(llm, prompts, new_tokens, adapters, regex):
     adapters = adapters and [folder and LoRARequest(folder, 1 + i, folder) for i, folder in enumerate(adapters)]
-    sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+    form = {"structured_outputs": StructuredOutputsParams(regex=regex)} if regex else {"ignore_eos": True}
+    sampling = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=0, **form)
+    given = [{"prompt_token_ids": own} for own in prompts]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
-        outputs = llm.generate([{"prompt_token_ids": own} for own in prompts], sampling, lora_request=adapters)
+        results = llm.generate(given, sampling, lora_request=adapters, use_tqdm=False)
     names = (event.name() for event in trace.profiler.kineto_results.events())
-    result["calls"] = collections.Counter(name.partition("::")[2] for name in names if name.startswith("wootz"))
-    [result["bytes"]] = llm.apply_model(lambda model: sum(parameter.nbytes for parameter in model.parameters()))
-    if "speculative_config" in engine:
-        [result["accepted"]] = (own.value for own in llm.get_metrics() if own.name.endswith("num_accepted_tokens"))
-    llm.llm_engine.engine_core.shutdown()
-    return result | {"tokens": [list(output.outputs[0].token_ids) for output in outputs]}
+    [again] = llm.generate(given[1], sampling, lora_request=adapters and adapters[1], use_tqdm=False)
+    caching = llm.llm_engine.vllm_config.cache_config.enable_prefix_caching  # Not for MLA on a CPU.
+    outputs = [result.outputs[0] for result in (*results, again)]
+    return {
+        "calls": collections.Counter(name.partition("::")[2] for name in names if name.startswith("wootz")),
+        "tokens": [list(output.token_ids) for output in outputs],
+        "logprobs": [[step[t].logprob for t, step in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs],
+        "texts": [output.text for output in outputs],
+        "cached": again.num_cached_tokens if caching else None,
+    }
+
+
+def run(engine, prompts, switch, new_tokens=5, adapters=None, reload=None, pushed=None, dropped=None, regex=None):
+    os.environ["WOOTZ_VLLM"] = switch
+    LOG.clear()
+    llm = LLM(**DEFAULTS | engine)
+    try:
+        result = {"log": LOG[:], "key": envs.compile_factors().get("WOOTZ_VLLM")}
+        if not new_tokens:
+            return result
+        before = llm.apply_model(addresses)
+        if engine.get("enable_sleep_mode"):
+            llm.sleep(level=2 if reload else 1)  # The second level discards the weights.
+            llm.wake_up()
+        if reload:
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
+        if pushed:
+            llm.apply_model(lambda model: push(model, pushed, dropped))
+        result |= generate(llm, prompts, new_tokens, adapters, regex)
+        result["stayed"], [result["saving"]] = before == llm.apply_model(addresses), llm.apply_model(refusal_to_save)
+        storages = llm.apply_model(lambda model: [own.untyped_storage() for own in model.parameters()])[0]
+        result["bytes"] = sum({own.data_ptr(): own.nbytes() for own in storages}.values())
+        result["graphs"] = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.name
+        accepted = (own.value for own in llm.get_metrics() if own.name.endswith("num_accepted_tokens"))
+        return result | {"accepted": sum(accepted)}
+    finally:
+        llm.llm_engine.engine_core.shutdown()
 
 
 if __name__ == "__main__":
-    if current_platform.is_cpu():
-        allow_absent_kernels()
-        if "RANK" in os.environ:
-            compile_as_on_a_gpu()
-    for name, model in MODELS.items():  # Or vLLM would start a process to look at each.
-        ModelRegistry.register_model(name, model)
+    load_general_plugins()
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         try:
-            # Some of vLLM's helpers take a minute to compile.
-            with torch.compiler.set_stance("force_eager" if (DEFAULTS | job["engine"])["enforce_eager"] else "default"):
+            eager, layout = (DEFAULTS | job["engine"])["enforce_eager"], job.pop("exchange", None)
+            with (
+                torch.compiler.set_stance("force_eager" if eager else "default"),  # Some helpers take a minute.
+                exchanging(layout) if layout else contextlib.nullcontext(),
+            ):
                 results[name] = run(**job)
         except Exception as error:
             logging.exception(name)

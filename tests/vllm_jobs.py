@@ -1,17 +1,24 @@
 """Small models as jobs for `vllm_driver.py`, and what should come of them."""
 
+import functools
 import json
 import os
+import re
 import subprocess
-from functools import partial
+import sys
 from pathlib import Path
 
-import producers
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
 import wootz
 from checkpoints import (
     DEEPSEEK,
     FEW_TOKENS,
     QWEN3_MOE,
+    edit_json,
+    reference,
     write_adapter,
     write_block_fp8,
     write_nvfp4,
@@ -21,106 +28,218 @@ from checkpoints import (
 from support import launcher
 from wootz import _library
 
+TESTS = Path(__file__).parent
+PYTHON = Path(os.environ.get("WOOTZ_TEST_VLLM") or TESTS.parent / "build/vllm") / "bin/python"
+MARKS = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.skipif(not PYTHON.exists(), reason="run scripts/setup_vllm")]
+
 TOKENS = [(7 * i * i + 3) % 256 for i in range(300)]
 PROMPTS = [TOKENS[:5], TOKENS[5:280], TOKENS[280:]]
+FEW = [[token % FEW_TOKENS["vocab_size"] for token in prompt] for prompt in PROMPTS]
 
-COMMON = {"rms_norm", "rope", "linear", "attention"}
-MLP, EXPERTS = {"activation"}, {"route", "moe"}
-MORE_OPS = dict.fromkeys(("dense", "chunked", "window", "nvfp4", "reloaded"), MLP) | {"lora": MLP | {"lora"}}
-MORE_OPS |= dict.fromkeys(("moe", "moe-nvfp4"), MLP | EXPERTS) | {"moe-fp8": EXPERTS}
-MORE_OPS |= dict.fromkeys(("deepseek", "mtp"), MLP | EXPERTS | {"mla_attention", "gather_cache"})
+# How far a logprob may be off, as a share of the largest logit.
+SLACK = {"float32": 2**-15, "float16": 2**-8, "bfloat16": 2**-5, "fp8": 2**-4}
 
-# The checkpoints whose layers vLLM refuses to make: it fuses only like ones, and has few kernels for the CPU.
-REFUSED = {"cuda": ("mixed",), "cpu": ("mixed", "block", "a16")}
+ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+CONFIGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 20},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 64, "intermediate_size": 256, "tie_word_embeddings": True},
+    "qwen3_moe": QWEN3_MOE | {"intermediate_size": 256},
+    "deepseek_v3": DEEPSEEK | ROUTING,
+    # FP8 activations sway a router's choice, even between two dtypes of the runner. This one has none to make.
+    "every expert": QWEN3_MOE | {"num_hidden_layers": 1, "num_experts_per_tok": 8},
+    "few tokens": FEW_TOKENS | {"num_hidden_layers": 8},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 128},
+    "gemma2": {"model_type": "gemma2", "head_dim": 32, "sliding_window": 20, "attn_logit_softcapping": 3.0},
+}
+CONFIGS["qwen3, retrained"] = CONFIGS["qwen3"] | {"seed": 5}
 
-# How far from the best logit a near tie may go, as a share of the largest.
-SLACK = {"float32": 2**-16, "float16": 2**-8, "bfloat16": 2**-5, "fp8": 2**-4}
+
+class Models:
+    """Each is written when first asked for."""
+
+    def __init__(self, root):
+        self.root, self.get = root, functools.cache(self._write)
+
+    def _write(self, name, format=None):
+        folder = self.root / re.sub(r"\W", "_", f"{name} {format}")
+        if name == "mtp":
+            return write_predicting(folder, **FEW_TOKENS, **ROUTING)
+        if format is None:
+            return write_tiny(folder, **CONFIGS[name])
+        if format == "lora":
+            return write_adapter(
+                self.get(name), folder, r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"]
+            )
+        if format.startswith("eagle"):
+            return write_eagle(folder, third=format == "eagle3")
+        write = {"nvfp4": write_nvfp4, "fp8-block": write_block_fp8}[format]
+        return write(self.get(name), folder, folder.with_suffix(".plain"))[0]
 
 
-def environment(switch):
-    settings = {"WOOTZ_VLLM": switch, "WOOTZ_LIBRARY": str(_library.PATH), "VLLM_NO_USAGE_STATS": "1"}
-    settings |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    return os.environ | settings | {"VLLM_HOST_IP": "127.0.0.1"}
+def write_eagle(folder, third):
+    """One layer of a Llama, behind a projection of the target's states. EAGLE 3's is twice as wide at first."""
+    write_tiny(folder, seed=3, **FEW_TOKENS, num_hidden_layers=1)
+    tensors = {name.removeprefix("model."): own for name, own in load_file(folder / "model.safetensors").items()}
+    del tensors["embed_tokens.weight"]
+    with torch.device("cpu"):
+        tensors["fc.weight"] = torch.randn(128, 128 * (2 + third)) / 16
+        if third:
+            tensors |= {name: own.repeat(1, 2) for name, own in tensors.items() if re.search("[qkv]_proj", name)}
+            tensors["layers.0.hidden_norm.weight"] = torch.ones(128)
+            edit_json(folder / "config.json", draft_vocab_size=FEW_TOKENS["vocab_size"])
+        else:
+            for name in ("norm", "lm_head", "layers.0.input_layernorm"):
+                del tensors[f"{name}.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    return folder
 
 
-def run_jobs(python, folder, jobs, switch="", ranks=1):
+def environment(folder, **more):
+    """With the plugin of `vllm_shims.py`, and records of its own."""
+    (plugin := folder / "shims-0.dist-info").mkdir(exist_ok=True)
+    (plugin / "METADATA").write_text("Name: shims\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\nshims = vllm_shims:register\n")
+    paths = [str(folder), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"PYTHONPATH": os.pathsep.join(paths), "WOOTZ_LIBRARY": str(_library.PATH), "WOOTZ_CACHE": str(folder)}
+    settings |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1"}
+    if not torch.cuda.is_available():
+        settings |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        settings["CUDA_VISIBLE_DEVICES"] = ""
+    return os.environ | settings | more
+
+
+def run_jobs(folder, jobs, ranks=1, **variables):
     (folder / "jobs").write_text(json.dumps(jobs, default=str))
-    command = launcher(ranks, python) if ranks > 1 else [python]
-    command += [Path(__file__).with_name("vllm_driver.py"), folder / "jobs", folder / "results"]
-    subprocess.run(command, env=environment(switch), check=True, timeout=1200)
+    command = launcher(ranks, PYTHON) if ranks > 1 else [PYTHON]
+    command += [TESTS / "vllm_driver.py", folder / "jobs", folder / "results"]
+    subprocess.run(command, env=environment(folder, **variables), check=True, timeout=1200, stdout=sys.stderr)
     return json.loads((folder / "results").read_text())
 
 
-def job(model, dtype="float32", prompts=PROMPTS, adapters=None, reload=None, **engine):
-    engine |= {"model": model, "dtype": dtype, "skip_tokenizer_init": True}
-    return {"engine": engine, "prompts": prompts, "adapters": adapters, "reload": reload}
+def job(model, dtype, prompts=PROMPTS, switch="force", engine=None, **options):
+    given = {"model": model, "dtype": dtype, "skip_tokenizer_init": "regex" not in options} | (engine or {})
+    return {"engine": given, "prompts": prompts, "switch": switch} | options
 
 
 def varied(given, **engine):
     return given | {"engine": given["engine"] | engine}
 
 
-def on_two_ranks(given):
-    """Compiled, and with none of vLLM's own all-reduces that need a card for each rank."""
-    sharing = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
-    return varied(given, enforce_eager=False, disable_custom_all_reduce=True, **sharing)
+def by_layers(given):
+    return given | {"switch": f"{given['switch']},-native"}
 
 
-def write_jobs(root, finest):
-    """`finest` is the dtype of the jobs that need no other."""
-    dense = write_tiny(root / "dense", model_type="qwen3", head_dim=64, intermediate_size=256)
-    other = write_tiny(root / "other", model_type="qwen3", head_dim=64, intermediate_size=256, seed=5)
-    moe = write_tiny(root / "moe", **QWEN3_MOE | {"intermediate_size": 256})
-    # FP8 activations sway a router's choice, even between two dtypes of the runner. This one has none to make.
-    every = write_tiny(root / "every", **QWEN3_MOE | {"num_hidden_layers": 1, "num_experts_per_tok": 8})
-    nvfp4, other_nvfp4, moe_nvfp4 = (
-        write_nvfp4(own, root / f"{own.name}4", root / f"{own.name}4p")[0] for own in (dense, other, moe)
-    )
-    adapter = write_adapter(dense, root / "adapter", r=8, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
-    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    predicting = write_predicting(root / "mtp", **FEW_TOKENS, **routing)
-    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "disable_log_stats": False}
-    few = [[token % FEW_TOKENS["vocab_size"] for token in prompt] for prompt in PROMPTS]
-    return {
-        "dense": job(dense, finest),
-        "chunked": job(dense, finest, max_num_batched_tokens=64),
-        "window": job(write_tiny(root / "window", model_type="mistral", sliding_window=20), finest),
-        "nvfp4": job(nvfp4, "bfloat16"),
-        "reloaded": job(nvfp4, "bfloat16", reload=other_nvfp4),
-        "moe": job(moe, finest),
-        "moe-fp8": job(write_block_fp8(every, root / "moe8", root / "moe8p")[0], "bfloat16"),
-        "moe-nvfp4": job(moe_nvfp4, "bfloat16"),
-        "deepseek": job(write_tiny(root / "deepseek", **DEEPSEEK, **routing), finest),
-        "mtp": job(predicting, finest, few, **drafting) | {"new_tokens": 24},
-        "lora": job(dense, "bfloat16", adapters=[adapter, adapter, None], enable_lora=True),
+def on_two_ranks(given, **engine):
+    """With none of vLLM's own all-reduces that need a card for each rank."""
+    return varied(given, distributed_executor_backend="external_launcher", disable_custom_all_reduce=True, **engine)
+
+
+def drafting(target, dtype, method, **options):
+    drafts = {"speculative_config": {"method": method, "num_speculative_tokens": 2} | options}
+    return job(target, dtype, FEW, engine=drafts, new_tokens=12)
+
+
+def native_jobs(models, finest):
+    """By name, functions that give them. `finest` is the dtype of those that need no other."""
+    get, chunked = models.get, {"max_num_batched_tokens": 192}
+    deep = "bfloat16" if finest == "float16" else finest  # vLLM rescales DeepSeek for float16.
+    jobs = {name: lambda name=name: job(get(name), finest, engine=chunked) for name in [*CONFIGS][:5]}
+    return jobs | {
+        "deepseek_v3": lambda: job(get("deepseek_v3"), deep, engine=chunked),
+        "nvfp4": lambda: job(get("qwen3_moe", "nvfp4"), "bfloat16"),
+        "fp8-block": lambda: job(get("every expert", "fp8-block"), "bfloat16"),
+        "online fp8": lambda: job(get("qwen3"), "bfloat16", engine={"quantization": "fp8"}),
+        "reloaded": lambda: job(get("qwen3", "nvfp4"), "bfloat16", reload=get("qwen3, retrained", "nvfp4")),
+        "dummy, then pushed": lambda: job(
+            get("qwen3_moe", "nvfp4"), "bfloat16", engine={"load_format": "dummy"}, pushed=get("qwen3_moe", "nvfp4")
+        ),
+        "ngram": lambda: drafting(get("few tokens"), finest, "ngram", prompt_lookup_min=1, prompt_lookup_max=3),
+        "eagle": lambda: drafting(get("few tokens"), finest, "eagle", model=get("few tokens", "eagle")),
+        "eagle3": lambda: drafting(get("few tokens"), finest, "eagle3", model=get("few tokens", "eagle3")),
+        "mtp": lambda: drafting(get("mtp"), deep, "mtp"),
     }
 
 
-def assert_like_the_runner(given, result, more_ops=MLP, device="cpu"):
+def layer_jobs(models, finest):
+    """With what the log must say is taken."""
+    get, native = models.get, native_jobs(models, finest)
+    dense, mixture = "activations norms linear attention", "norms rope linear moe attention"
+
+    def lora():
+        adapter = get("qwen3", "lora")
+        return job(get("qwen3"), "bfloat16", engine={"enable_lora": True}, adapters=[adapter, adapter, None])
+
+    taken = {"llama": dense, "deepseek_v3": "activations norms rope linear moe mla", "reloaded": f"{dense} rope"}
+    taken |= {"nvfp4": f"{mixture} activations", "fp8-block": mixture, "eagle3": dense, "mtp": taken["deepseek_v3"]}
+    return {name: (lambda name=name: by_layers(native[name]()), parts) for name, parts in taken.items()} | {
+        "lora": (lora, f"{dense} rope lora"),
+        "mixtral": (lambda: job(get("mixtral"), finest), mixture),
+        "gemma2": (
+            lambda: job(get("gemma2"), "bfloat16" if finest == "float16" else finest),
+            "activations linear attention",
+        ),
+    }
+
+
+def exchanging(models):
+    """On one rank, behind vLLM's reference exchange for each layout."""
+    every, engine = models.get("every expert", "fp8-block"), {"enforce_eager": True}
+    weights = {"floats": models.get("qwen3_moe"), "nvfp4": models.get("qwen3_moe", "nvfp4"), "fp8-block": every}
+    return {
+        f"{layout} {format}": by_layers(job(folder, "bfloat16", engine=engine, exchange=layout))
+        for layout in ("standard", "batched")
+        for format, folder in weights.items()
+    }
+
+
+def taken_in(result):
+    """The parts that the first line of the log says were taken over."""
+    return set(re.findall(r"(\w+) \(\d+\)", re.search(r"takes over (.*?) of ", result["log"][0])[1]))
+
+
+def _oracle(given, device):
+    """A function of tokens and an adapter that gives logits, and how far it may be from vLLM's.
+
+    It is transformers, unless the weights are quantised or have adapters.
+    """
     engine = given["engine"]
+    folder, adapters = given.get("reload") or given.get("pushed") or engine["model"], given.get("adapters") or ()
+    stored = (folder / "hf_quant_config.json").exists() or "quantization_config" in (folder / "config.json").read_text()
+    if not (stored or adapters or engine.keys() & {"quantization", "kv_cache_dtype"}):
+        model = reference(folder)
+        model.set_attn_implementation("eager")
+        return lambda tokens, _: model(torch.tensor([tokens])).logits[0], SLACK[engine["dtype"]]
+    model = wootz.load(
+        folder, device=device, dtype=engine["dtype"], quantize=engine.get("quantization") and "fp8-tensor",
+        kv_cache=engine.get("kv_cache_dtype", "auto"), adapters={str(own): own for own in adapters if own},
+    )  # fmt: skip
+    rounds = model.network.layers[0].mixer.out.quantizer or "kv_cache_dtype" in engine
+    return lambda tokens, own: model.logits(tokens, adapter=own and str(own)), SLACK[
+        "fp8" if rounds else engine["dtype"]
+    ]
+
+
+def assert_right(given, result, device="cpu"):
+    """The second prompt ran twice, and then came from the prefix cache."""
     assert "error" not in result, result["error"]
-    assert set(result["calls"]) >= COMMON | more_ops, result["calls"]
-    assert len(result["log"]) == 1 + ("speculative_config" in engine)
-    assert all("takes over" in line and "leaves" not in line for line in result["log"])
-    assert wootz.info("cpu")["build"] in result["key"]
-    assert result.get("stayed", True) and result.get("accepted", True)
-
-    adapters = {str(folder): folder for folder in given["adapters"] or () if folder}
-    load = partial(wootz.load, given["reload"] or engine["model"], device=device, adapters=adapters)
-    assert result["bytes"] < 1.2 * load(dtype=engine["dtype"]).network.nbytes
-    model = load(dtype="float32" if device == "cpu" else engine["dtype"])
-    slack = SLACK["fp8" if model.network.layers[0].mixer.out.quantizer else engine["dtype"]]
-    for prompt, tokens, adapter in zip(
-        given["prompts"], result["tokens"], given["adapters"] or [None] * 3, strict=True
-    ):
-        logits = model.logits(prompt + tokens[:-1], adapter=adapter and str(adapter))[len(prompt) - 1 :]
-        behind = logits.max(1).values - logits[range(len(tokens)), tokens]
-        assert behind.max() <= slack * logits.abs().max(), behind / logits.abs().max()
+    assert (
+        result["stayed"] and result["cached"] in (None, *range(128, 300)) and "has moved" not in "".join(result["log"])
+    )
+    assert result["accepted"] or "speculative_config" not in given["engine"]
+    logits_of, slack = _oracle(given, device)
+    prompts, adapters = given["prompts"], given.get("adapters") or [None] * len(given["prompts"])
+    rows = zip([*prompts, prompts[1]], [*adapters, adapters[1]], result["tokens"], result["logprobs"], strict=True)
+    for prompt, adapter, tokens, logprobs in rows:
+        logits = logits_of(prompt + tokens[:-1], adapter)[len(prompt) - 1 :]
+        expected, allowed = logits.log_softmax(1), float(slack * logits.abs().max())
+        chosen = expected[range(len(tokens)), tokens]
+        torch.testing.assert_close(chosen, expected.max(1).values, atol=allowed, rtol=0)
+        torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=allowed, rtol=0)
 
 
-def assert_takes_the_producers_checkpoints(python, root, folder, device):
-    kinds = [kind for kind in producers.KINDS if not kind.endswith(REFUSED[device])]
-    jobs = {kind: job(producers.written(root, kind)[0], "bfloat16") for kind in kinds}
-    for kind, result in run_jobs(python, folder, jobs).items():
-        print("Checking", kind)
-        assert_like_the_runner(jobs[kind], result, device=device)
+def assert_native(result, leaves=""):
+    """`leaves` is the rest of the log's line."""
+    assert "error" not in result, result["error"]
+    assert re.fullmatch(rf"Wootz \S+ runs \w+ as its own model\. It leaves sampling, [^.]*\.{leaves}", result["log"][0])

@@ -50,4 +50,23 @@ WOOTZ_API int64_t workspace_size(const Context& context, const MoeArgs& args);
 /// The activation's result and each expert's are rounded to the dtype of `out`. All else is float32.
 WOOTZ_API void moe(Context& context, const MoeArgs& args);
 
+struct BatchedMoeArgs {
+  Tensor out;                   ///< [experts, capacity, hidden]. Rows past an expert's count are left as they are.
+  Tensor x;                     ///< Shaped as `out`, and in its dtype, or in FP8 with `x_scales`.
+  Tensor x_scales;              ///< Optional [experts, capacity, groups] float32, in any strides.
+  Tensor counts;                ///< [experts] int32. The CPU refuses those that do not fit, and a GPU cuts them short.
+  ExpertWeights gate_up, down;  ///< As for `moe`.
+  int64_t max_rows = 0;         ///< The most that `counts` add up to, which sizes the workspace. 0 is all the rows.
+  int64_t expected_rows = 0;    ///< What they usually add up to. It only affects speed.
+  Activation activation = Activation::silu;
+  double alpha = 1.702;
+  double limit = 0;
+  Tensor workspace;
+};
+
+WOOTZ_API int64_t workspace_size(const Context& context, const BatchedMoeArgs& args);
+
+/// out[e] = down(activation(gate_up(x[e]))) by expert e, for the first counts[e] rows. It rounds as `moe` does.
+WOOTZ_API void moe_batched(Context& context, const BatchedMoeArgs& args);
+
 }  // namespace wootz

@@ -23,7 +23,7 @@ from wootz.ops.collective import Reduction, all_reduce
 from wootz.ops.experts import ExpertsSpec, PackedExperts, pack_experts
 from wootz.ops.linear import linear
 from wootz.ops.lora import lora
-from wootz.ops.moe import moe, route
+from wootz.ops.moe import moe, moe_batched, route
 from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.packing import pack
 from wootz.ops.permute import permute_cols
@@ -69,6 +69,7 @@ __all__ = [
     "mla_attention",
     "mla_rope",
     "moe",
+    "moe_batched",
     "mul_and_silu",
     "pack",
     "pack_experts",

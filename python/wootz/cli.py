@@ -1,6 +1,7 @@
 """The `wootz` command. Results go to stdout; progress, speed and errors go to stderr."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -121,6 +122,39 @@ def _bench(args: argparse.Namespace) -> None:
     run(args.patterns, args.out, args.device, args.plot)
 
 
+def _engine_argument(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    with contextlib.suppress(ValueError):
+        return name.replace("-", "_"), json.loads(value)
+    return name.replace("-", "_"), value
+
+
+def _bench_serve(args: argparse.Namespace) -> None:
+    from wootz.bench.serve import run
+
+    run(args.model, args.requests, args.alone, args.out, dict(args.engine))
+
+
+def _serve_parser() -> argparse.ArgumentParser:
+    serve = argparse.ArgumentParser(prog="wootz bench serve", description="Time vLLM with the plugin off and then on.")
+    serve.set_defaults(run=_bench_serve)
+    serve.add_argument(
+        "model",
+        nargs="?",
+        help="as for vllm serve, or a shape with random weights, such as llama8b-nvfp4 (default: all)",
+    )
+    serve.add_argument("--requests", type=int, nargs="+", metavar="N", help="the batch sizes (default: 1 16 64)")
+    serve.add_argument(
+        "--engine", type=_engine_argument, action="append", default=[], metavar="NAME=VALUE",
+        help="an argument of vllm.LLM, such as tensor_parallel_size=2",
+    )  # fmt: skip
+    serve.add_argument(
+        "--alone", action="store_true", help="give each engine of a shape the whole card, as a model's has"
+    )
+    serve.add_argument("--out", type=Path, help="as for bench")
+    return serve
+
+
 def _add_weight_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--revision", help="a branch, tag or commit on the hub")
     command.add_argument("--dtype", help="bfloat16, float16 or, on the CPU, float32 (default: the checkpoint's)")
@@ -184,7 +218,9 @@ def _parser() -> argparse.ArgumentParser:
         "--tokens", type=int, nargs="+", metavar="N", help="the batch sizes (default: 11 from 1 to 2,048)"
     )
 
-    bench = commands.add_parser("bench", help="time the ops and whole decode steps on the GPU")
+    bench = commands.add_parser(
+        "bench", help="time the ops and whole decode steps on the GPU. `bench serve` times vLLM"
+    )
     bench.set_defaults(run=_bench)
     bench.add_argument(
         "patterns", nargs="*", metavar="REGEX", help='the rows to run, as in "nvfp4_gemm 1x" (default: all)'
@@ -207,7 +243,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = _serve_parser().parse_args(words[2:]) if words[:2] == ["bench", "serve"] else _parser().parse_args(words)
     try:
         return _run(args)
     except KeyboardInterrupt:

@@ -31,11 +31,36 @@ void moe(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor&
   wootz::moe(context, args);
 }
 
-#define WOOTZ_MOE                                                                                                \
-  "Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weights, Tensor ids, Tensor gate_up, int[] gate_up_spec, " \
-  "Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor down, int[] down_spec, Tensor? down_scales, "    \
-  "Tensor? down_input_scales, int shared, Tensor? expert_map, Tensor? residual, int activation, float alpha, "   \
-  "float limit, Tensor? x_group_scales, bool x_swizzled"
+void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scales, const TorchTensor& counts,
+                 const TorchTensor& gate_up, const Integers& gate_up_spec, const MaybeTensor& gate_up_scales,
+                 const MaybeTensor& gate_up_input_scales, const TorchTensor& down, const Integers& down_spec,
+                 const MaybeTensor& down_scales, const MaybeTensor& down_input_scales, int64_t max_rows,
+                 int64_t expected_rows, int64_t activation, double alpha, double limit) {
+  Context& context = context_of(x);
+  BatchedMoeArgs args{
+      .out = view(out),
+      .x = view(x),
+      .x_scales = view(x_scales),
+      .counts = view(counts),
+      .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales)},
+      .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales)},
+      .max_rows = max_rows,
+      .expected_rows = expected_rows,
+      .activation = static_cast<Activation>(activation),
+      .alpha = alpha,
+      .limit = limit};
+  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
+  args.workspace = view(scratch);
+  wootz::moe_batched(context, args);
+}
+
+#define WOOTZ_EXPERTS                                                                                       \
+  "Tensor gate_up, int[] gate_up_spec, Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor down, " \
+  "int[] down_spec, Tensor? down_scales, Tensor? down_input_scales"
+#define WOOTZ_MOE                                                                                  \
+  "Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weights, Tensor ids, " WOOTZ_EXPERTS         \
+  ", int shared, Tensor? expert_map, Tensor? residual, int activation, float alpha, float limit, " \
+  "Tensor? x_group_scales, bool x_swizzled"
 
 void route(const TorchTensor& weights, const TorchTensor& ids, const TorchTensor& logits, int64_t scoring,
            const MaybeTensor& bias, int64_t groups, int64_t top_groups, bool renormalize, double scale,
@@ -55,6 +80,9 @@ void route(const TorchTensor& weights, const TorchTensor& ids, const TorchTensor
 const Op kOps[] = {
     {"moe(" WOOTZ_MOE ") -> ()", WOOTZ_BOX(Reducible<moe>::alone)},
     {"moe_all_reduce(" WOOTZ_MOE ", " WOOTZ_REDUCTION ") -> ()", WOOTZ_BOX(Reducible<moe>::reduced)},
+    {"moe_batched(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor counts, " WOOTZ_EXPERTS
+     ", int max_rows, int expected_rows, int activation, float alpha, float limit) -> ()",
+     WOOTZ_BOX(moe_batched)},
     {"route(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int scoring, Tensor? bias, int groups, int top_groups, "
      "bool renormalize, float scale, Tensor? padding) -> ()",
      WOOTZ_BOX(route)}};

@@ -14,6 +14,7 @@ import wootz
 from wootz._library import native
 from wootz.bench.case import Case, Row, expect_close
 from wootz.bench.checkpoint import random_model, with_adapter
+from wootz.bench.shapes import EIGHTH_OF_R1, LLAMA_8B, QWEN3_4B, QWEN3_30B_A3B, QWEN3_32B
 from wootz.bench.step_oracle import oracle_logits
 from wootz.formats.schemes import STATIC, Declared
 from wootz.layers.mla import Mla
@@ -26,28 +27,6 @@ from wootz.runner.sampling import Sampling
 from wootz.runner.speculation import Speculation
 
 CONTEXT, STEPS = 1024, 8
-
-LLAMA_8B = {
-    "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "rope_theta": 5e5,
-    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
-}  # fmt: skip
-QWEN3_4B = {
-    "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "rope_theta": 1e6,
-    "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
-}  # fmt: skip
-QWEN3_32B = QWEN3_4B | {
-    "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64,
-    "tie_word_embeddings": False,
-}  # fmt: skip
-QWEN3_30B_A3B = QWEN3_32B | {
-    "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128,
-    "num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True,
-}  # fmt: skip
-# As a rank has it under tensor parallelism. Nothing is communicated. transformers' defaults are those of R1.
-EIGHTH_OF_R1 = {
-    "model_type": "deepseek_v3", "vocab_size": 16160, "intermediate_size": 2304, "moe_intermediate_size": 256,
-    "num_attention_heads": 16, "num_key_value_heads": 16, "num_nextn_predict_layers": 1,
-}  # fmt: skip
 
 
 def _as_nvidia_ships_r1(layer: str, predictor: bool) -> Declared:

@@ -179,6 +179,13 @@ def moe() -> Cases:
 
 
 @cases_of_op
+def moe_batched() -> Cases:
+    for format in moe_layers.FORMATS:
+        layer = moe_layers.random_moe(format, 4, 384, 128)
+        yield partial(moe_layers.check_batched, randn(4, 150, 384), layer, [37, 0, 150, 1], max_rows=200)
+
+
+@cases_of_op
 def rope() -> Cases:
     for dtype, (dim, layout), other in itertools.product(FLOATS, ((128, "dense"), (78, "odd")), (False, True)):
         yield partial(rowwise.check_rope, torch.randint(50, (9,)), torch.rand(50, 64), dim, dtype, layout, other, other)

@@ -209,3 +209,15 @@ def expected(
     squares = roundings + ties.sum() / 16 + ties.topk(min(len(x), 2)).values.sum()
     # The errors have random signs, which in a narrow row may agree.
     return Expectation(exact, slack + adding, float(squares.sqrt()) * (1 + 4 / max(x.shape[1], 1) ** 0.5))
+
+
+def check_batched(x: Tensor, layer: MoeLayer, counts: list[int], **options: Any) -> None:
+    """Rows that are not in use hold NaN, and must get no result."""
+    sizes = torch.tensor(counts, dtype=torch.int32)
+    used = torch.arange(x.shape[1]) < sizes[:, None]
+    x[~used] = torch.nan
+    got = wootz.moe_batched(x, layer.packed, sizes, out=torch.full_like(x, 3), **options)
+    ids = used.nonzero()[:, :1]
+    expected(x[used], layer, torch.ones(ids.shape), ids).check(got[used])
+    if not got[~used].eq(3).all():
+        raise AssertionError("a row past its batch's count was written")

@@ -143,29 +143,47 @@ class SafetensorsFolder:
 
 
 class HeldTensors:
-    """Those that a stream has brought so far."""
+    """Those that a stream has brought so far. What was used or skipped is remembered beyond `clear`."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._borrowed: set[str] = set()
         self._used: set[str] = set()
+        self._skipped: set[str] = set()
 
-    def add(self, name: str, tensor: Tensor) -> None:
-        self.tensors |= {own: tensor[part] if part else tensor for own, part in _unstacked(name, tensor.shape)}
+    def add(self, name: str, tensor: Tensor) -> bool:
+        """Gives whether a tensor of its name has been used before. A stream may reuse a GPU's buffer at once."""
+        parts = {own: part for own, part in _unstacked(name, tensor.shape) if not self._is_skipped(own)}
+        whole = tensor.clone() if tensor.is_cuda and parts else tensor
+        self._tensors |= {own: whole[part] if part else whole for own, part in parts.items()}
+        self._borrowed.update(() if tensor.is_cuda else parts)
+        return not self._used.isdisjoint(parts)
+
+    def copy_borrowed(self) -> None:
+        self._tensors |= {name: self._tensors[name].clone() for name in self._borrowed}
+        self._borrowed.clear()
+
+    def clear(self) -> None:
+        self._tensors.clear()
+        self._borrowed.clear()
+
+    def _is_skipped(self, name: str) -> bool:
+        return name.rpartition(".")[0] in self._skipped
 
     def __contains__(self, name: str) -> bool:
-        return name in self.tensors
+        return name in self._tensors
 
     def peek(self, name: str) -> Tensor:
-        if name not in self.tensors:
+        if name not in self._tensors:
             raise CheckpointError(f"the checkpoint has no tensor {name}")
         self._used.add(name)
-        return self.tensors[name].to("meta")
+        return self._tensors[name].to("meta")
 
     def read(self, name: str) -> Tensor:
-        return self.tensors[name]
+        return self._tensors[name]
 
     def skip(self, layers: Iterable[str]) -> None:
-        self._used.update(layers)
+        self._skipped.update(layers)
 
     def unused(self) -> list[str]:
-        return [name for name in self.tensors if self._used.isdisjoint((name, name.rpartition(".")[0]))]
+        return [name for name in self._tensors if name not in self._used and not self._is_skipped(name)]

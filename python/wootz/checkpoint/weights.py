@@ -155,8 +155,8 @@ class WeightReader:
         with _blaming(layer.name):
             part = layer.share_of(read_part({name: self.source.read(f"{layer.name}.{name}") for name in layer.tensors}))
         dtype = part.values.dtype if layer.stored.quantized or format else self.dtype
-        # Packing copies the scales, but on the CPU it would keep values that are still in the file.
-        copy = self.device.type == "cpu"
+        # Packing copies the scales, but it would keep values that are on the device already, such as in a mapped file.
+        copy = part.values.device.type == self.device.type
         return part._replace(values=part.values.to(dtype, copy=copy, memory_format=torch.contiguous_format))
 
     def _options(self, layer: _Layer, format: str | None) -> dict[str, Any]:

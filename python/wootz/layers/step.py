@@ -16,7 +16,7 @@ class CacheSpec(NamedTuple):
     window: int | None = None  # Tokens that lie further back are never read.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Tokens:
     """One entry for each."""
 
@@ -26,7 +26,7 @@ class Tokens:
     padding: Tensor | None = None  # Those that only fill a captured graph's batch.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Requests:
     """Those that one call of attention takes."""
 

@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz._tensors import (
+    copy_back,
+    dense,
+    expect_dims,
+    expect_rows,
+    expect_shape,
+    result,
+    rows,
+    writable_rows,
+    write_back,
+)
 from wootz.formats.quantize import Operand, Quantized, quantized_operand
 from wootz.ops.activation import ALPHA, FUNCTIONS
 from wootz.ops.collective import Reduction
@@ -63,6 +73,18 @@ def route(
     return write_back(weights, first), write_back(ids, second)
 
 
+def _gate(op: str, activation: str, alpha: float, limit: float | None) -> tuple[int, float, float]:
+    if activation not in _GATES:
+        raise ValueError(f"{op}: activation is {activation!r}, expected one of {list(_GATES)}")
+    return _GATES[activation], alpha, 7.0 * activation.startswith("swigluoai") if limit is None else limit
+
+
+def _stacks(experts: PackedExperts) -> list[Any]:
+    return [
+        own for w in (experts.gate_up, experts.down) for own in (w.tensors[0], list(w.spec), w.scales, w.input_scales)
+    ]
+
+
 def moe(
     x: Tensor | Quantized,
     experts: PackedExperts,
@@ -97,11 +119,8 @@ def moe(
     """
     data = x if isinstance(x, Tensor) else x.data
     expect_rows("moe", data)
-    if activation not in _GATES:
-        raise ValueError(f"moe: activation is {activation!r}, expected one of {list(_GATES)}")
-    if limit is None:
-        limit = 7.0 if activation.startswith("swigluoai") else 0.0
-    first, second, shape = experts.gate_up, experts.down, (*data.shape[:-1], experts.spec.down.n)
+    gate = _gate("moe", activation, alpha, limit)
+    first, shape = experts.gate_up, (*data.shape[:-1], experts.spec.down.n)
     expect_shape("moe", "ids", ids, (*shape[:-1], ids.shape[-1] if ids.dim() else 1))
     expect_shape("moe", "weights", weights, ids.shape)
     if residual is not None:
@@ -117,14 +136,43 @@ def moe(
     def run(*reduction: Any) -> None:
         call(
             native.moe_all_reduce if reduction else native.moe,
-            written, operand.rows, operand.scales, rows(weights), rows(ids),
-            first.tensors[0], list(first.spec), first.scales, first.input_scales,
-            second.tensors[0], list(second.spec), second.scales, second.input_scales,
-            experts.spec.shared, dense(expert_map), residual, _GATES[activation], alpha, limit,
-            operand.group_scales, operand.swizzled, *reduction,
+            written, operand.rows, operand.scales, rows(weights), rows(ids), *_stacks(experts),
+            experts.spec.shared, dense(expert_map), residual, *gate, operand.group_scales, operand.swizzled, *reduction,
         )  # fmt: skip
 
     if reduce:
         return reduce.of("moe", out, run)
     run()
     return write_back(out, written)
+
+
+def moe_batched(
+    x: Tensor | Quantized,
+    experts: PackedExperts,
+    counts: Tensor,
+    *,
+    max_rows: int | None = None,
+    expected_rows: int | None = None,
+    activation: str = "silu",
+    alpha: float = ALPHA,
+    limit: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Each expert on a batch of its own, as an all-to-all delivers them. Other arguments are as for `moe`.
+
+    Args:
+        x: [experts, capacity, hidden]. If it is `Quantized`, it is FP8 with scales [experts, capacity, groups].
+        counts: [experts] int32: the rows of each batch that are in use. The others of `out` are left as they are.
+        max_rows: The most that `counts` add up to, which sizes the workspace. The CPU refuses more, and a GPU drops it.
+        expected_rows: What they usually add up to. It only affects speed.
+    """
+    data, scales = (x, None) if isinstance(x, Tensor) else x
+    expect_dims("moe_batched", "x", data, "experts", "capacity", "hidden")
+    if experts.spec.shared:
+        raise ValueError(f"moe_batched: experts has {experts.spec.shared} shared ones, expected none")
+    out = data.new_zeros(data.shape, dtype=x.dtype) if out is None else result("moe_batched", out, data, data.shape)
+    call(
+        native.moe_batched, written := dense(out), dense(data), scales, dense(counts), *_stacks(experts),
+        max_rows or 0, expected_rows or 0, *_gate("moe_batched", activation, alpha, limit),
+    )  # fmt: skip
+    return copy_back(out, written)

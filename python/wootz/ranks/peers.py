@@ -52,12 +52,10 @@ class Peers:
         if len(set(options := self.group.gather((self.device.type, max_bytes, one_shot_bytes)))) > 1:
             raise ValueError(f"Peers: the ranks' devices, max_bytes and one_shot_bytes are {options}, expected one")
         try:
-            if self.ranks > MAX_RANKS:
-                raise Unmapped(f"there are over {MAX_RANKS}")
-            self._connect(self.group.map(nbytes), nbytes)
+            self._connect(self._map(nbytes), nbytes)
         except Unmapped as reason:
             self.unmapped: str | None = str(reason)
-            if self.rank == 0 and self.device.type == "cuda":
+            if self.rank == 0 and self.device.type == "cuda" and self._uses_nccl:
                 logging.getLogger("wootz").warning("wootz: the ranks use NCCL alone, because %s", reason)
 
     @classmethod
@@ -95,6 +93,15 @@ class Peers:
         self._failed = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self.device.type == "cuda")
         self.unmapped, self.multicast = None, False
         return int(call(native._peer_buffer_size, max_bytes))
+
+    def _map(self, nbytes: int) -> Mapping:
+        assert self.group
+        if self.ranks > MAX_RANKS:
+            raise Unmapped(f"there are over {MAX_RANKS} ranks")
+        return self.group.map(nbytes)
+
+    def _set_timeout(self, timeout: float) -> None:
+        self.timeout, self.fields[4] = timeout, round(timeout * 1000)
 
     def _connect(self, mapping: Mapping, nbytes: int) -> None:
         self._mapping, self.multicast = mapping, bool(mapping.multicast)

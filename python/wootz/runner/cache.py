@@ -15,7 +15,7 @@ from wootz.memory import require_memory
 PAGE_SIZE = 16
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Batch(Tokens, Requests):
     pass
 

@@ -49,7 +49,34 @@ __global__ void __launch_bounds__(kThreads, 8)
   if (column < width) peers.send(peers.round(), token, column * sizeof(T), bit_cast<remote::Packet>(total));
 }
 
+/// With one result for each row, there is nothing to add. The host does not know how many there are.
+template <class Values, class T = typename Values::Value>
+__global__ void __launch_bounds__(kThreads)
+    scatter_kernel(View<T> out, int64_t batch_stride, View<const T> results, const int32_t* places,
+                   const int32_t* experts, const int32_t* count, int64_t width, Divisor spans) {
+  pdl::release_and_wait();
+  const int64_t column = (int64_t{blockIdx.x % spans} * kThreads + threadIdx.x) * Values::kCount;
+  for (int row = blockIdx.x / spans, rows = column < width ? *count : 0; row < rows; row += gridDim.x / spans) {
+    const auto values = bit_cast<Values>(__ldcs(reinterpret_cast<const uint4*>(results.row(row) + column)));
+    values.store(out.row(places[row]) + experts[row] * batch_stride, column, width);
+  }
+}
+
 }  // namespace
+
+void scatter_results(Context& context, const BatchedMoeArgs& args, const Buffers& buffers) {
+  const int64_t width = args.out.shape[2], spans = ceil_div(width, kThreads * 8);
+  const int64_t at_once = std::min(args.max_rows, ceil_div(16 * int64_t{context.info().sms}, spans));
+  with_16bit_type(args.out.dtype, [&]<class T>() {
+    auto run = [&]<int kBytes>() {
+      launch<scatter_kernel<Vector<T, 8, kBytes>>>(
+          context, {at_once * spans, kThreads}, View<T>(select(args.out, 0, 0)), args.out.strides[0],
+          View<const T>(buffers.results), buffers.tokens, buffers.experts, buffers.row_count, width, Divisor(spans));
+    };
+    vectors_fit(8, kVectorBytes, width, args.out) ? run.template operator()<kVectorBytes>()
+                                                  : run.template operator()<0>();
+  });
+}
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers) {
   const int64_t tokens = args.out.shape[0], width = args.out.shape[1];

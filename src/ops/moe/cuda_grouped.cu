@@ -6,9 +6,11 @@
 #include "ops/moe/kernels.h"
 
 namespace wootz {
+namespace {
 
-void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& kernel) {
-  const Buffers buffers(args);
+/// From the rows of x to `buffers.results`. With `sources`, x has a row for each token and the first GEMM gathers them.
+void run_gemms(Context& context, const MoeArgs& args, const GroupedKernel& kernel, const Buffers& buffers,
+               const ScaledRows& rows, const int32_t* sources) {
   auto multiply = [&](const ScaledRows& out, const ScaledRows& x, bool down) {
     const ExpertWeights& w = down ? args.down : args.gate_up;
     const TileList& list = buffers.lists[down];
@@ -20,50 +22,77 @@ void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& ker
                           .weight_scales = w.weight_scales,
                           .x_scales = x.scales};
     const BatchedGemm batched{gemm, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};
-    const int32_t* sources = kernel.gathers && !down ? buffers.tokens : nullptr;
-    kernel.multiply(context, {batched, tokens, list.claimed, sources, out.scales, args.out.dtype});
+    kernel.multiply(context, {batched, tokens, list.claimed, down ? nullptr : sources, out.scales, args.out.dtype});
   };
+  const Rounding rounding = Rounding::of_hidden(args);
+  const bool rounds_at_once = kernel.quantizes && rounding.by_group;
+  ScaledRows hidden = rounds_at_once ? buffers.rounded_hidden : ScaledRows{buffers.hidden};
+  multiply(hidden, rows, /*down=*/false);
+  if (rounding.rounds() && !rounds_at_once)
+    hidden = round_rows(context, args, buffers, hidden, buffers.rounded_hidden, rounding, RowOrder::grouped);
+  multiply({buffers.results}, hidden, /*down=*/true);
+}
 
+void run(Context& context, const MoeArgs& args, const GroupedKernel& kernel) {
+  const Buffers buffers(args);
   if (slots_of(args) > 0) {
     group_slots(context, args, buffers, kernel.rules);
     ScaledRows x{args.x, args.x_scales};
-    const Rounding x_rounding = Rounding::of_x(args), hidden_rounding = Rounding::of_hidden(args);
+    const Rounding rounding = Rounding::of_x(args);
     const bool near = rows_aligned(16, args.x) && std::abs(row_pitch(args.x)) <= INT_MAX;
-    if (!kernel.gathers || x_rounding.rounds() || !near) {
-      x = round_rows(context, args, buffers, x, buffers.x, x_rounding,
+    if (!kernel.gathers || rounding.rounds() || !near)
+      x = round_rows(context, args, buffers, x, buffers.x, rounding,
                      kernel.gathers ? RowOrder::tokens : RowOrder::scattered);
-    }
-    const bool rounds_at_once = kernel.quantizes && hidden_rounding.by_group;
-    ScaledRows hidden = rounds_at_once ? buffers.rounded_hidden : ScaledRows{buffers.hidden};
-    multiply(hidden, x, /*down=*/false);
-    if (hidden_rounding.rounds() && !rounds_at_once) {
-      hidden = round_rows(context, args, buffers, hidden, buffers.rounded_hidden, hidden_rounding, RowOrder::grouped);
-    }
-    multiply({buffers.results}, hidden, /*down=*/true);
+    run_gemms(context, args, kernel, buffers, x, kernel.gathers ? buffers.tokens : nullptr);
   }
   combine_results(context, args, buffers);
 }
 
-void cuda_grouped_moe(Context& context, const MoeArgs& args) {
+void run(Context& context, const BatchedMoeArgs& args, const GroupedKernel& kernel) {
+  const MoeArgs slots = as_slots(args, args.max_rows);
+  const Buffers buffers(slots);
+  group_batches(context, args, buffers, kernel.rules);
+  const ScaledRows x =
+      round_rows(context, slots, buffers, {args.x, args.x_scales}, buffers.x, Rounding::of_x(slots), RowOrder::batched);
+  run_gemms(context, slots, kernel, buffers, x, nullptr);
+  scatter_results(context, args, buffers);
+}
+
+GroupedKernel portable_kernel(const MoeArgs& args) {
   const int tokens = slots_of(args) <= kFewTokens * experts_of(args) ? kFewTokens : kManyTokens;
   auto multiply = [](Context& on, const GroupedGemm& gemm) { cuda_batched_gemm(on, gemm, gemm.tile_tokens); };
   const TileRule rule{8, tokens};
-  run_grouped(context, args, {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply});
+  return {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply};
 }
 
 #if WOOTZ_WITH_SM90A
-void sm90a_grouped_moe(Context& context, const MoeArgs& args) {
+GroupedKernel sm90a_kernel(const Context& context, const MoeArgs& args) {
   // A smaller tile leaves more of the pipeline to the weights. It should still hold most experts' rows.
   const int64_t likely = std::min(2 * slots_of(args) / std::max<int64_t>(experts_of(args), 1) + 8, args.x.shape[0]);
   auto rule_for = [&](const WeightSpec& spec) { return sm90a_tile_rule(spec, likely, context.info()); };
   const WeightSpec& first = args.gate_up.spec;
   // Threads that gather slow the tensor cores by a sixth. Where those are the bound, a copy of x soon repays itself.
   const bool gathers = first.n <= (info_of(first).promotes() ? 1536 : 512) || slots_of(args) < 128 * experts_of(args);
-  run_grouped(context, args,
-              {.rules = {rule_for(first), rule_for(args.down.spec)},
-               .gathers = gathers,
-               .quantizes = true,
-               .multiply = sm90a_grouped_gemm});
+  return {.rules = {rule_for(first), rule_for(args.down.spec)},
+          .gathers = gathers,
+          .quantizes = true,
+          .multiply = sm90a_grouped_gemm};
+}
+#endif
+
+}  // namespace
+
+void cuda_grouped_moe(Context& context, const MoeArgs& args) { run(context, args, portable_kernel(args)); }
+
+void cuda_batched_moe(Context& context, const BatchedMoeArgs& args) {
+  run(context, args, portable_kernel(as_slots(args, args.expected_rows)));
+}
+
+#if WOOTZ_WITH_SM90A
+void sm90a_grouped_moe(Context& context, const MoeArgs& args) { run(context, args, sm90a_kernel(context, args)); }
+
+void sm90a_batched_moe(Context& context, const BatchedMoeArgs& args) {
+  run(context, args, sm90a_kernel(context, as_slots(args, args.expected_rows)));
 }
 #endif
 

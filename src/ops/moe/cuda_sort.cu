@@ -127,7 +127,53 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
   }
 }
 
+struct BatchParams {
+  const int32_t* counts;
+  int32_t *tokens, *experts, *row_count;
+  ListWriter writers[2];
+  int batches, capacity, max_rows;
+};
+
+/// Batches need no sorting. The two blocks write a list each, and share the rows.
+__global__ void __launch_bounds__(kMaxThreads) batches_kernel(const __grid_constant__ BatchParams p) {
+  int* const starts = &shared<int>(dynamic_shared_memory());
+  pdl::release_and_wait();
+  const ListWriter& writer = p.writers[blockIdx.x];
+  int64_t total_rows = 0, total_tiles = 0;
+#pragma unroll 1
+  for (int expert = threadIdx.x; expert - int(threadIdx.x) < p.batches; expert += blockDim.x) {
+    const int count = expert < p.batches ? clamp(p.counts[expert], 0, p.capacity) : 0;
+    const int first = int(min(running_sum(count, total_rows), int64_t{p.max_rows})),
+              rows = min(count, p.max_rows - first);
+    const int first_tile = int(running_sum(writer.tiles_for(rows), total_tiles));
+    if (rows > 0) writer.write(first_tile, expert, first, rows);
+    if (expert < p.batches) starts[expert] = first;
+  }
+  if (threadIdx.x == 0) {
+    *p.row_count = starts[p.batches] = int(min(total_rows, int64_t{p.max_rows}));
+    *writer.list.count = int(total_tiles), *writer.list.claimed = 0;
+  }
+  __syncthreads();
+  for (int expert = 2 * warp_index() + blockIdx.x; expert < p.batches; expert += 2 * blockDim.x / kWarp) {
+    for (int row = starts[expert] + lane_index(); row < starts[expert + 1]; row += kWarp)
+      p.tokens[row] = row - starts[expert], p.experts[row] = expert;
+  }
+}
+
 }  // namespace
+
+void group_batches(Context& context, const BatchedMoeArgs& args, const Buffers& b, const TileRules& rules) {
+  const int batches = int(args.x.shape[0]), max_rows = int(args.max_rows);
+  launch<batches_kernel>(context, {2, std::min(batches * kWarp, kMaxThreads), (batches + 1) * int64_t{sizeof(int)}},
+                         BatchParams{data_of<const int32_t>(args.counts),
+                                     b.tokens,
+                                     b.experts,
+                                     b.row_count,
+                                     {{b.lists[0], rules[0]}, {b.lists[1], rules[1]}},
+                                     batches,
+                                     int(std::min(args.x.shape[1], args.max_rows)),
+                                     max_rows});
+}
 
 void group_slots(Context& context, const MoeArgs& args, const Buffers& b, const TileRules& rules) {
   const Routing routing(args);

@@ -49,10 +49,14 @@ using TileRules = std::array<TileRule, 2>;
 /// Writes the lists of `buffers`.
 void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, const TileRules& rules);
 
+/// The same for rows that come in batches. Their `tokens` are then their places within those.
+void group_batches(Context& context, const BatchedMoeArgs& args, const Buffers& buffers, const TileRules& rules);
+
 enum class RowOrder {
   tokens,     ///< Both matrices have a row for each token.
   scattered,  ///< The source does, and the result is grouped.
   grouped,    ///< Both are.
+  batched,    ///< The source has a batch for each expert, and the result is grouped.
 };
 
 /// Copies rows, with any scales that they have, or rounds them. Gives the parts of `to` that were written.
@@ -60,6 +64,7 @@ ScaledRows round_rows(Context& context, const MoeArgs& args, const Buffers& buff
                       ScaledRows to, const Rounding& rounding, RowOrder order);
 
 void combine_results(Context& context, const MoeArgs& args, const Buffers& buffers);
+void scatter_results(Context& context, const BatchedMoeArgs& args, const Buffers& buffers);
 
 struct GroupedKernel {
   TileRules rules;
@@ -67,7 +72,5 @@ struct GroupedKernel {
   bool quantizes;  ///< Whether it takes `out_scales`.
   void (*multiply)(Context&, const GroupedGemm&);
 };
-
-void run_grouped(Context& context, const MoeArgs& args, const GroupedKernel& kernel);
 
 }  // namespace wootz

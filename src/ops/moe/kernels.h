@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/check.h"
 #include "core/table.h"
 #include "wootz/moe.h"
 
@@ -10,5 +11,14 @@ const Table<MoeArgs>& moe_kernels();
 void sm90a_grouped_moe(Context& context, const MoeArgs& args);
 void cuda_grouped_moe(Context& context, const MoeArgs& args);
 void cpu_moe(Context& context, const MoeArgs& args);
+
+void check_experts(const Check& check, const MoeArgs& args);
+bool suits_wgmma(const MoeArgs& args);
+
+/// A call of `moe` with one slot for each of `rows`, which has only the first batch's tensors and no ids.
+MoeArgs as_slots(const BatchedMoeArgs& args, int64_t rows);
+
+void sm90a_batched_moe(Context& context, const BatchedMoeArgs& args);
+void cuda_batched_moe(Context& context, const BatchedMoeArgs& args);
 
 }  // namespace wootz

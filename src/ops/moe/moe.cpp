@@ -13,19 +13,6 @@ namespace {
 
 using blackwell::Family, blackwell::Form;
 
-bool suits_wgmma(const MoeArgs& args) {
-  auto suits = [](const ExpertWeights& w) {
-    const WeightSpec& spec = w.spec;
-    // Each side of a tile must lie within one block of scales.
-    const bool one_scale = spec.gated ? spec.block_rows >= 64 && spec.n % 128 == 0 : spec.block_rows >= 128;
-    if (info_of(spec).block_scales && !one_scale) return false;
-    auto describable = [&](int d) { return w.weight.shape[d] == 1 || w.weight.strides[d] > 0; };
-    return x_lines_of(spec) == 1 && rows_aligned(16, w.weight) && describable(0) && describable(1) &&
-           w.weight.strides[0] < int64_t{1} << 39 && std::max(spec.n, spec.k) < kMaxExtent / 2;
-  };
-  return suits(args.gate_up) && suits(args.down);
-}
-
 /// Where the decode kernels can give the bits of those on `wgmma`.
 bool matches_wgmma(const MoeArgs& args) {
   return !info_of(args.down.spec).promotes() && suits_decode(args) && suits_wgmma(args);
@@ -64,24 +51,6 @@ const Table<MoeArgs> kKernels(
      {"cpu_moe", feature::cpu, cpu_moe}},
     problem_of);
 
-void check_experts(const Check& check, const MoeArgs& args) {
-  const WeightSpec &first = args.gate_up.spec, &second = args.down.spec;
-  check_spec(check, first), check_spec(check, second);
-  check.that(first.gated && !second.gated && first.n == 2 * second.k && first.k == second.n, "gate_up is [", first.n,
-             ", ", first.k, "] and down [", second.n, ", ", second.k,
-             "], expected a gated [2 * width, hidden] and [hidden, width]");
-  check.that(first.format == second.format && first.activations == second.activations,
-             "gate_up and down differ in format or precision, expected one");
-  check.that(is_prefetchable(first), "the weights' format is plain, expected packed weights");
-  const int64_t experts = experts_of(args);
-  check.that(experts >= 0 && experts <= kMaxExperts, "there are ", experts, " experts, expected at most ", kMaxExperts);
-  check.that(args.shared >= 0 && args.shared <= experts, "shared is ", args.shared, ", expected 0 to ", experts);
-  for (const ExpertWeights* w : {&args.gate_up, &args.down}) {
-    check_stack(check, w->weight, w->weight_scales, w->spec, args.out.dtype, experts);
-    if (w->input_scales) check.tensor("input_scales", w->input_scales, DType::float32, {experts}, kAnyStrides);
-  }
-}
-
 MoeArgs checked(const Check& check, const MoeArgs& given) {
   MoeArgs args = given;
   const int64_t tokens = args.x.shape[0], hidden = args.down.spec.n;
@@ -99,9 +68,6 @@ MoeArgs checked(const Check& check, const MoeArgs& given) {
   check.optional("expert_map", args.expert_map, DType::int32, {kAny});
   check.optional("residual", args.residual, args.out.dtype, {tokens, hidden});
   check.writes("out", {"residual"});
-  check.that(inputs_of(args.activation) != Inputs::one && args.activation > Activation::none, "activation is ",
-             static_cast<int64_t>(args.activation), ", expected a gated one");
-  check_activation_options(check, args);
   // Experts of no width add nothing.
   if (args.down.weight.elements() == 0 || args.down.spec.k == 0) args.ids.shape[1] = args.shared = 0;
   for (ExpertWeights* w : {&args.gate_up, &args.down}) open_weight(w->weight, w->weight_scales, w->spec);
@@ -116,6 +82,40 @@ int64_t bytes_needed(const Context& context, const MoeArgs& args) {
 }
 
 }  // namespace
+
+bool suits_wgmma(const MoeArgs& args) {
+  auto suits = [](const ExpertWeights& w) {
+    const WeightSpec& spec = w.spec;
+    // Each side of a tile must lie within one block of scales.
+    const bool one_scale = spec.gated ? spec.block_rows >= 64 && spec.n % 128 == 0 : spec.block_rows >= 128;
+    if (info_of(spec).block_scales && !one_scale) return false;
+    auto describable = [&](int d) { return w.weight.shape[d] == 1 || w.weight.strides[d] > 0; };
+    return x_lines_of(spec) == 1 && rows_aligned(16, w.weight) && describable(0) && describable(1) &&
+           w.weight.strides[0] < int64_t{1} << 39 && std::max(spec.n, spec.k) < kMaxExtent / 2;
+  };
+  return suits(args.gate_up) && suits(args.down);
+}
+
+void check_experts(const Check& check, const MoeArgs& args) {
+  const WeightSpec &first = args.gate_up.spec, &second = args.down.spec;
+  check_spec(check, first), check_spec(check, second);
+  check.that(first.gated && !second.gated && first.n == 2 * second.k && first.k == second.n, "gate_up is [", first.n,
+             ", ", first.k, "] and down [", second.n, ", ", second.k,
+             "], expected a gated [2 * width, hidden] and [hidden, width]");
+  check.that(first.format == second.format && first.activations == second.activations,
+             "gate_up and down differ in format or precision, expected one");
+  check.that(is_prefetchable(first), "the weights' format is plain, expected packed weights");
+  const int64_t experts = experts_of(args);
+  check.that(experts >= 0 && experts <= kMaxExperts, "there are ", experts, " experts, expected at most ", kMaxExperts);
+  check.that(args.shared >= 0 && args.shared <= experts, "shared is ", args.shared, ", expected 0 to ", experts);
+  for (const ExpertWeights* w : {&args.gate_up, &args.down}) {
+    check_stack(check, w->weight, w->weight_scales, w->spec, args.out.dtype, experts);
+    if (w->input_scales) check.tensor("input_scales", w->input_scales, DType::float32, {experts}, kAnyStrides);
+  }
+  check.that(inputs_of(args.activation) != Inputs::one && args.activation > Activation::none, "activation is ",
+             static_cast<int64_t>(args.activation), ", expected a gated one");
+  check_activation_options(check, args);
+}
 
 const Table<MoeArgs>& moe_kernels() { return kKernels; }
 

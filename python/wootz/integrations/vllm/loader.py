@@ -1,94 +1,151 @@
-"""A model loader that offers each module to the parts of the plugin, and logs what came of it."""
+"""Loading one model: as Wootz's own if it can, else as vLLM's with Wootz's layers. It logs what came of that."""
 
-import collections
-from collections.abc import Callable
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from vllm import envs
-from vllm.model_executor.kernels.linear import EmulationNvFp4LinearKernel, register_linear_kernel
-from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, register_model_loader
-from vllm.platforms import PlatformEnum
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, RunaiModelStreamerLoader
 
 import wootz
-from wootz.integrations.vllm import attention, collective, linear, lora, mla, moe, pointwise
-from wootz.integrations.vllm.plugin import SWITCH, logger
-from wootz.integrations.vllm.takeover import Change, Left, leave_if, leave_unless_native
+from wootz.checkpoint.files import one_line
+from wootz.integrations.vllm import trial, verdicts
+from wootz.integrations.vllm.layers import Takeover
+from wootz.integrations.vllm.switch import MOVED, Left, Switch, leave_if, logger
 from wootz.runtime import resolve_device
 
-TAKERS: dict[str, Callable[[Any, Any], Change | None]] = {
-    "activations": pointwise.take_activation,
-    "norms": pointwise.take_norm,
-    "rope": pointwise.take_rope,
-    "linear": linear.take,
-    "moe": moe.take,
-    "attention": attention.take,
-    "mla": mla.take,
-    "lora": lora.take,
-    "all_reduce": collective.take,
-}
-LOADERS = {"auto": DefaultModelLoader, "safetensors": DefaultModelLoader, "dummy": DummyModelLoader}
+# The others build a model their own way, or fill it with tensors that are in the layout of vLLM's kernels.
+STREAMING_LOADERS = (DefaultModelLoader, DummyModelLoader, RunaiModelStreamerLoader)
+SAMPLING = " It leaves sampling, because its own is not known to be faster."
 
 
-def _obstacles(config: Any) -> dict[str, object]:
-    device, offload = config.device_config.device_type, config.offload_config
-    return {
-        f"Wootz has no kernels for this {device}": device not in ("cpu", resolve_device().type),
-        "vLLM's batch invariance is on": envs.VLLM_BATCH_INVARIANT,
-        "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-    }
+def _agreed(reason: str | None) -> None:
+    """Raises on all the ranks of a model, if any has a reason."""
+    for group in get_tp_group(), get_pp_group():
+        if group.world_size > 1:
+            dist.all_gather_object(reasons := [reason] * group.world_size, reason, group=group.cpu_group)
+            reason = next(filter(None, reasons), None)
+    if reason:
+        raise Left(reason)
 
 
-def take_over(model: nn.Module, config: Any, parts: frozenset[str]) -> None:
-    changes, taken, left = [], collections.Counter[str](), collections.Counter[tuple[str, str]]()
+@contextlib.contextmanager
+def _on_all_ranks() -> Iterator[None]:
+    """If it leaves something on one, it does so on all."""
     try:
-        leave_if(_obstacles(config))
-        about = wootz.info(config.device_config.device_type)
-        for part, take in TAKERS.items():
-            for module in model.modules():
-                try:
-                    if change := take(module, config):
-                        leave_if({f"{SWITCH} says so": part not in parts})
-                        leave_unless_native(part, module, about)
-                        changes.append(change)
-                        taken[part] += 1
-                except Left as reason:
-                    left[part, str(reason)] += 1
-    except Left as reason:
-        return logger.warning("Wootz leaves %s to vLLM, because %s", type(model).__name__, reason)
-    except (AttributeError, TypeError) as error:
-        return logger.warning("Wootz leaves %s to vLLM, because a hook has moved: %s", type(model).__name__, error)
-
-    for change in changes:
-        change()
-    ours = ", ".join(f"{part} ({count})" for part, count in taken.items()) or "nothing"
-    theirs = "".join(f" It leaves {part} ({count}), because {reason}." for (part, reason), count in left.items())
-    logger.info("Wootz %s takes over %s of %s.%s", wootz.__version__, ours, type(model).__name__, theirs)
+        yield
+    except Left as error:
+        reason = str(error)
+    except MOVED as error:
+        reason = f"a hook has moved: {one_line(error)}"
+    else:
+        reason = ""
+    _agreed(reason)
 
 
-def _taking_over(base: Any, parts: frozenset[str]) -> type:
-    class WootzLoader(base):  # type: ignore[misc]
-        config = None
-
-        def load_model(self, vllm_config: Any, *args: Any, **given: Any) -> Any:
-            self.config = vllm_config
-            if "all_reduce" in parts:
-                collective.add_pass(vllm_config)
-            return super().load_model(vllm_config, *args, **given)
-
-        def load_weights(self, model: nn.Module, model_config: Any) -> None:
-            super().load_weights(model, model_config)
-            if self.config is not None:  # Else they are being read again.
-                take_over(model, self.config, parts)
-            self.config = None
-
-    return WootzLoader
+@contextlib.contextmanager
+def _hooked(loader: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    vars(loader).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            delattr(loader, name)
 
 
-def install(parts: frozenset[str], cache_key: str) -> None:
-    # Every variable in this table is part of the key of vLLM's compile cache.
-    envs.environment_variables[SWITCH] = lambda: cache_key
-    if "linear" in parts:  # Without any kernel for them, vLLM would not even make NVFP4 layers on a CPU.
-        register_linear_kernel(EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
-    for load_format, base in LOADERS.items():
-        register_model_loader(load_format)(_taking_over(base, parts))
+class Loading:
+    """Making one changes nothing, and raises if vLLM is to keep the whole model."""
+
+    def __init__(self, loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> None:
+        self.loader, self.config, self.model_config, self.prefix = loader, vllm_config, model_config, prefix
+        self.switch, kind = Switch.read(), vllm_config.device_config.device_type
+        offload, transfer = vllm_config.offload_config, vllm_config.weight_transfer_config
+        leave_if(
+            {
+                f"the load format is {loader.load_config.load_format}": not isinstance(loader, STREAMING_LOADERS),
+                f"Wootz has no kernels for this {kind}": kind not in ("cpu", resolve_device().type),
+                "vLLM's batch invariance is on": envs.VLLM_BATCH_INVARIANT,
+                "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+                "weights are shared with other engines": vllm_config.model_share_config,
+                "weights are updated in place": transfer and transfer.backend not in ("nccl", "ipc"),
+            }
+        )
+        self.device, self.evidence = resolve_device(kind), ""
+        with _on_all_ranks():
+            if not self.switch.forced:
+                self.evidence = verdicts.require_speed(self.device)
+
+    def _require_trial(self, native: bool) -> None:
+        if not self.switch.forced:
+            trial.require(self.device, self.model_config, native)
+
+    def _natively(self, load: Callable[[], nn.Module]) -> tuple[nn.Module, str]:
+        with _on_all_ranks():
+            from wootz.integrations.vllm.native import choice, model
+
+            recipe = choice.recipe(self.config, self.model_config, self.prefix, self.switch)
+            self._require_trial(native=True)
+        takeover, load_weights = Takeover(self.config, self.switch), self.loader.load_weights
+
+        def fill(built: Any, model_config: Any) -> None:
+            is_dummy = isinstance(self.loader, DummyModelLoader)
+            built.load_weights(recipe.random(self.device)) if is_dummy else load_weights(built, model_config)
+            takeover.of(built)
+
+        create = functools.partial(model.create, recipe, self.switch)
+        with _on_all_ranks(), _hooked(self.loader, create_model=create, load_weights=fill):
+            try:
+                built = load()
+            except ValueError as error:
+                raise Left(f"Wootz cannot read its weights: {one_line(error)}") from None
+        takeover.finish(built)
+        return (
+            built,
+            f"runs {self.model_config.architecture} as its own model.{SAMPLING}{built.remarks}{takeover.leaves()}",
+        )
+
+    def _by_layers(self, load: Callable[[], nn.Module], reason: str) -> tuple[nn.Module, str]:
+        name = self.model_config.architecture
+        try:
+            with _on_all_ranks():
+                self._require_trial(native=False)
+        except Left as failure:
+            return load(), f"leaves {name} to vLLM, because {failure}."
+        takeover, load_weights = Takeover(self.config, self.switch), self.loader.load_weights
+
+        def fill(built: nn.Module, model_config: Any) -> None:
+            load_weights(built, model_config)
+            takeover.of(built)
+
+        takeover.prepare()
+        with _hooked(self.loader, load_weights=fill):
+            takeover.finish(built := load())
+        return (
+            built,
+            f"takes over {takeover.takes()} of {name}. It leaves the model, because {reason}.{takeover.leaves()}",
+        )
+
+    def run(self, load: Callable[[], nn.Module]) -> nn.Module:
+        """`load` is the loader's own `load_model`."""
+        layers = self.config.compilation_config.static_forward_context
+        earlier, built, story = set(layers), None, ""
+        try:
+            built, story = self._natively(load)
+        except Left as error:
+            reason = str(error)
+        if built is None:
+            if added := set(layers) - earlier:  # By a model that could not be filled.
+                for name in added:
+                    del layers[name]
+                gc.collect()
+                torch.cuda.empty_cache()
+            built, story = self._by_layers(load, reason)
+        if get_tp_group().is_first_rank:
+            logger.info("Wootz %s %s%s", wootz.__version__, story, self.evidence)
+        return built

@@ -215,12 +215,14 @@ def reshape_and_cache_flash(
 
 
 @_op(
-    "(Tensor kv_c, Tensor k_pe, Tensor! kv_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor scale)",
+    "(Tensor kv_c, Tensor k_pe, Tensor! kv_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor scale, "
+    "bool skip_scale=False)",
     "_C_cache_ops",
 )
 def concat_and_cache_mla(
-    latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, kind: str, scale: Tensor
+    latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, kind: str, scale: Tensor, skip_scale: bool = False
 ) -> None:
+    scale = torch.ones_like(scale) if skip_scale else scale
     latents, ropes = cache.unsqueeze(2).tensor_split([latent.shape[1]], 3)
     reshape_and_cache_flash(latent[:, None], k_rope[:, None], latents, ropes, slots, kind, scale, scale)
 
@@ -270,7 +272,7 @@ def _new_routing(scores: Tensor, groups: int, top_groups: int, top_k: int, *_: A
 
 @_op(
     "(Tensor scores, int n_group, int topk_group, int topk, bool renormalize, float routed_scaling_factor, "
-    "Tensor bias, int scoring_func)",
+    "Tensor bias, int scoring_func, Tensor? is_padding=None)",
     "_moe_C",
     returns="(Tensor, Tensor)",
 )
@@ -283,11 +285,12 @@ def grouped_topk(
     scale: float,
     bias: Tensor,
     sigmoid: int,
+    padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Without `sigmoid`, the scores are probabilities already."""
     return wootz.route(
         scores if sigmoid else scores.float().logit(), top_k, scoring="sigmoid", bias=bias, groups=groups,
-        top_groups=top_groups, renormalize=renormalize, scale=scale,
+        top_groups=top_groups, renormalize=renormalize, scale=scale, padding=padding,
     )  # fmt: skip
 
 

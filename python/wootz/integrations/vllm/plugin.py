@@ -1,46 +1,57 @@
 """The entry point, which vLLM calls in each of its processes.
 
-It registers a model loader. That hands layers to Wootz once their weights are read, before vLLM rearranges those.
+It wraps vLLM's model loaders and does nothing more, so that a release in which the rest fails is left as it was.
 """
 
 import functools
 import importlib
 import logging
-import os
+from types import SimpleNamespace
+from typing import Any, get_args
 
 import wootz
-
-SWITCH = "WOOTZ_VLLM"
-PARTS = ("activations", "norms", "rope", "linear", "moe", "attention", "mla", "lora", "all_reduce")
-KNOWN_RELEASES = ("0.26",)
-
-logger = logging.getLogger("vllm.wootz")  # vLLM shows only its own.
+from wootz.integrations.vllm.switch import MOVED, SWITCH, Left, Switch, logger
 
 
-def read_switch(text: str) -> tuple[frozenset[str], bool]:
-    """The parts that are on, and whether to try a release of vLLM, or a card, that Wootz is not known to suit."""
-    words = {word.strip().lower() for word in text.split(",")} - {"", "1", "on"}
-    if unknown := words - {"0", "off", "force", *(f"-{part}" for part in PARTS)}:
-        expected = f"off, force, or some of {', '.join(f'-{part}' for part in PARTS)}"
-        raise ValueError(f"{SWITCH} has {min(unknown)!r}, expected {expected}")
-    return frozenset(part for part in PARTS if not words & {"0", "off", f"-{part}"}), "force" in words
+def _wrapped(base: Any) -> type:
+    class Loader(base):  # type: ignore[misc]
+        def load_model(self, *args: Any, **given: Any) -> Any:
+            own = functools.partial(super().load_model, *args, **given)
+            try:
+                from wootz.integrations.vllm.loader import Loading
+
+                loading = Loading(self, *args, **given)
+            except Left as reason:
+                logger.warning("Wootz leaves the model to vLLM, because %s.", reason)
+            except MOVED as error:
+                logger.warning("Wootz leaves the model to vLLM, because a hook has moved: %s", error)
+            else:
+                return loading.run(own)
+            return own()
+
+    Loader.__name__ = base.__name__
+    return Loader
+
+
+def _install(switch: Switch) -> None:
+    envs, loaders = (importlib.import_module(f"vllm.{name}") for name in ("envs", "model_executor.model_loader"))
+    # Every variable in this table is part of the key of vLLM's compile cache.
+    key = f"{wootz.__version__} {wootz.info('cpu')['build']} {sorted(switch.parts)} {switch.forced}"
+    envs.environment_variables[SWITCH] = lambda: key
+    log = logging.getLogger(loaders.__name__)
+    log.disabled, was = True, log.disabled  # It would have two lines for each.
+    try:
+        for name in get_args(loaders.LoadFormats):
+            base = loaders.get_model_loader_cls(SimpleNamespace(load_format=name))
+            loaders.register_model_loader(name)(_wrapped(base))
+    finally:
+        log.disabled = was
 
 
 @functools.cache
 def register() -> None:
-    parts, forced = read_switch(os.environ.get(SWITCH, ""))
-    if not parts:
-        return
-    version = importlib.import_module("vllm").__version__
-    if not forced and ".".join(version.split(".")[:2]) not in KNOWN_RELEASES:
-        logger.warning(
-            "Wootz leaves vLLM %s its own kernels, because it knows the hooks of %s. %s=force tries them anyway.",
-            version, " and ".join(KNOWN_RELEASES), SWITCH,
-        )  # fmt: skip
-        return
-    try:
-        from wootz.integrations.vllm.loader import install
-
-        install(parts, cache_key=f"{wootz.__version__} {wootz.info('cpu')['build']} {sorted(parts)} {forced}")
-    except (ImportError, AttributeError) as error:
-        logger.warning("Wootz leaves vLLM %s its own kernels, because a hook has moved: %s", version, error)
+    if (switch := Switch.read()).parts:
+        try:
+            _install(switch)
+        except MOVED as error:
+            logger.warning("Wootz leaves vLLM its own kernels, because a hook has moved: %s", error)

@@ -1,5 +1,6 @@
 """Activations, norms and rope. Wootz's run whatever vLLM's `custom_ops` says."""
 
+import re
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmb
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 
 import wootz
+from wootz.integrations.vllm.layers.takeover import Change, setting
 from wootz.integrations.vllm.ops import rotary_embedding
-from wootz.integrations.vllm.takeover import Change, leave_if, setting
+from wootz.integrations.vllm.switch import leave_if
 
 _ACTIVATIONS = {
     activation.SiluAndMul: lambda self, x: wootz.silu_and_mul(x),
@@ -27,7 +29,7 @@ _ACTIVATIONS = {
 }
 
 
-def take_activation(module: Any, config: Any) -> Change | None:
+def take_activation(module: Any, model: Any, config: Any) -> Change | None:
     return setting(module, _forward_method=_ACTIVATIONS[type(module)]) if type(module) in _ACTIVATIONS else None
 
 
@@ -39,10 +41,16 @@ def _normalize(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     return y if residual is None else (y, residual)
 
 
-def take_norm(module: Any, config: Any) -> Change | None:
-    if type(module) is not RMSNorm:
+def take_norm(module: Any, model: Any, config: Any) -> Change | None:
+    if not isinstance(module, RMSNorm):
         return None
-    leave_if({"it measures a part of each row": module.variance_size_override})
+    kind = type(module).__name__
+    leave_if(
+        {
+            f"it is a {kind}": kind not in ("RMSNorm", "TPAwareRMSNorm"),
+            "it measures a part of each row": module.variance_size_override,
+        }
+    )
     return setting(module, _forward_method=_normalize)
 
 
@@ -55,7 +63,12 @@ def _rotate(
     return query, key
 
 
-def take_rope(module: Any, config: Any) -> Change | None:
+def _name_of(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def take_rope(module: Any, model: Any, config: Any) -> Change | None:
+    leave_if({"it is transformers' own": re.fullmatch(r"transformers\..*RotaryEmbedding", _name_of(module))})
     if not isinstance(module, RotaryEmbeddingBase):
         return None
     known = RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native

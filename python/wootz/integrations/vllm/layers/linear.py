@@ -1,29 +1,69 @@
 """Linear layers, with those that bypass vLLM's linear methods: routers, QKV-A and the projection of MTP."""
 
+import ast
+import functools
+import inspect
+import sys
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.models.utils import PPMissingLayer
 
 import wootz
 from wootz.formats.format import ALL_NAMES, NAMES
-from wootz.integrations.vllm.takeover import Change, leave_if, leave_unless_multiplied, setting, store, stored
+from wootz.integrations.vllm.layers.takeover import Change, leave_unless_multiplied, setting, store, stored
+from wootz.integrations.vllm.switch import Left, leave_if
 from wootz.ops.weights import prefetchable
+
+LAYERS = (
+    "ReplicatedLinear", "ColumnParallelLinear", "MergedColumnParallelLinear", "QKVParallelLinear", "RowParallelLinear",
+    "ParallelLMHead", "GateLinear", "DeepSeekV2FusedQkvAProjLinear",
+)  # fmt: skip
 
 # By vLLM's class for a checkpoint's scheme, whether that quantises activations.
 SCHEMES = {
     "Fp8LinearMethod": True,
-    "ModelOptFp8LinearMethod": True,
-    "ModelOptFp8PcPtLinearMethod": True,
-    "ModelOptFp8PbWoLinearMethod": False,
-    "ModelOptNvFp4LinearMethod": True,
-    "ModelOptNvFp4W4A16LinearMethod": False,
     "CompressedTensorsW8A8Fp8": True,
     "CompressedTensorsW8A16Fp8": False,
     "CompressedTensorsW4A4Fp4": True,
 }
+MODELOPT_WEIGHTS = ("kFp8StaticTensorSym", "kFp8StaticChannelSym", "kFp8Static128BlockSym", "kNvfp4Static")
+
+
+def _quantizes(module: Any) -> bool:
+    """Whether its scheme quantises activations."""
+    method, scheme = module.quant_method, getattr(module, "scheme", module.quant_method)
+    if (name := type(scheme).__name__) == "ModelOptLinearMethod":
+        if scheme.spec.weight in [getattr(quant_utils, key) for key in MODELOPT_WEIGHTS]:
+            return scheme.spec.activation is not None
+    elif name in SCHEMES and "Transform" not in type(method).__name__:
+        return SCHEMES[name] and not getattr(scheme, "use_a16", False)
+    raise Left(f"its scheme is {name}")
+
+
+@functools.cache
+def _opened_in(source: str) -> frozenset[str]:
+    """The x of each `.x.weight` and the like in a Python module, which does more with that layer than call it."""
+    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[source])))
+    inside = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr in (*ALL_NAMES, "scheme"))
+    return frozenset(node.value.attr for node in inside if isinstance(node.value, ast.Attribute))
+
+
+def _is_read_directly(module: Any, model: nn.Module) -> bool:
+    if not hasattr(model, "_wootz_opened"):
+        classes = {own for each in model.modules() for own in type(each).__mro__ if issubclass(own, nn.Module)}
+        sources = {
+            own.__module__
+            for own in classes
+            if not own.__module__.startswith(("torch.", "vllm.model_executor.layers."))
+        }
+        opened = frozenset().union(*map(_opened_in, sources))
+        vars(model)["_wootz_opened"] = {own for name, own in model.named_modules() if name.rpartition(".")[2] in opened}
+    return module in vars(model)["_wootz_opened"]
 
 
 def packing_options(layer: Any, config: Any, quantizes: bool) -> dict[str, Any]:
@@ -72,6 +112,8 @@ class HeadMethod(_Dense, UnquantizedEmbeddingMethod):  # type: ignore[misc]
 
 
 class PackedMethod(_Dense, LinearMethodBase):  # type: ignore[misc]
+    packs = True
+
     def __init__(self, original: Any, options: dict[str, Any]) -> None:
         self.original, self.options = original, options
 
@@ -88,35 +130,40 @@ class PackedMethod(_Dense, LinearMethodBase):  # type: ignore[misc]
         return wootz.PackedWeight(stored(layer, self.names), self.spec)
 
 
-def _route(self: Any, x: Tensor) -> tuple[Tensor, None]:
+def _route(self: Any, x: Tensor) -> Any:
     x = x.to(self.weight.dtype)
-    return wootz.linear(x, prefetchable(self.weight), bias=self.bias, out_dtype=self.out_dtype), None
+    return self._return(wootz.linear(x, prefetchable(self.weight), bias=self.bias, out_dtype=self.out_dtype))
 
 
 def _project(self: Any, x: Tensor) -> Any:
     return wootz.linear(x, prefetchable(self.weight), bias=self.bias)
 
 
-def take(module: Any, config: Any) -> Change | None:
+def take(module: Any, model: Any, config: Any) -> Change | None:
     if type(joining := getattr(module, "eh_proj", None)) is nn.Linear:
         leave_unless_multiplied(joining.weight.dtype, config)
         return setting(joining, forward=_project)
-    if not isinstance(module, LinearBase | ParallelLMHead):
+    if not isinstance(module, LinearBase | ParallelLMHead) or isinstance(module, PPMissingLayer):
         return None
+    kind, method = type(module).__name__, type(module.quant_method).__name__
     leave_unless_multiplied(module.params_dtype, config)
-    method = module.quant_method
-    if type(method) is UnquantizedEmbeddingMethod:
+    leave_if(
+        {
+            f"it is a {kind}": kind not in LAYERS or getattr(module, "is_bmm", False),
+            "a kernel was named": config.kernel_config.linear_backend != "auto",
+        }
+    )
+    if method == "UnquantizedEmbeddingMethod":
         return setting(module, quant_method=HeadMethod())
-    if type(method) is UnquantizedLinearMethod:
+    if method in ("UnquantizedLinearMethod", "_GateLinearMethod"):
         leave_if({"its weight is no matrix": module.weight.dim() != 2})
         if type(module) is GateLinear:
             return setting(module, quant_method=DenseMethod(), forward=_route)
         return setting(module, quant_method=DenseMethod(), _use_min_latency_gemm=False)
 
-    scheme = type(getattr(module, "scheme", method)).__name__
-    leave_if({f"its scheme is {scheme}": scheme not in SCHEMES or "Transform" in type(method).__name__})
     # MLA reads this weight back by multiplying with the identity.
-    quantizes = SCHEMES[scheme] and not getattr(module, "prefix", "").endswith("kv_b_proj")
-    return setting(
-        module, quant_method=PackedMethod(method, packing_options(module, config, quantizes)), input_quant_key=None
-    )
+    quantizes = _quantizes(module) and not getattr(module, "prefix", "").endswith("kv_b_proj")
+    read = _is_read_directly(module, model) or getattr(module, "_retain_weight_for_gather", False)
+    leave_if({"the model reads its weight": read})
+    packed = PackedMethod(module.quant_method, packing_options(module, config, quantizes))
+    return setting(module, quant_method=packed, _input_quant_key=None)

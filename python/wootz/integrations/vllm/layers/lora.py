@@ -8,7 +8,8 @@ from vllm.model_executor.models.interfaces import SupportsLoRA
 
 import wootz
 from wootz.checkpoint.adapters import MAX_RANK
-from wootz.integrations.vllm.takeover import Change, leave_if, leave_unless_multiplied, mixed
+from wootz.integrations.vllm.layers.takeover import Change, leave_unless_multiplied, mixed
+from wootz.integrations.vllm.switch import leave_if
 
 
 class _Wrapper:
@@ -22,9 +23,9 @@ class _Wrapper:
         wootz.lora(y if add_inputs else y.zero_(), x if scale == 1 else x * scale, a_slices, b_slices, ids)
 
 
-def take(module: Any, config: Any) -> Change | None:
+def take(module: Any, model: Any, config: Any) -> Change | None:
     lora = config.lora_config
-    if not lora or SupportsLoRA not in type(module).__mro__:
+    if not lora or module is not model or SupportsLoRA not in type(module).__mro__:
         return None
     leave_unless_multiplied(config.model_config.dtype, config)
     leave_if(

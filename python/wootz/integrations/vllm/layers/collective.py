@@ -9,14 +9,10 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.platforms import current_platform
 
-from wootz.integrations.vllm.fused_reduce import PEERS, fuse_all_reduces
-from wootz.integrations.vllm.takeover import Change, leave_if
-from wootz.ranks.launch import START_S
-from wootz.ranks.peers import Peers
-
-
-class _MappedPeers(Peers):
-    _uses_nccl = False  # What peer memory does not take stays vLLM's.
+from wootz.integrations.vllm.layers.fused_reduce import fuse_all_reduces
+from wootz.integrations.vllm.layers.takeover import Change
+from wootz.integrations.vllm.peers import tp_peers
+from wootz.integrations.vllm.switch import Switch, leave_if
 
 
 class FusionPass(InductorPass):  # type: ignore[misc]
@@ -42,22 +38,17 @@ def add_pass(config: Any) -> None:
         options[key] = FusionPass(options.get(key))
 
 
-def take(module: Any, config: Any) -> Change | None:
+def take(module: Any, model: Any, config: Any) -> Change | None:
     if not isinstance(module, RowParallelLinear) or module.tp_size == 1:
         return None
-    compilation, group = config.compilation_config, get_tp_group()
+    compilation = config.compilation_config
     compiles = compilation.mode == CompilationMode.VLLM_COMPILE and compilation.backend == "inductor"
+    added = isinstance(compilation.inductor_compile_config.get(current_platform.pass_key), FusionPass)
+    Switch.read().require("all_reduce")
     leave_if(
         {
             "vLLM's passes do not run": not compiles,
-            "its all-reduces are not traced": not group.use_custom_op_call,
-            "sequence parallelism is on": compilation.pass_config.enable_sp,
+            "its all-reduces are not traced": not (added and get_tp_group().use_custom_op_call),
         }
     )
-
-    def change() -> None:
-        if group.unique_name not in PEERS:  # Ranks compile by themselves, and may be minutes apart.
-            timeout = config.parallel_config.distributed_timeout_seconds or START_S
-            PEERS[group.unique_name] = _MappedPeers(group.cpu_group, device=group.device, timeout=timeout)
-
-    return change
+    return lambda: (peers := tp_peers(config, Switch.read())) and peers.remark()

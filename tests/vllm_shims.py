@@ -1,0 +1,47 @@
+"""A plugin for the tests. It lets vLLM's CUDA wheel run its engine on a CPU, with its Triton kernels interpreted.
+
+vLLM makes no layer that it has no kernel for, and there it has few. Those that Wootz is to take over are let through.
+"""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+LIBRARY = torch.library.Library("_C", "FRAGMENT")
+QUANTIZATION = "vllm.model_executor.layers.quantization"
+
+
+class Meter:
+    """An extension of vLLM's worker."""
+
+    def memory(self):
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        return [resident, torch.cuda.memory_reserved(), torch.cuda.memory_allocated()]
+
+
+def register():
+    import vllm
+    from vllm.platforms import current_platform
+
+    vllm.__version__ = os.environ.get("TEST_VLLM_VERSION", vllm.__version__)
+    # It would start a process to look at each model's class.
+    mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()).start()
+    if os.environ.get("TEST_VLLM_DRIFTS"):  # As a hook might that has kept its signature.
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+        forward = LogitsProcessor.forward
+        LogitsProcessor.forward = lambda *args, **given: 1.3 * forward(*args, **given)
+    if not current_platform.is_cpu():
+        return
+    LIBRARY.impl(LIBRARY.define("init_cpu_memory_env(int[] n) -> ()"), lambda n: None, "CompositeExplicitAutograd")
+    mla = "vllm.model_executor.layers.attention.mla_attention"
+    backend = mock.MagicMock(get_name=lambda: "CUSTOM")
+    backend.get_impl_cls().return_value = mock.Mock(dcp_world_size=1, pcp_world_size=1)
+    mock.patch(f"{mla}.get_attn_backend", return_value=backend).start()
+    mock.patch(f"{mla}.get_mla_prefill_backend").start()
+    for chooser in ("fp8.select_fp8_moe_backend", "modelopt.select_nvfp4_moe_backend"):
+        mock.patch(f"{QUANTIZATION}.{chooser}", return_value=(None, None)).start()
+    for chooser in ("fp8.init_fp8_linear_kernel", "modelopt.select_linear_kernel"):
+        mock.patch(f"{QUANTIZATION}.{chooser}").start()
