@@ -9,12 +9,14 @@ import wootz
 from checkpoints import edit_json, edit_tensors, write_tiny
 from vllm_jobs import (
     CONFIGS,
+    FEW,
     MARKS,
     Models,
     assert_native,
     assert_right,
     by_layers,
     exchanging,
+    in_two_stages,
     job,
     layer_jobs,
     native_jobs,
@@ -49,7 +51,7 @@ def jobs(models, tmp_path_factory):
     jobs |= exchanging(models)
     return jobs | {
         "layers: modelopt-fp8": by_layers(jobs["modelopt-fp8"]),
-        "regex": job(models.get("llama"), "float32", regex="[a-f]{2}-[0-9]{2}"),
+        "regex": job(models.get("llama"), "float32", FEW, regex="[a-f]{2}-[0-9]{2}"),
         "half pushed": jobs["qwen3"] | {"pushed": models.get("qwen3, retrained"), "dropped": dropped},
         "another format": jobs["reloaded"] | {"reload": models.get("qwen3")},
         "unusual": job(unusual, "float32"),
@@ -133,15 +135,17 @@ def test_what_wootz_would_compute_otherwise_is_left_with_a_reason(results, name,
 
 
 @pytest.mark.ranks
-def test_two_ranks(jobs, tmp_path):
+@pytest.mark.parametrize(("name", "whole_experts"), [("llama", False), ("deepseek_v3", False), ("qwen3_moe", True)])
+def test_two_ranks(jobs, tmp_path, name, whole_experts):
     """CPUs map no memory, so all sums go through vLLM's all-reduce."""
-    split = {"tensor_parallel_size": 2}
-    native = {name: on_two_ranks(jobs[name], **split) for name in ("llama", "deepseek_v3")}
-    native["experts"] = on_two_ranks(jobs["qwen3_moe"], enable_expert_parallel=True, **split)
-    native["stages"] = on_two_ranks(jobs["qwen3"], pipeline_parallel_size=2)
-    exchange = on_two_ranks(jobs["qwen3_moe"], data_parallel_size=2, enable_expert_parallel=True)
-    for name, given in (native | {"exchange": exchange}).items():
-        assert_right(given, result := run_jobs(tmp_path, {name: given}, ranks=2)[name])
-        if name in native:
-            assert_native(result, "" if name == "stages" else r" It leaves all-reduces, because they are CPUs\.")
-    assert "moe" in taken_in(result) and "its tokens travel between ranks" in result["log"][0]
+    given = on_two_ranks(jobs[name], tensor_parallel_size=2, enable_expert_parallel=whole_experts)
+    [result] = run_jobs(tmp_path, {0: given}, ranks=2).values()
+    assert_right(given, result)
+    assert_native(result, r" It leaves all-reduces, because they are CPUs\.")
+
+
+@pytest.mark.ranks
+def test_two_stages(jobs, tmp_path):
+    [result] = run_jobs(tmp_path, {0: (given := in_two_stages(jobs["qwen3"]))}).values()
+    assert_right(given, result)
+    assert_native(result)

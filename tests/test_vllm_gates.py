@@ -42,7 +42,7 @@ def test_a_hook_that_has_changed_its_meaning_fails_the_trial(llama, records):
     jobs = {0: llama | LOAD_ONLY, 1: llama | LOAD_ONLY}
     first, second = run_jobs(records, jobs, TEST_VLLM_VERSION="0.37.0", TEST_VLLM_DRIFTS="1").values()
     [line] = second["log"]
-    assert line == first["log"][-1] and "leaves LlamaForCausalLM to vLLM, because vLLM 0.37.0 failed a trial" in line
+    assert line == first["log"][-1] and "leaves the model to vLLM, because vLLM 0.37.0 failed a trial" in line
     assert "from the runner's" in line
 
 

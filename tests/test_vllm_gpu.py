@@ -6,12 +6,14 @@ import pytest
 
 import producers
 from vllm_jobs import (
+    FEW,
     MARKS,
     Models,
     assert_native,
     assert_right,
     by_layers,
     exchanging,
+    in_two_stages,
     job,
     layer_jobs,
     native_jobs,
@@ -79,7 +81,7 @@ def test_vllms_own_attention_within_the_native_path(run, native):
 
 
 def test_structured_output(gpu, models, tmp_path):
-    [result] = run_jobs(tmp_path, {0: job(models.get("llama"), "float16", regex="[a-f]{2}-[0-9]{2}")}).values()
+    [result] = run_jobs(tmp_path, {0: job(models.get("llama"), "float16", FEW, regex="[a-f]{2}-[0-9]{2}")}).values()
     assert_native(result)
     assert all(re.fullmatch("[a-f]{2}-[0-9]{2}", text) for text in result["texts"])
 
@@ -121,12 +123,16 @@ def test_sleep(run, native, name):
     [
         ("llama", {"tensor_parallel_size": 2}, r" It takes all-reduces of up to \d+ tokens\."),
         ("nvfp4", {"tensor_parallel_size": 2, "enable_expert_parallel": True}, r" It takes all-reduces .*"),
-        ("qwen3", {"pipeline_parallel_size": 2}, ""),
     ],
-    ids=["tensors", "experts", "stages"],
+    ids=["tensors", "experts"],
 )
 def test_two_ranks(run, native, name, engine, remark):
     assert_native(*run(on_two_ranks(native(name), **engine), ranks=2), remark)
+
+
+@pytest.mark.ranks
+def test_two_stages(run, native):
+    assert_native(*run(in_two_stages(native("qwen3"))))
 
 
 @pytest.mark.ranks

@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 import wootz
 from wootz.check.tensors import assert_same_bits, randn
-from wootz.integrations.vllm import fused_reduce
+from wootz.integrations.vllm.layers import fused_reduce
 
 pytestmark = pytest.mark.slow
 

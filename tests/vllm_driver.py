@@ -28,12 +28,16 @@ DEFAULTS = {"max_model_len": 400, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 
 DEFAULTS |= {"enforce_eager": not torch.cuda.is_available(), "disable_log_stats": False}
 
 
-LOG = []
-logging.getLogger("vllm.wootz").addFilter(lambda record: LOG.append(record.getMessage()) or True)
+LOG = Path(os.environ.setdefault("TEST_VLLM_LOG", f"{sys.argv[2]}.log{os.environ.get('RANK', '')}"))
 
 
 def addresses(model):
     return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+
+
+def nbytes(model):
+    storages = (parameter.untyped_storage() for parameter in model.parameters())
+    return sum({own.data_ptr(): own.nbytes() for own in storages}.values())
 
 
 def push(model, folder, dropped):
@@ -94,10 +98,10 @@ def generate(llm, prompts, new_tokens, adapters, regex):
 
 def run(engine, prompts, switch, new_tokens=5, adapters=None, reload=None, pushed=None, dropped=None, regex=None):
     os.environ["WOOTZ_VLLM"] = switch
-    LOG.clear()
+    LOG.write_text("")
     llm = LLM(**DEFAULTS | engine)
     try:
-        result = {"log": LOG[:], "key": envs.compile_factors().get("WOOTZ_VLLM")}
+        result = {"log": LOG.read_text().splitlines(), "key": envs.compile_factors().get("WOOTZ_VLLM")}
         if not new_tokens:
             return result
         before = llm.apply_model(addresses)
@@ -109,9 +113,8 @@ def run(engine, prompts, switch, new_tokens=5, adapters=None, reload=None, pushe
         if pushed:
             llm.apply_model(lambda model: push(model, pushed, dropped))
         result |= generate(llm, prompts, new_tokens, adapters, regex)
-        result["stayed"], [result["saving"]] = before == llm.apply_model(addresses), llm.apply_model(refusal_to_save)
-        storages = llm.apply_model(lambda model: [own.untyped_storage() for own in model.parameters()])[0]
-        result["bytes"] = sum({own.data_ptr(): own.nbytes() for own in storages}.values())
+        result["stayed"] = before == llm.apply_model(addresses)
+        result |= {"saving": llm.apply_model(refusal_to_save)[0], "bytes": llm.apply_model(nbytes)[0]}
         result["graphs"] = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.name
         accepted = (own.value for own in llm.get_metrics() if own.name.endswith("num_accepted_tokens"))
         return result | {"accepted": sum(accepted)}

@@ -18,6 +18,7 @@ from checkpoints import (
     FEW_TOKENS,
     QWEN3_MOE,
     edit_json,
+    edit_tensors,
     reference,
     write_adapter,
     write_block_fp8,
@@ -56,6 +57,18 @@ CONFIGS = {
 CONFIGS["qwen3, retrained"] = CONFIGS["qwen3"] | {"seed": 5}
 
 
+def steadied(folder):
+    """So that 16-bit rounding seldom sways a router, and then between experts that count for little."""
+
+    def edit(tensors):
+        biased = any(name.endswith("correction_bias") for name in tensors)
+        for name, own in tensors.items():
+            own *= 64 if name.endswith("correction_bias") else 4 if name.endswith(".gate.weight") and not biased else 1
+
+    edit_tensors(folder, edit)
+    return folder
+
+
 class Models:
     """Each is written when first asked for."""
 
@@ -65,7 +78,9 @@ class Models:
     def _write(self, name, format=None):
         folder = self.root / re.sub(r"\W", "_", f"{name} {format}")
         if name == "mtp":
-            return write_predicting(folder, **FEW_TOKENS, **ROUTING)
+            return steadied(write_predicting(folder, **FEW_TOKENS, **ROUTING))
+        if name.startswith("steady ") and format is None:
+            return steadied(write_tiny(folder, **CONFIGS[name.removeprefix("steady ")]))
         if format is None:
             return write_tiny(folder, **CONFIGS[name])
         if format == "lora":
@@ -104,6 +119,7 @@ def environment(folder, **more):
     paths = [str(folder), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"PYTHONPATH": os.pathsep.join(paths), "WOOTZ_LIBRARY": str(_library.PATH), "WOOTZ_CACHE": str(folder)}
     settings |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1"}
+    settings |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     if not torch.cuda.is_available():
         settings |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         settings["CUDA_VISIBLE_DEVICES"] = ""
@@ -136,6 +152,11 @@ def on_two_ranks(given, **engine):
     return varied(given, distributed_executor_backend="external_launcher", disable_custom_all_reduce=True, **engine)
 
 
+def in_two_stages(given):
+    """vLLM starts their processes itself."""
+    return varied(given, distributed_executor_backend="mp", pipeline_parallel_size=2)
+
+
 def drafting(target, dtype, method, **options):
     drafts = {"speculative_config": {"method": method, "num_speculative_tokens": 2} | options}
     return job(target, dtype, FEW, engine=drafts, new_tokens=12)
@@ -145,15 +166,20 @@ def native_jobs(models, finest):
     """By name, functions that give them. `finest` is the dtype of those that need no other."""
     get, chunked = models.get, {"max_num_batched_tokens": 192}
     deep = "bfloat16" if finest == "float16" else finest  # vLLM rescales DeepSeek for float16.
-    jobs = {name: lambda name=name: job(get(name), finest, engine=chunked) for name in [*CONFIGS][:5]}
+    jobs = {name: lambda name=name: job(get(name), finest, engine=chunked) for name in [*CONFIGS][:4]}
+    steady = "" if finest == "float32" else "steady "
     return jobs | {
-        "deepseek_v3": lambda: job(get("deepseek_v3"), deep, engine=chunked),
-        "nvfp4": lambda: job(get("qwen3_moe", "nvfp4"), "bfloat16"),
+        "qwen3_moe": lambda: job(get(f"{steady}qwen3_moe"), finest, engine=chunked),
+        "deepseek_v3": lambda: job(get(f"{steady}deepseek_v3"), deep, engine=chunked),
+        "nvfp4": lambda: job(get("steady qwen3_moe", "nvfp4"), "bfloat16"),
         "fp8-block": lambda: job(get("every expert", "fp8-block"), "bfloat16"),
         "online fp8": lambda: job(get("qwen3"), "bfloat16", engine={"quantization": "fp8"}),
         "reloaded": lambda: job(get("qwen3", "nvfp4"), "bfloat16", reload=get("qwen3, retrained", "nvfp4")),
         "dummy, then pushed": lambda: job(
-            get("qwen3_moe", "nvfp4"), "bfloat16", engine={"load_format": "dummy"}, pushed=get("qwen3_moe", "nvfp4")
+            get("steady qwen3_moe", "nvfp4"),
+            "bfloat16",
+            engine={"load_format": "dummy"},
+            pushed=get("steady qwen3_moe", "nvfp4"),
         ),
         "ngram": lambda: drafting(get("few tokens"), finest, "ngram", prompt_lookup_min=1, prompt_lookup_max=3),
         "eagle": lambda: drafting(get("few tokens"), finest, "eagle", model=get("few tokens", "eagle")),
@@ -178,7 +204,7 @@ def layer_jobs(models, finest):
         "mixtral": (lambda: job(get("mixtral"), finest), mixture),
         "gemma2": (
             lambda: job(get("gemma2"), "bfloat16" if finest == "float16" else finest),
-            "activations linear attention",
+            "activations rope linear attention",
         ),
     }
 
@@ -186,7 +212,11 @@ def layer_jobs(models, finest):
 def exchanging(models):
     """On one rank, behind vLLM's reference exchange for each layout."""
     every, engine = models.get("every expert", "fp8-block"), {"enforce_eager": True}
-    weights = {"floats": models.get("qwen3_moe"), "nvfp4": models.get("qwen3_moe", "nvfp4"), "fp8-block": every}
+    weights = {
+        "floats": models.get("steady qwen3_moe"),
+        "nvfp4": models.get("steady qwen3_moe", "nvfp4"),
+        "fp8-block": every,
+    }
     return {
         f"{layout} {format}": by_layers(job(folder, "bfloat16", engine=engine, exchange=layout))
         for layout in ("standard", "batched")

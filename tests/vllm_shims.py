@@ -3,6 +3,7 @@
 vLLM makes no layer that it has no kernel for, and there it has few. Those that Wootz is to take over are let through.
 """
 
+import logging
 import os
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,17 @@ class Meter:
         return [resident, torch.cuda.memory_reserved(), torch.cuda.memory_allocated()]
 
 
+def _append(path, line):
+    with Path(path).open("a") as log:
+        print(line, file=log)
+
+
+def _share_the_card(config, local_rank):
+    """NCCL lets ranks do that if it takes them for different machines."""
+    os.environ.setdefault("NCCL_HOSTID", str(local_rank))
+    return 0
+
+
 def register():
     import vllm
     from vllm.platforms import current_platform
@@ -33,7 +45,11 @@ def register():
 
         forward = LogitsProcessor.forward
         LogitsProcessor.forward = lambda *args, **given: 1.3 * forward(*args, **given)
+    if path := os.environ.get("TEST_VLLM_LOG"):  # From every process of an engine.
+        logging.getLogger("vllm.wootz").addFilter(lambda record: _append(path, record.getMessage()) or True)
     if not current_platform.is_cpu():
+        if torch.cuda.device_count() == 1:
+            mock.patch("vllm.config.ParallelConfig.get_local_gpu_index", _share_the_card).start()
         return
     LIBRARY.impl(LIBRARY.define("init_cpu_memory_env(int[] n) -> ()"), lambda n: None, "CompositeExplicitAutograd")
     mla = "vllm.model_executor.layers.attention.mla_attention"

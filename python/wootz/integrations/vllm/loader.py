@@ -6,7 +6,6 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from vllm import envs
@@ -16,13 +15,15 @@ from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoade
 import wootz
 from wootz.checkpoint.files import one_line
 from wootz.integrations.vllm import trial, verdicts
-from wootz.integrations.vllm.layers import Takeover
+from wootz.integrations.vllm.layers import Takeover, add_passes
 from wootz.integrations.vllm.switch import MOVED, Left, Switch, leave_if, logger
 from wootz.runtime import resolve_device
 
 # The others build a model their own way, or fill it with tensors that are in the layout of vLLM's kernels.
 STREAMING_LOADERS = (DefaultModelLoader, DummyModelLoader, RunaiModelStreamerLoader)
 SAMPLING = " It leaves sampling, because its own is not known to be faster."
+
+Load = Callable[[], nn.Module]  # A loader's own `load_model`.
 
 
 def _agreed(reason: str | None) -> None:
@@ -63,7 +64,7 @@ class Loading:
     """Making one changes nothing, and raises if vLLM is to keep the whole model."""
 
     def __init__(self, loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> None:
-        self.loader, self.config, self.model_config, self.prefix = loader, vllm_config, model_config, prefix
+        self.loader, self.config, self.model_config = loader, vllm_config, model_config
         self.switch, kind = Switch.read(), vllm_config.device_config.device_type
         offload, transfer = vllm_config.offload_config, vllm_config.weight_transfer_config
         leave_if(
@@ -76,76 +77,74 @@ class Loading:
                 "weights are updated in place": transfer and transfer.backend not in ("nccl", "ipc"),
             }
         )
-        self.device, self.evidence = resolve_device(kind), ""
-        with _on_all_ranks():
-            if not self.switch.forced:
-                self.evidence = verdicts.require_speed(self.device)
+        self.device, self.evidence, self.recipe, self.reason = resolve_device(kind), "", None, ""
+        try:
+            with _on_all_ranks():
+                from wootz.integrations.vllm.native import choice, model
 
-    def _require_trial(self, native: bool) -> None:
+                recipe = choice.recipe(vllm_config, model_config, prefix, self.switch)
+            self.recipe, self._create = recipe, functools.partial(model.create, recipe, self.switch)
+        except Left as reason:
+            self.reason = str(reason)
         if not self.switch.forced:
-            trial.require(self.device, self.model_config, native)
+            with _on_all_ranks():
+                self.evidence = verdicts.require_speed(self.device)
+                trial.require(self.device, model_config, native=bool(self.recipe))
 
-    def _natively(self, load: Callable[[], nn.Module]) -> tuple[nn.Module, str]:
-        with _on_all_ranks():
-            from wootz.integrations.vllm.native import choice, model
-
-            recipe = choice.recipe(self.config, self.model_config, self.prefix, self.switch)
-            self._require_trial(native=True)
-        takeover, load_weights = Takeover(self.config, self.switch), self.loader.load_weights
-
-        def fill(built: Any, model_config: Any) -> None:
-            is_dummy = isinstance(self.loader, DummyModelLoader)
-            built.load_weights(recipe.random(self.device)) if is_dummy else load_weights(built, model_config)
+    def _load(self, load: Load, load_weights: Callable[[Any, Any], None], **hooks: Any) -> tuple[Any, Takeover]:
+        def fill(built: nn.Module, model_config: Any) -> None:
+            load_weights(built, model_config)
             takeover.of(built)
 
-        create = functools.partial(model.create, recipe, self.switch)
-        with _on_all_ranks(), _hooked(self.loader, create_model=create, load_weights=fill):
+        takeover = Takeover(self.config, self.switch)
+        with _hooked(self.loader, load_weights=fill, **hooks):
+            takeover.finish(built := load())
+        return built, takeover
+
+    def _natively(self, load: Load) -> tuple[nn.Module, str]:
+        def make_up(built: Any, model_config: Any) -> None:
+            assert self.recipe
+            built.load_weights(self.recipe.random(self.device))
+
+        load_weights = make_up if isinstance(self.loader, DummyModelLoader) else self.loader.load_weights
+        with _on_all_ranks():
             try:
-                built = load()
+                built, takeover = self._load(load, load_weights, create_model=self._create)
             except ValueError as error:
                 raise Left(f"Wootz cannot read its weights: {one_line(error)}") from None
-        takeover.finish(built)
         return (
             built,
             f"runs {self.model_config.architecture} as its own model.{SAMPLING}{built.remarks}{takeover.leaves()}",
         )
 
-    def _by_layers(self, load: Callable[[], nn.Module], reason: str) -> tuple[nn.Module, str]:
+    def _by_layers(self, load: Load) -> tuple[nn.Module, str]:
         name = self.model_config.architecture
-        try:
-            with _on_all_ranks():
-                self._require_trial(native=False)
-        except Left as failure:
-            return load(), f"leaves {name} to vLLM, because {failure}."
-        takeover, load_weights = Takeover(self.config, self.switch), self.loader.load_weights
-
-        def fill(built: nn.Module, model_config: Any) -> None:
-            load_weights(built, model_config)
-            takeover.of(built)
-
-        takeover.prepare()
-        with _hooked(self.loader, load_weights=fill):
-            takeover.finish(built := load())
+        if self.recipe and not self.switch.forced:  # The trial so far was of the other path.
+            try:
+                with _on_all_ranks():
+                    trial.require(self.device, self.model_config, native=False)
+            except Left as reason:
+                return load(), f"leaves {name} to vLLM, because {reason}."
+        add_passes(self.config, self.switch)
+        built, takeover = self._load(load, self.loader.load_weights)
         return (
             built,
-            f"takes over {takeover.takes()} of {name}. It leaves the model, because {reason}.{takeover.leaves()}",
+            f"takes over {takeover.takes()} of {name}. It leaves the model, because {self.reason}.{takeover.leaves()}",
         )
 
-    def run(self, load: Callable[[], nn.Module]) -> nn.Module:
-        """`load` is the loader's own `load_model`."""
+    def run(self, load: Load) -> nn.Module:
         layers = self.config.compilation_config.static_forward_context
-        earlier, built, story = set(layers), None, ""
-        try:
-            built, story = self._natively(load)
-        except Left as error:
-            reason = str(error)
-        if built is None:
-            if added := set(layers) - earlier:  # By a model that could not be filled.
-                for name in added:
-                    del layers[name]
-                gc.collect()
-                torch.cuda.empty_cache()
-            built, story = self._by_layers(load, reason)
+        earlier, loaded = set(layers), None
+        if self.recipe:
+            try:
+                loaded = self._natively(load)
+            except Left as reason:
+                self.reason = str(reason)
+        if self.recipe and not loaded:
+            for name in set(layers) - earlier:
+                del layers[name]
+            gc.collect()
+        built, story = loaded or self._by_layers(load)
         if get_tp_group().is_first_rank:
             logger.info("Wootz %s %s%s", wootz.__version__, story, self.evidence)
         return built

@@ -64,7 +64,7 @@ def _in_a_child(device: torch.device, subject: list[str], native: bool) -> str:
         raise Left(f"its trial of vLLM {vllm.__version__} could not run: {error}") from error
     if child.returncode == 0:
         return verdicts.PASSED
-    errors = re.findall(r"^\S*(?:Error|Exception)\b.*", child.stderr, re.MULTILINE) or [f"status {child.returncode}"]
+    errors = re.findall(r"\b\w*(?:Error|Exception): .*", child.stderr) or [f"status {child.returncode}"]
     if re.search("out of memory|free memory|busy", errors[-1], re.IGNORECASE):  # Nothing to remember.
         raise Left(f"its trial of vLLM {vllm.__version__} could not run: {errors[-1]}")
     return str(errors[-1])

@@ -1,6 +1,7 @@
 """The layer path: each part of the plugin is offered every module of a vLLM model, once its weights are read."""
 
 import collections
+import contextlib
 import importlib
 from typing import Any
 
@@ -28,18 +29,17 @@ def _function(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{module}"), own)
 
 
+def add_passes(config: Any, switch: Switch) -> None:
+    """To vLLM's compiler, before the model is made. If this fails, the part finds no pass and says so."""
+    with contextlib.suppress(Left, *MOVED):
+        switch.require("all_reduce")
+        _function("collective.add_pass")(config)
+
+
 class Takeover:
     def __init__(self, config: Any, switch: Switch) -> None:
         self._config, self._switch, self._remarks = config, switch, dict[str, None]()
         self._taken, self._left = collections.Counter[str](), collections.Counter[tuple[str, str]]()
-
-    def prepare(self) -> None:
-        """Before the model is made."""
-        try:
-            self._switch.require("all_reduce")
-            _function("collective.add_pass")(self._config)
-        except (Left, *MOVED):
-            pass  # `take` will find no pass, and say so.
 
     def _changes(self, part: str, model: nn.Module) -> list[Change]:
         take, changes = _function(TAKERS[part]), []
