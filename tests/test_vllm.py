@@ -80,7 +80,9 @@ def test_the_native_path(jobs, results, name):
 
 def test_the_native_path_keeps_the_runners_fusions_and_one_copy_of_the_weights(jobs, results):
     calls = results["qwen3"]["calls"]
-    assert set(calls) == {"linear", "rope", "attention", "rms_norm"} and calls["rope"] == 2 * calls["rms_norm"]
+    assert (
+        set(calls) == {"linear", "rope", "attention", "rms_norm", "sample"} and calls["rope"] == 2 * calls["rms_norm"]
+    )
     for name in "nvfp4", "reloaded", "layers: nvfp4", "layers: reloaded":
         assert results[name]["bytes"] < 1.2 * wootz.load(jobs[name]["engine"]["model"], dtype="bfloat16").network.nbytes
         assert "packed weights cannot be saved" in results[name]["saving"]

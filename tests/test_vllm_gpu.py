@@ -5,6 +5,7 @@ import re
 import pytest
 
 import producers
+import wootz
 from vllm_jobs import (
     FEW,
     MARKS,
@@ -73,9 +74,9 @@ def test_a_crowd_of_requests_is_planned(run, native):
 
 
 def test_vllms_own_attention_within_the_native_path(run, native):
-    fp8, named = run(
-        native("qwen3", kv_cache_dtype="fp8", dtype="bfloat16"), native("qwen2") | {"switch": "-attention"}
-    )
+    compiled = {"attention_config": {"flash_attn_version": 3}} if "wgmma" in wootz.info()["features"] else {}
+    fp8 = native("qwen3", kv_cache_dtype="fp8", dtype="bfloat16", **compiled)  # FlashAttention 4 needs the CuTe DSL.
+    fp8, named = run(fp8, native("qwen2") | {"switch": "-attention"})
     assert_native(fp8, OTHER.format("its cache is fp8"))
     assert_native(named, OTHER.format("WOOTZ_VLLM has -attention"))
 

@@ -83,6 +83,9 @@ def generate(llm, prompts, new_tokens, adapters, regex):
     given = [{"prompt_token_ids": own} for own in prompts]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         results = llm.generate(given, sampling, lora_request=adapters, use_tqdm=False)
+        sampling.logprobs = None  # Which lets Wootz draw the tokens.
+        [plain] = llm.generate(given[0], sampling, lora_request=adapters and adapters[0], use_tqdm=False)
+    sampling.logprobs = 0
     names = (event.name() for event in trace.profiler.kineto_results.events())
     [again] = llm.generate(given[1], sampling, lora_request=adapters and adapters[1], use_tqdm=False)
     caching = llm.llm_engine.vllm_config.cache_config.enable_prefix_caching  # Not for MLA on a CPU.
@@ -91,6 +94,7 @@ def generate(llm, prompts, new_tokens, adapters, regex):
         "calls": collections.Counter(name.partition("::")[2] for name in names if name.startswith("wootz")),
         "tokens": [list(output.token_ids) for output in outputs],
         "logprobs": [[step[t].logprob for t, step in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs],
+        "plain": list(plain.outputs[0].token_ids),
         "texts": [output.text for output in outputs],
         "cached": again.num_cached_tokens if caching else None,
     }

@@ -261,15 +261,18 @@ def assert_right(given, result, device="cpu"):
     logits_of, slack = _oracle(given, device)
     prompts, adapters = given["prompts"], given.get("adapters") or [None] * len(given["prompts"])
     rows = zip([*prompts, prompts[1]], [*adapters, adapters[1]], result["tokens"], result["logprobs"], strict=True)
-    for prompt, adapter, tokens, logprobs in rows:
+    for prompt, adapter, tokens, logprobs in [*rows, (prompts[0], adapters[0], result["plain"], None)]:
         logits = logits_of(prompt + tokens[:-1], adapter)[len(prompt) - 1 :]
         expected, allowed = logits.log_softmax(1), float(slack * logits.abs().max())
         chosen = expected[range(len(tokens)), tokens]
         torch.testing.assert_close(chosen, expected.max(1).values, atol=allowed, rtol=0)
-        torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=allowed, rtol=0)
+        if logprobs:
+            torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=allowed, rtol=0)
 
 
 def assert_native(result, leaves=""):
     """`leaves` is the rest of the log's line."""
     assert "error" not in result, result["error"]
-    assert re.fullmatch(rf"Wootz \S+ runs \w+ as its own model\. It leaves sampling, [^.]*\.{leaves}", result["log"][0])
+    assert re.fullmatch(
+        rf"Wootz \S+ runs \w+ as its own model\. It leaves random sampling, [^.]*\.{leaves}", result["log"][0]
+    )

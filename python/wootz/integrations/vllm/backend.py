@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from wootz.layers.expansion import EXPANDED_BYTES, EXPANDING_QUERIES
 from wootz.layers.step import Attend, Cache, Requests
@@ -93,6 +94,11 @@ class Backend(AttentionBackend):  # type: ignore[misc]
     @staticmethod
     def get_builder_cls() -> type:
         return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """Decoding few requests is fastest when a head's keys lie together."""
+        return tuple(sorted(KVCacheLayout, key=lambda layout: layout != KVCacheLayout.LBHNC))
 
     @staticmethod
     def views(kv_cache: Tensor) -> Cache:

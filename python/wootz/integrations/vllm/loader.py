@@ -21,7 +21,7 @@ from wootz.runtime import resolve_device
 
 # The others build a model their own way, or fill it with tensors that are in the layout of vLLM's kernels.
 STREAMING_LOADERS = (DefaultModelLoader, DummyModelLoader, RunaiModelStreamerLoader)
-SAMPLING = " It leaves sampling, because its own is not known to be faster."
+SAMPLING = " It leaves random sampling, because its own is not known to be faster."
 
 Load = Callable[[], nn.Module]  # A loader's own `load_model`.
 

@@ -4,6 +4,7 @@ A hook can keep its signature and change its meaning, which only running it show
 once for each release, path and family.
 """
 
+import functools
 import json
 import logging
 import os
@@ -95,7 +96,7 @@ def _write(folder: Path, family: str, quantized: bool) -> None:
 
 
 def _run(folder: Path, native: bool) -> None:
-    """The prompts come in chunks beside decodes, and the last finds its beginning in the cache."""
+    """Prompts come in chunks beside decodes. The last finds its beginning in the cache, and the first ends alone."""
     lines: list[str] = []
     logger.setLevel(logging.INFO)
     logger.addFilter(lambda record: lines.append(record.getMessage()) or True)  # type: ignore[func-returns-value]
@@ -108,13 +109,15 @@ def _run(folder: Path, native: bool) -> None:
         raise RuntimeError(lines[-1])
     tokens, runner = [(7 * i * i + 3) % 512 for i in range(300)], wootz.load(folder, dtype="bfloat16")
     prompts = [tokens[290:], tokens[:280], tokens[5:50], tokens[:200]]
-    sampling = vllm.SamplingParams(temperature=0, max_tokens=6, logprobs=5, detokenize=False, ignore_eos=True)
+    greedy = functools.partial(vllm.SamplingParams, temperature=0, detokenize=False, ignore_eos=True)
+    sampling = [greedy(max_tokens=10), *[greedy(max_tokens=5, logprobs=5)] * 3]
     results = engine.generate([{"prompt_token_ids": own} for own in prompts], sampling, use_tqdm=False)
     for prompt, result in zip(prompts, results, strict=True):
         [output] = result.outputs
         expected = runner.logits([*prompt, *output.token_ids[:-1]])[len(prompt) - 1 :].log_softmax(1).tolist()
-        steps = zip(output.logprobs, expected, strict=True)
+        steps = zip(output.logprobs or (), expected, strict=False)
         gaps = [abs(own.logprob - row[token]) for step, row in steps for token, own in step.items()]
+        gaps += [max(row) - row[token] for row, token in zip(expected, output.token_ids, strict=True)]
         if not all(gap <= TOLERANCE for gap in gaps):
             raise RuntimeError(f"a logprob is {max(gaps):.2f} from the runner's")
 

@@ -27,6 +27,7 @@ from wootz.checkpoint.tensors import HeldTensors
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats.schemes import read_scheme
 from wootz.integrations.vllm.native.choice import Recipe
+from wootz.integrations.vllm.native.state import ModelState
 from wootz.integrations.vllm.native.step import VllmStep, cache_owner
 from wootz.integrations.vllm.native.weights import StreamedLayer
 from wootz.integrations.vllm.peers import tp_peers
@@ -147,6 +148,10 @@ class WootzForCausalLM(nn.Module, SupportsPP, SupportsEagle, SupportsEagle3):  #
         compiles = compilation.mode == CompilationMode.VLLM_COMPILE and not is_breakable_cudagraph_enabled(compilation)
         self.run: Any = Piecewise(self.model.forward, vllm_config) if compiles else self.model.forward
         self.remarks = self.model.peers.remark() if self.model.peers else ""
+
+    @staticmethod
+    def get_model_state_cls() -> type:
+        return ModelState
 
     def embed_input_ids(self, input_ids: Tensor) -> Any:
         return self.model.embed_tokens(input_ids)
