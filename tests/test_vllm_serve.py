@@ -94,7 +94,9 @@ def send(server, seed):
             assert response.readline().startswith(b"data: {")
     elif seed % 10 == 1:
         form = {"structured_outputs": {"regex": "[0-9]{4}"}, "max_tokens": 8}
-        assert re.fullmatch("[0-9]{4}", server.ask("/v1/completions", prompt=prompt, **form)["choices"][0]["text"])
+        assert re.fullmatch(
+            "[0-9]{4}", server.ask("/v1/completions", prompt=f"{seed} is", **form)["choices"][0]["text"]
+        )
     else:
         usage = server.ask("/v1/completions", **body)["usage"]
         assert usage["completion_tokens"] == body["max_tokens"] * body.get("n", 1)

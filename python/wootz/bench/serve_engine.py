@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from wootz.integrations.vllm.switch import SWITCH
 
-CONTEXT, LONG_PROMPT, STEPS = 1024, 8192, 64
+CONTEXT, LONG_PROMPT, STEPS, REPEATS = 1024, 8192, 64, 5
 
 
 class Job(NamedTuple):
@@ -73,10 +73,10 @@ class Bench:
         us = {}
         for count, batch in self.batches.items():
             self.generate(batch, 4)
-            short, long = (min(self._us(batch, tokens) for _ in range(3)) for tokens in (8, 8 + STEPS))
+            short, long = (min(self._us(batch, tokens) for _ in range(REPEATS)) for tokens in (8, 8 + STEPS))
             us["serve_step", count] = (long - short) / STEPS
         for length in self._lengths:
-            us["serve_first", length] = min(self._us(self.prompts(1, length), 1) for _ in range(3))
+            us["serve_first", length] = min(self._us(self.prompts(1, length), 1) for _ in range(REPEATS))
         if (count := max(self.batches)) <= 64:
             _, total = (self._us(self.prompts(2 * count, self._context), STEPS) for _ in range(2))
             us["serve_mixed", count] = total / (2 * count * STEPS)
