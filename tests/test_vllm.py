@@ -147,6 +147,14 @@ def test_two_ranks(jobs, tmp_path, name, whole_experts):
 
 
 @pytest.mark.ranks
+def test_two_ranks_exchange_their_tokens(jobs, tmp_path):
+    given = on_two_ranks(jobs["fp8-block"], data_parallel_size=2, enable_expert_parallel=True)
+    [result] = run_jobs(tmp_path, {0: given}, ranks=2).values()
+    assert_right(given, result)
+    assert "moe" in taken_in(result) and "its tokens travel between ranks" in result["log"][0]
+
+
+@pytest.mark.ranks
 def test_two_stages(jobs, tmp_path):
     [result] = run_jobs(tmp_path, {0: (given := in_two_stages(jobs["qwen3"]))}).values()
     assert_right(given, result)

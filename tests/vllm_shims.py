@@ -33,6 +33,17 @@ def _share_the_card(config, local_rank):
     return 0
 
 
+def _all_gatherv(group, tensors, dim=0, sizes=None):
+    """vLLM has this and the next only for GPUs."""
+    torch.distributed.all_gather_object(of_ranks := [None] * group.world_size, tensors, group.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*of_ranks, strict=True)]
+
+
+def _reduce_scatterv(group, tensor, dim=-1, sizes=None, **others):
+    torch.distributed.all_reduce(total := tensor.float().clone(), group=group.cpu_group)
+    return total.split(sizes or total.shape[dim] // group.world_size, dim)[group.rank_in_group].to(tensor.dtype)
+
+
 def register():
     import vllm
     from vllm.platforms import current_platform
@@ -52,6 +63,8 @@ def register():
             mock.patch("vllm.config.ParallelConfig.get_local_gpu_index", _share_the_card).start()
         return
     LIBRARY.impl(LIBRARY.define("init_cpu_memory_env(int[] n) -> ()"), lambda n: None, "CompositeExplicitAutograd")
+    communicator = "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+    mock.patch.multiple(communicator, all_gatherv=_all_gatherv, reduce_scatterv=_reduce_scatterv).start()
     mla = "vllm.model_executor.layers.attention.mla_attention"
     backend = mock.MagicMock(get_name=lambda: "CUSTOM")
     backend.get_impl_cls().return_value = mock.Mock(dcp_world_size=1, pcp_world_size=1)

@@ -29,7 +29,7 @@ from wootz.runtime import resolve_device
 REQUESTS, CROWD = (1, 16, 64), (256,)
 MOST_DISAGREEMENT = 0.25  # The mean gap between logprobs, in their standard deviations. Unrelated ones have 1.13.
 LEAST_SPEEDUP = 0.97  # Of any one figure in a win.
-OVERHEAD_GB = 4  # Of an engine, besides its weights and its cache.
+OVERHEAD_GB = 6  # Of an engine, besides its weights and its cache.
 
 
 class Shape(NamedTuple):
@@ -106,7 +106,7 @@ def make_job(
     (folder / model / "config.json").write_text(json.dumps(stored))
     token_bytes = sum(2 * math.prod(own) for spec in model_config(stored).cache_specs(Split()) for own in spec.shapes)
     cache_bytes = token_bytes * max(max(requests) * (CONTEXT + 2 * STEPS) + 64, 2 * serve_engine.LONG_PROMPT)
-    given = {
+    given: dict[str, Any] = {
         "model": str(folder / model),
         "load_format": "dummy",
         "worker_extension_cls": "wootz.bench.serve_weights.Worker",

@@ -62,7 +62,9 @@ class RandomTensors:
             mean, spread = (1, 0.1) if name.endswith(".weight") else (0, 0.001)
         elif self._mixture and name.endswith(("o_proj.weight", "down_proj.weight")):
             spread *= BRANCH_SCALE
-        return torch.empty(shape, dtype=self._dtype, device=generator.device).normal_(mean, spread, generator=generator)
+        values = torch.empty(shape, dtype=self._dtype, device=generator.device)
+        # Like tensors then have the same scale, so an engine that merges their scales loses nothing.
+        return values.normal_(mean, spread, generator=generator).clamp_(mean - 4 * spread, mean + 4 * spread)
 
     def _store(self, name: str) -> dict[str, Tensor]:
         """The tensors that stand for one of floats."""

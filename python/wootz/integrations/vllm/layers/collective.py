@@ -51,4 +51,4 @@ def take(module: Any, model: Any, config: Any) -> Change | None:
             "its all-reduces are not traced": not (added and get_tp_group().use_custom_op_call),
         }
     )
-    return lambda: (peers := tp_peers(config, Switch.read())) and peers.remark()
+    return lambda: peers.remark() if (peers := tp_peers(config, Switch.read())) else None

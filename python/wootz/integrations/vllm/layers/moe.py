@@ -45,6 +45,7 @@ def _routing(router: Any, experts: int) -> dict[str, Any] | None:
 
 class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     packs = True
+    moe_kernel: Any
 
     def __init__(self, original: Any, options: dict[str, Any], router: Any, routing: dict[str, Any] | None) -> None:
         super().__init__(original.moe)

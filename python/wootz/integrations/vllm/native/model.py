@@ -45,6 +45,7 @@ _OF_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")
 
 class Decoder(nn.Module, EagleModelMixin):  # type: ignore[misc]
     cos_sin: Tensor
+    aux_hidden_state_layers: tuple[int, ...]
 
     def __init__(self, recipe: Recipe, switch: Switch, config: Any) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ class GreedySampler(Sampler):  # type: ignore[misc]
     """A decode step whose requests all want just the likeliest token takes one launch. Any other step is vLLM's."""
 
     def __init__(self, original: Any, requests: int, device: torch.device) -> None:
-        vars(self).update(vars(original))
+        self.__dict__.update(vars(original))
         self._ones, self._zeros = (torch.full((requests,), own, dtype=torch.int32, device=device) for own in (1, 0))
 
     def __call__(self, logits: Tensor, input_batch: Any) -> Any:
