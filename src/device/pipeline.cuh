@@ -113,13 +113,16 @@ struct Pipeline {
 class ConsumerRelease {
  public:
   WOOTZ_DEVICE ConsumerRelease(const Pipeline& pipeline, bool paired)
-      : pipeline_(pipeline),
+      : first_(uniform(pipeline.empty(0).address)),
+        releases_(pipeline.releases()),
         paired_(paired),
         elsewhere_(paired ? cluster::remote(pipeline.stage(0), 1 - blockIdx.x % 2) - pipeline.stage(0) : 0) {}
 
   WOOTZ_DEVICE void operator()(int slot) const {
-    pipeline_.release(slot);
-    if (paired_ && pipeline_.releases()) cluster::signal(pipeline_.empty(slot).address + elsewhere_);
+    const Barrier empty{first_ + 2 * slot * Barrier::kBytes};
+    __syncwarp();
+    if (releases_) empty.arrive();
+    if (releases_ && paired_) cluster::signal(empty.address + elsewhere_);
   }
 
   /// Before the warp exits, because the other block may still signal this one.
@@ -129,8 +132,8 @@ class ConsumerRelease {
   }
 
  private:
-  const Pipeline& pipeline_;
-  const bool paired_;
+  const SharedAddress first_;
+  const bool releases_, paired_;
   const SharedAddress elsewhere_;
 };
 

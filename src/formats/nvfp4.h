@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "formats/format.h"
 
@@ -66,21 +67,36 @@ struct Nvfp4 {
     return (4 * pair + place_of(pair, group)) * 16;
   }
 
-  WOOTZ_INLINE static constexpr uint32_t rotate_right(uint32_t word, int bits) {
-    return word >> bits | word << (-bits & 31);
+  WOOTZ_INLINE static uint32_t rotate_right(uint32_t word, int bits) {
+#ifdef __CUDA_ARCH__
+    return __funnelshift_r(word, word, bits);  // One instruction, even where `bits` is no constant.
+#else
+    return std::rotr(word, bits);
+#endif
+  }
+
+  /// (word & kMask) | kSet, of which ptxas would make two instructions.
+  template <uint32_t kMask, uint32_t kSet>
+  WOOTZ_INLINE static uint32_t mask_and_set(uint32_t word) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "n"(kMask), "n"(kSet));
+    return word;
+#else
+    return (word & kMask) | kSet;
+#endif
   }
 
   /// A field as two bfloat16: an E2M1 code with its sign at bit 15 and the rest at bits 8-6 is its value times 2^-126.
   ///
   /// Three fields keep that pattern and need only rotating. The fourth has the bits left over (4, 3, 1 and 0), which
   /// one multiplication moves into place without a carry.
-  WOOTZ_INLINE static constexpr uint32_t decode_field(uint32_t word, int field) {
+  WOOTZ_INLINE static uint32_t decode_field(uint32_t word, int field) {
     constexpr uint32_t kPattern = 0x81C081C0;
     return (field < 3 ? rotate_right(word, 3 * field) : (word & 0x001B001B) * 0x1084) & kPattern;
   }
 
   /// The bits of a word whose `field` has these two codes.
-  WOOTZ_INLINE static constexpr uint32_t encode_field(uint32_t even, uint32_t odd, int field) {
+  WOOTZ_INLINE static uint32_t encode_field(uint32_t even, uint32_t odd, int field) {
     const uint32_t codes = even | odd << 16;
     if (field == 3) return (codes & 0x80008) | (codes & 0x10001) << 4 | (codes & 0x60006) >> 1;
     return rotate_right((codes & 0x80008) << 12 | (codes & 0x70007) << 6, -3 * field & 31);
@@ -95,11 +111,11 @@ struct Nvfp4 {
 
   /// The scales of both sides in a half, as two T that also undo `decode_field`'s factor, up to kScale.
   template <class T>
-  WOOTZ_INLINE static constexpr uint32_t decode_scales(uint32_t word, int half) {
+  WOOTZ_INLINE static uint32_t decode_scales(uint32_t word, int half) {
     if constexpr (std::is_same_v<T, Float16>) {
       return rotate_right(word, (8 * half - 3) & 31) & 0x7F807F80;
     } else {
-      return (rotate_right(word, 8 * half) & 0x0FF00FF0) | 0x70007000;
+      return mask_and_set<0x0FF00FF0, 0x70007000>(rotate_right(word, 8 * half));
     }
   }
 

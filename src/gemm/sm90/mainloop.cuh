@@ -461,9 +461,10 @@ class DequantizeMainloop : public Accumulators<kTile> {
       loader.fragments(a[turn], kMTiles == 2 ? turn : first_half_ % 2);
       for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
     };
+    const wgmma::Operand first_x(pipeline.stage(0));
     auto issue = [&](int turn, int slot) {
       const wgmma::Operand x =
-          wgmma::Operand(pipeline.stage(slot)) +
+          first_x + slot * pipeline.layout.stage_bytes +
           turn % kDepth * (kTile.is_persistent() ? this->layout_.weights_offset / kDepth : kWidth * kRowBytes);
       wgmma::begin();
 #pragma unroll
@@ -489,24 +490,23 @@ class DequantizeMainloop : public Accumulators<kTile> {
         release(slot);
       }
     } else {
-      int previous = -1;
+      int slot;
       load(0);
 #pragma unroll 1
-      while (stages-- > 0) {
-        const int slot = at.slot;
-#pragma unroll
-        for (int turn = 0; turn < 2; ++turn) {
-          dequantize_turn(turn);
-          if (turn == 1) pipeline.advance(at);
-          if (turn == 0 || stages > 0) load(1 - turn);
-          issue(turn, slot);
-          wgmma::wait<1>();
-          if (turn == 0 && previous >= 0) release(previous);
-        }
-        previous = slot;
+      for (int previous = -1;; previous = slot) {
+        slot = at.slot;
+        dequantize_turn(0), load(1), issue(0, slot);
+        wgmma::wait<1>();
+        if (previous >= 0) release(previous);
+        dequantize_turn(1);
+        pipeline.advance(at);
+        if (--stages == 0) break;
+        load(0), issue(1, slot);
+        wgmma::wait<1>();
       }
+      issue(1, slot);
       wgmma::wait<0>();
-      release(previous);
+      release(slot);
     }
     for (auto& m_tile : acc) wgmma::hold(m_tile);
   }
