@@ -1,11 +1,13 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 from wootz import cli
-from wootz.bench import case, driver, picture
+from wootz.bench import case, driver, picture, serve
+from wootz.bench.serve_engine import Figures
 
 RESULTS = Path(__file__).parents[1] / "bench/results/h100.jsonl"
 
@@ -28,8 +30,33 @@ def test_a_wrong_result_is_not_timed(wrong):
         case.expect_close(torch.tensor([[1.0], [wrong]]), torch.ones(2, 1))
 
 
-def test_the_picture_is_of_the_current_results():
-    assert picture.digest(driver.read(RESULTS)) in RESULTS.with_suffix(".svg").read_text()
+def test_the_pictures_are_of_the_current_results(tmp_path):
+    def digest(path):
+        return re.search("<dc:identifier>(.+)<", path.read_text())[1]
+
+    drawn = {path.name: digest(path) for path in picture.draw(driver.read(RESULTS), tmp_path / RESULTS.name)}
+    assert drawn == {name: digest(RESULTS.with_name(name)) for name in ("h100.svg", "h100-serve.svg")}
+
+
+def figures(us, prompt=(-1, -3), decode=None):
+    logprobs = {("prompt", 0, place): value for place, value in enumerate(prompt)}
+    return Figures(us, logprobs | (decode or {("decode", 0, 7, 8): -2}), 0, 0)
+
+
+def test_serving_rows():
+    def rows(*keys):
+        off, on = (figures(dict.fromkeys(keys, us)) for us in (3, 2))
+        return {(row["op"], row["shape"]): row["us"] for row in serve.rows("m", "G", off, on)}
+
+    usual = rows(("serve_step", 64), ("serve_first", 1024), ("serve_mixed", 64))
+    assert list(usual) == [("serve_step", "m_64"), ("serve_first", "m_1024"), ("serve_mixed", "m")]
+    assert rows(("serve_step", 256), ("serve_first", 1024)) == {("serve_step", "m_256"): {"wootz": 2, "vllm": 3}}
+
+
+def test_logprobs_disagree_by_the_worse_of_prompts_and_decoding():
+    assert serve.disagreement(figures({}), figures({}, prompt=(-1, -3.5))) == 0.25
+    assert serve.disagreement(figures({}), figures({}, (-1, -3.5), {("decode", 0, 7, 8): -3})) == 1
+    assert serve.disagreement(figures({}), figures({}, decode={("decode", 0, 6, 8): -2})) == torch.inf
 
 
 def test_plot_draws_wootz_the_fastest_rival_and_the_limit(tmp_path, capsys):

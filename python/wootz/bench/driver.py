@@ -100,5 +100,4 @@ def run(patterns: Sequence[str], out: Path | None, device: DeviceLike, plot: boo
         results = [
             row for row in read(out) if any(re.search(p, f"{row['op']} {row['shape']}") for p in patterns or [""])
         ]
-        picture.draw(results, out.with_suffix(".svg"))
-        print(out.with_suffix(".svg"))
+        print(*picture.draw(results, out), sep="\n")

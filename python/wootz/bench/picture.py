@@ -1,4 +1,4 @@
-"""Draws the benchmark's results: Wootz and the fastest rival, as shares of the speed that the card allows."""
+"""Draws the benchmark's results: the kernels beside their fastest rivals, and vLLM without and with Wootz."""
 
 import csv
 import hashlib
@@ -19,6 +19,7 @@ RECORDED = Path(__file__).with_name("h100_rivals.csv")  # Those that cannot be t
 OUR_OWN = ("wootz", "wootz_no_pdl", "separate", "alone", "late")
 OURS, THEIRS, INK = "#1f5fbf", "#e8973a", "#333333"
 COLUMNS, LINE_INCHES = 3, 0.17
+STYLE: dict[Any, Any] = {"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "wootz"}
 
 
 class Bar(NamedTuple):
@@ -43,6 +44,12 @@ def bars(results: Sequence[dict[str, Any]]) -> Iterator[Bar]:
 
 def digest(results: Sequence[dict[str, Any]]) -> str:
     return hashlib.sha256(json.dumps(list(bars(results))).encode()).hexdigest()
+
+
+def _legend(figure: Figure, title: str) -> None:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, title=title, frameon=False)
 
 
 def _columns(drawn: Sequence[Bar]) -> list[list[Bar | str]]:
@@ -74,18 +81,49 @@ def _draw_column(axes: Any, column: Sequence[Bar | str], lines: int, full: str) 
     axes.spines[["top", "right", "left"]].set_visible(False)
 
 
-def draw(results: Sequence[dict[str, Any]], path: Path) -> None:
-    if not (drawn := list(bars(results))):
-        raise ValueError("no row of these results has a rival, so there is nothing to draw")
+def _kernels(drawn: Sequence[Bar], gpus: str) -> Figure:
+    """As shares of the speed that the card allows."""
     columns, full = _columns(drawn), "The card's limit" if drawn[0].limit_us else "The faster of the two"
     lines = max(map(len, columns))
-    with rc_context({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "wootz"}):
-        figure = Figure((4.2 * len(columns), 1 + LINE_INCHES * lines), layout="constrained")
-        for axes, column in zip(figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True):
-            _draw_column(axes, column, lines, full)
-        handles, labels = axes.get_legend_handles_labels()
-        legend = dict(zip(labels, handles, strict=True))
-        title = f"Speed on {' and '.join(dict.fromkeys(row['gpu'] for row in results))}. Longer is faster."
-        figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, title=title, frameon=False)
-        svg = path.suffix == ".svg"
-        figure.savefig(path, metadata={"Date": None, "Creator": None, "Identifier": digest(results)} if svg else None)
+    figure = Figure((4.2 * len(columns), 1 + LINE_INCHES * lines), layout="constrained")
+    for axes, column in zip(figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True):
+        _draw_column(axes, column, lines, full)
+    _legend(figure, f"Speed on {gpus}. Longer is faster.")
+    return figure
+
+
+def _serving(drawn: Sequence[Bar], gpus: str) -> Figure:
+    """A column for each number of requests, and a line for each model."""
+    steps = {(model, int(count)): bar for bar in drawn for model, _, count in [bar.shape.rpartition("_")]}
+    models, counts = list(dict.fromkeys(model for model, _ in steps)), sorted({count for _, count in steps})
+    figure = Figure((1.4 + 2.7 * len(counts), 1 + 0.45 * len(models)), layout="constrained")
+    for axes, count in zip(figure.subplots(1, len(counts), sharey=True, squeeze=False)[0], counts, strict=True):
+        for y, bar in ((y, steps[model, count]) for y, model in enumerate(models) if (model, count) in steps):
+            without, ours = (count * 1e6 / us for us in (bar.rival_us, bar.us))
+            axes.bar_label(axes.barh(y - 0.2, without, 0.4, color=THEIRS, label="vLLM"), [f" {without:,.0f}"])
+            label = f" {ours:,.0f}, {ours / without:.2f}x"
+            axes.bar_label(axes.barh(y + 0.2, ours, 0.4, color=OURS, label="vLLM with Wootz"), [label], weight="bold")
+        axes.set_title(f"{count} request{'s' * (count > 1)}", loc="left")
+        axes.set(xmargin=0.5, xticks=[], ylim=(len(models) - 0.5, -0.5))
+        axes.set_yticks(range(len(models)), models)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    _legend(figure, f"Tokens a second while decoding, on {gpus}")
+    return figure
+
+
+def draw(results: Sequence[dict[str, Any]], beside: Path) -> Iterator[Path]:
+    """Writes an SVG of the kernels and one of serving, where they have rows."""
+    if not any(bars(results)):
+        raise ValueError("no row of these results has a rival, so there is nothing to draw")
+    for name, make, rows in (
+        (beside.stem, _kernels, [row for row in results if not row["op"].startswith("serve_")]),
+        (f"{beside.stem}-serve", _serving, [row for row in results if row["op"] == "serve_step"]),
+    ):
+        if drawn := list(bars(rows)):
+            path, metadata = (
+                beside.with_name(f"{name}.svg"),
+                {"Date": None, "Creator": None, "Identifier": digest(rows)},
+            )
+            with rc_context(STYLE):
+                make(drawn, " and ".join(dict.fromkeys(row["gpu"] for row in rows))).savefig(path, metadata=metadata)
+            yield path
