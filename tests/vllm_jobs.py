@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -229,6 +230,16 @@ def taken_in(result):
     return set(re.findall(r"(\w+) \(\d+\)", re.search(r"takes over (.*?) of ", result["log"][0])[1]))
 
 
+def _as_vllm_reads(folder):
+    """It quantises the activations of ModelOpt's block FP8, which the runner does only under another name."""
+    if "FP8_PB_WO" not in (folder / "config.json").read_text():
+        return folder
+    copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-in-vllm"), dirs_exist_ok=True)
+    for config in copy.glob("*config.json"):
+        config.write_text(config.read_text().replace("FP8_PB_WO", "FP8_BLOCK_SCALES"))
+    return copy
+
+
 def _oracle(given, device):
     """A function of tokens and an adapter that gives logits, and how far it may be from vLLM's.
 
@@ -242,8 +253,8 @@ def _oracle(given, device):
         model.set_attn_implementation("eager")
         return lambda tokens, _: model(torch.tensor([tokens])).logits[0], SLACK[engine["dtype"]]
     model = wootz.load(
-        folder, device=device, dtype=engine["dtype"], quantize=engine.get("quantization") and "fp8-tensor",
-        kv_cache=engine.get("kv_cache_dtype", "auto"), adapters={str(own): own for own in adapters if own},
+        _as_vllm_reads(folder), device=device, dtype=engine["dtype"], kv_cache=engine.get("kv_cache_dtype", "auto"),
+        quantize=engine.get("quantization") and "fp8-tensor", adapters={str(own): own for own in adapters if own},
     )  # fmt: skip
     rounds = model.network.layers[0].mixer.out.quantizer or "kv_cache_dtype" in engine
     return lambda tokens, own: model.logits(tokens, adapter=own and str(own)), SLACK[
