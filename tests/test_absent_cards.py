@@ -10,6 +10,8 @@ import torch.distributed as dist
 import wootz
 from wootz import runtime
 from wootz.check import oracles
+from wootz.integrations.vllm import verdicts
+from wootz.integrations.vllm.switch import Left
 from wootz.ranks import group
 
 FEATURES = {
@@ -78,43 +80,17 @@ def test_batch_invariance_rules_out_the_fp4_kernels_and_so_fp4_activations(prete
         assert quantised_by_default() == FP8
 
 
-def vllm_layer(scheme, name, dtype):
-    layer = torch.nn.Module()
-    layer.register_parameter(name, torch.nn.Parameter(torch.zeros(2, 2).to(dtype), requires_grad=False))
-    layer.quant_method = type(scheme, (), {})()
-    return layer
-
-
-def taken_from_vllm(about):
-    from wootz.integrations.vllm.takeover import Left, leave_unless_native
-
-    experts = vllm_layer("ModelOptNvFp4FusedMoE", "w13_weight", torch.uint8)
-    modules = {
-        "attention": torch.nn.Module(),
-        "norms": vllm_layer("None", "weight", torch.bfloat16),
-        "linear 16-bit": vllm_layer("UnquantizedLinearMethod", "weight", torch.bfloat16),
-        "linear fp8": vllm_layer("ModelOptFp8LinearMethod", "weight", torch.float8_e4m3fn),
-        "linear nvfp4": vllm_layer("ModelOptNvFp4LinearMethod", "weight", torch.uint8),
-        "linear w4a16": vllm_layer("ModelOptNvFp4W4A16LinearMethod", "weight", torch.uint8),
-        "moe nvfp4": SimpleNamespace(routed_experts=experts),
-    }
-    for name, module in list(modules.items()):
-        try:
-            leave_unless_native(name.split()[0], module, about)
-        except Left as reason:
-            assert about["arch"] in str(reason)
-            del modules[name]
-    return set(modules)
-
-
-def test_the_plugin_leaves_a_part_to_vllm_unless_a_native_kernel_is_on(pretend, monkeypatch):
-    everything = taken_from_vllm(wootz.info("cpu"))
-    assert len(everything) == 7 and taken_from_vllm(pretend(90)) == everything
-    assert not any(taken_from_vllm(pretend(arch)) for arch in (80, 89, 100, 120))
-    checked = pretend(100, "sm100_nvfp4_wide_linear", "sm100_nvfp4_wide_moe")
-    assert taken_from_vllm(checked) == {"linear nvfp4", "moe nvfp4"}
-    monkeypatch.setenv("WOOTZ_VLLM", "force")
-    assert taken_from_vllm(pretend(100)) == everything
+def test_the_plugin_is_on_only_on_hopper_or_after_a_win(pretend, records):
+    device = torch.device("cpu")
+    pretend(90)
+    assert verdicts.require_speed(device) == ""
+    for arch in 80, 89, 100, 120:
+        pretend(arch)
+        verdicts.set_speed(device, False)
+        with pytest.raises(Left, match="not known to be faster"):
+            verdicts.require_speed(device)
+        verdicts.set_speed(device, True)
+        assert "has found it faster" in verdicts.require_speed(device)
 
 
 @pytest.fixture

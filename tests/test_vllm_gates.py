@@ -31,7 +31,8 @@ def test_another_card_needs_a_recorded_win(llama, records):
 def test_a_new_release_is_tried_once(llama, records):
     verdicts.set_speed(CPU, True)
     first, second = run_jobs(records, {0: llama, 1: llama}, TEST_VLLM_VERSION="0.37.0").values()
-    assert "has not been tested with vLLM 0.37.0" in first["log"].pop(0)
+    notice, of_the_child, *first["log"] = first["log"]
+    assert "has not been tested with vLLM 0.37.0" in notice and "as its own model" in of_the_child
     for result in first, second:
         assert_native(result, r" `wootz bench serve` has found it faster on this card\.")
         assert_right(llama, result)
