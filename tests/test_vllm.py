@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 import producers
 import wootz
@@ -28,6 +29,14 @@ from wootz.models import FAMILIES
 
 pytestmark = MARKS
 NATIVE, LAYERS = (list(jobs(Models(None), "float32")) for jobs in (native_jobs, layer_jobs))
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SAVED = {
+    "tied, with both": ("qwen3", lambda own: own.update({HEAD: own[EMBEDDING].clone()})),
+    "tied, with another head": ("qwen3", lambda own: own.update({HEAD: own[EMBEDDING].flip(0)})),
+    "tied, with only the head": ("qwen3", lambda own: own.update({HEAD: own.pop(EMBEDDING)})),
+    "with a buffer": ("qwen2", lambda own: own.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})),
+    "without a head": ("qwen2", lambda own: own.pop(HEAD)),
+}
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +56,9 @@ def jobs(models, tmp_path_factory):
     )
     dynamic = write_tiny(models.root / "dynamic", **CONFIGS["qwen3"])
     edit_json(dynamic / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    for name, (config, edit) in SAVED.items():
+        edit_tensors(folder := write_tiny(models.root / name, **CONFIGS[config]), edit)
+        jobs[name] = job(folder, "float32")
     dropped = "model.layers.1.mlp.up_proj.weight"
     jobs |= exchanging(models)
     return jobs | {
@@ -76,6 +88,16 @@ def test_the_native_path(jobs, results, name):
     assert_native(results[name])
     assert_right(jobs[name], results[name])
     assert wootz.info("cpu")["build"] in results[name]["key"]
+
+
+@pytest.mark.parametrize("name", list(SAVED)[:-1])
+def test_checkpoints_as_they_are_saved(jobs, results, name):
+    assert_native(results[name])
+    assert_right(jobs[name], results[name])
+
+
+def test_a_missing_head_is_refused(results):
+    assert "the checkpoint lacks lm_head.weight" in results["without a head"]["error"]
 
 
 def test_the_native_path_keeps_the_runners_fusions_and_one_copy_of_the_weights(jobs, results):

@@ -112,6 +112,8 @@ class Loading:
                 built, takeover = self._load(load, load_weights, create_model=self._create)
             except ValueError as error:
                 raise Left(f"Wootz cannot read its weights: {one_line(error)}") from None
+        if built.unread:
+            raise ValueError(f"the checkpoint lacks {min(built.unread)}")
         return (
             built,
             f"runs {self.model_config.architecture} as its own model.{SAMPLING}{built.remarks}{takeover.leaves()}",

@@ -33,6 +33,7 @@ from wootz.integrations.vllm.native.weights import StreamedLayer
 from wootz.integrations.vllm.peers import tp_peers
 from wootz.integrations.vllm.switch import Switch
 from wootz.layers.hidden import Hidden
+from wootz.layers.vocabulary import EMBEDDING, HEAD
 from wootz.ops.norm import Norm
 from wootz.runtime import resolve_device
 
@@ -148,6 +149,9 @@ class WootzForCausalLM(nn.Module, SupportsPP, SupportsEagle, SupportsEagle3):  #
         self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory([STATES], c.hidden)
         compiles = compilation.mode == CompilationMode.VLLM_COMPILE and not is_breakable_cudagraph_enabled(compilation)
         self.run: Any = Piecewise(self.model.forward, vllm_config) if compiles else self.model.forward
+        self._may_be_tied = c.tied or vllm_config.model_config.word_embeddings_untied_by_checkpoint
+        self._has_embedding = False
+        self.unread = {EMBEDDING} if c.tied else {EMBEDDING, HEAD}  # vLLM would not miss these.
         self.remarks = self.model.peers.remark() if self.model.peers else ""
 
     @staticmethod
@@ -174,9 +178,18 @@ class WootzForCausalLM(nn.Module, SupportsPP, SupportsEagle, SupportsEagle3):  #
     def compute_logits_local(self, hidden_states: Tensor) -> Any:
         return self.compute_logits(hidden_states, skip_gather=True)
 
+    def _with_embedding(self, weights: Stream) -> Iterator[tuple[str, Tensor]]:
+        """A tied model may store only its head."""
+        for name, tensor in weights:
+            self._has_embedding |= name == EMBEDDING
+            stands_in = name == HEAD and self._may_be_tied and not self._has_embedding and tensor.itemsize > 1
+            for own in (name, EMBEDDING) if stands_in else (name,):
+                self.unread.discard(own.removesuffix("_packed"))
+                yield own, tensor
+
     def load_weights(self, weights: Stream) -> set[str]:
         loaded: set[str] = set()
-        loaded |= AutoWeightsLoader(self).load_weights(self.model.take_weights(weights, loaded))
+        loaded |= AutoWeightsLoader(self).load_weights(self.model.take_weights(self._with_embedding(weights), loaded))
         self.process_weights_after_loading()
         return loaded
 
