@@ -53,6 +53,14 @@ def test_serving_rows():
     assert rows(("serve_step", 256), ("serve_first", 1024)) == {("serve_step", "m_256"): {"wootz": 2, "vllm": 3}}
 
 
+def test_the_cause_of_an_engines_failure():
+    warning = "WARNING [base.py:457] ValueError: Tokenizer not available\n"
+    assert serve.cause(warning) == "it was killed"
+    assert serve.cause(f"{warning}ERROR torch.OutOfMemoryError: Full\nRuntimeError: Dead") == "OutOfMemoryError: Full"
+    invalid = "pydantic.ValidationError: 1 error\n  Value error, no such model\n    See the manual"
+    assert serve.cause(invalid) == "ValidationError: 1 error Value error, no such model"
+
+
 def test_logprobs_disagree_by_the_worse_of_prompts_and_decoding():
     assert serve.disagreement(figures({}), figures({}, prompt=(-1, -3.5))) == 0.25
     assert serve.disagreement(figures({}), figures({}, (-1, -3.5), {("decode", 0, 7, 8): -3})) == 1

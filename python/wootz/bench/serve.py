@@ -58,6 +58,12 @@ SHAPES = {
 ALL = [*((name, REQUESTS) for name in SHAPES), ("llama8b-nvfp4", CROWD), ("qwen3-30b-fp8", CROWD)]
 
 
+def cause(log: str) -> str:
+    """The first error that was not only a warning. One of validation says what is wrong on its second line."""
+    found = re.search(r"^(?!.*WARNING).*?\b(\w*(?:Error|Exception): .*(?:\n  Value error.*)?)", log, re.MULTILINE)
+    return " ".join(found[1].split()) if found else "it was killed"
+
+
 class Engine:
     """In a process of its own. It starts at once, and is timed when asked."""
 
@@ -72,8 +78,7 @@ class Engine:
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
-            errors = re.findall(r"\b\w*(?:Error|Exception): .*", self._log.read_text(errors="replace"))
-            raise RuntimeError(f"vLLM failed: {next(iter(errors), 'it was killed')} ({self._log})") from None
+            raise RuntimeError(f"vLLM failed: {cause(self._log.read_text(errors='replace'))} ({self._log})") from None
 
     def wait(self) -> str:
         """Gives the plugin's line of the log, if there is one."""
