@@ -10,6 +10,7 @@
 #include "device/copy.cuh"
 #include "device/launch.cuh"
 #include "device/pipeline.cuh"
+#include "gemm/sm90/descriptors.cuh"
 #include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/mainloop.cuh"
 #include "gemm/sm90/params.cuh"

@@ -1,5 +1,6 @@
+#include "device/wgmma.cuh"
 #include "gemm/kernels.h"
-#include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/descriptors.cuh"
 #include "gemm/sm90/params.cuh"
 
 namespace wootz {

@@ -18,6 +18,7 @@
 #include "formats/scales.h"
 #include "gemm/kernels.h"
 #include "gemm/sm90/config.h"
+#include "gemm/sm90/descriptors.cuh"
 #include "gemm/sm90/mainloop.cuh"
 
 namespace wootz {
