@@ -1,7 +1,7 @@
 """A checkpoint's tensors, under one set of names however they were saved."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -47,7 +47,12 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 class _Place(NamedTuple):
     shard: Any
     key: str
-    part: _Index
+    part: _Index = ()
+
+    def shape(self) -> list[int]:
+        """Of the stored tensor."""
+        shape: list[int] = self.shard.get_slice(self.key).get_shape()
+        return shape
 
 
 def _open(path: Path) -> Any:
@@ -83,9 +88,10 @@ def _shards_by_key(repository: Repository, weights: str) -> dict[str, Any]:
     return found
 
 
-def _unstacked(name: str, shape: Sequence[int]) -> Iterator[tuple[str, _Index]]:
+def _unstacked(name: str, shape_of: Callable[[], Sequence[int]]) -> Iterator[tuple[str, _Index]]:
     """transformers can save all of a layer's experts in two tensors."""
     match = _STACKED_EXPERTS.fullmatch(name)
+    shape = shape_of() if match else []
     if not match or len(shape) != 3 or shape[0] > _MOST_EXPERTS:
         yield name, ()
         return
@@ -105,7 +111,7 @@ class SafetensorsFolder:
         self._places: dict[str, _Place] = {}
         for key, shard in shards.items():
             name = f"model.{key}" if headless and not key.startswith("lm_head.") else key
-            parts = _unstacked(name, shard.get_slice(key).get_shape())
+            parts = _unstacked(name, _Place(shard, key).shape)
             self._places |= {own: _Place(shard, key, part) for own, part in parts}
         self._used: set[str] = set()
 
@@ -137,8 +143,8 @@ class SafetensorsFolder:
     def unused(self) -> list[str]:
         return [
             name
-            for name, (shard, key, _) in self._places.items()
-            if self._used.isdisjoint((name, name.rpartition(".")[0])) and all(shard.get_slice(key).get_shape())
+            for name, place in self._places.items()
+            if self._used.isdisjoint((name, name.rpartition(".")[0])) and all(place.shape())
         ]
 
 
@@ -153,7 +159,7 @@ class HeldTensors:
 
     def add(self, name: str, tensor: Tensor) -> bool:
         """Gives whether a tensor of its name has been used before. A stream may reuse a GPU's buffer at once."""
-        parts = {own: part for own, part in _unstacked(name, tensor.shape) if not self._is_skipped(own)}
+        parts = {own: part for own, part in _unstacked(name, tensor.size) if not self._is_skipped(own)}
         whole = tensor.clone() if tensor.is_cuda and parts else tensor
         self._tensors |= {own: whole[part] if part else whole for own, part in parts.items()}
         self._borrowed.update(() if tensor.is_cuda else parts)
