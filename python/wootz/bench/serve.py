@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import math
 import multiprocessing
 import os
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import wootz
 from wootz.bench import driver, serve_engine
@@ -24,6 +22,7 @@ from wootz.checkpoint.split import Split
 from wootz.integrations.vllm import verdicts
 from wootz.integrations.vllm.switch import SWITCH
 from wootz.models import model_config
+from wootz.models.random import as_modelopt, write_config
 from wootz.runtime import resolve_device
 
 REQUESTS, CROWD = (1, 16, 64), (256,)
@@ -37,23 +36,18 @@ class Shape(NamedTuple):
     weights_gb: float
 
 
-def _modelopt(algorithm: str, *ignored: str) -> dict[str, Any]:
-    scheme = {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16}
-    return {"quantization_config": scheme | {"ignore": ["lm_head", "*.mlp.gate", *ignored]}}
-
-
 _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _R1_SLICE = EIGHTH_OF_R1 | {
     "num_hidden_layers": 16, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
 }  # fmt: skip
 SHAPES = {
-    "llama8b-nvfp4": Shape(LLAMA_8B | _modelopt("NVFP4"), 6),
-    "llama8b-fp8": Shape(LLAMA_8B | _modelopt("FP8"), 9),
+    "llama8b-nvfp4": Shape(LLAMA_8B | as_modelopt("NVFP4"), 6),
+    "llama8b-fp8": Shape(LLAMA_8B | as_modelopt("FP8"), 9),
     "llama8b-bf16": Shape(LLAMA_8B, 16),
-    "qwen3-30b-nvfp4": Shape(QWEN3_30B_A3B | _modelopt("NVFP4"), 18),
+    "qwen3-30b-nvfp4": Shape(QWEN3_30B_A3B | as_modelopt("NVFP4"), 18),
     "qwen3-30b-fp8": Shape(QWEN3_30B_A3B | {"quantization_config": _BLOCK_FP8}, 31),
-    "r1-slice-nvfp4": Shape(_R1_SLICE | _modelopt("NVFP4", "*self_attn*"), 15),
+    "r1-slice-nvfp4": Shape(_R1_SLICE | as_modelopt("NVFP4", "*self_attn*"), 15),
 }
 ALL = [*((name, REQUESTS) for name in SHAPES), ("llama8b-nvfp4", CROWD), ("qwen3-30b-fp8", CROWD)]
 
@@ -106,9 +100,7 @@ def make_job(
     if model not in SHAPES:
         return Job(tuple(requests), switch, {"model": model} | engine), math.inf
     stored = SHAPES[model].config | {"max_position_embeddings": 32768, "dtype": "bfloat16"}
-    stored["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[stored["model_type"]]]
-    (folder / model).mkdir(exist_ok=True)
-    (folder / model / "config.json").write_text(json.dumps(stored))
+    write_config(folder / model, stored)
     token_bytes = sum(2 * math.prod(own) for spec in model_config(stored).cache_specs(Split()) for own in spec.shapes)
     cache_bytes = token_bytes * max(max(requests) * (CONTEXT + 2 * STEPS) + 64, 2 * serve_engine.LONG_PROMPT)
     given: dict[str, Any] = {
@@ -185,7 +177,7 @@ def run(
     driver.read(out)  # So that a file of something else is refused before anything is timed.
     work = [(name, requests or REQUESTS) for name in ([model] if model else SHAPES)] if model or requests else ALL
     words = [own for own in os.environ.get(SWITCH, "").split(",") if own.strip().startswith("-")]
-    switch = ",".join(words + ["force"] * ("wgmma" not in about["features"]))
+    switch = ",".join(words + ["force"] * (needs_win := verdicts.needs_win(device)))
 
     folder, speedups = Path(tempfile.mkdtemp(prefix="wootz-serve-")), []
     print(f"The engines' logs are in {folder}", flush=True)
@@ -202,7 +194,7 @@ def run(
         for row in rows(name, about["name"], off, on):
             driver.record(out, row)
         speedups += [off.us[key] / us for key, us in on.us.items()]
-    if "wgmma" not in about["features"]:
+    if needs_win:
         verdicts.set_speed(device, won := statistics.geometric_mean(speedups) > 1 and min(speedups) >= LEAST_SPEEDUP)
         print(
             f"The plugin {'has won, and is now on' if won else 'has not won, and stays off'} for this {about['name']}"

@@ -4,9 +4,7 @@ from typing import Any
 
 from vllm.model_executor.model_loader import DummyModelLoader
 
-from wootz.formats.schemes import read_declarations
-from wootz.models import model_config
-from wootz.models.random import RandomTensors
+from wootz.models.random import random_checkpoint
 from wootz.runtime import resolve_device
 
 
@@ -15,9 +13,7 @@ class Worker:
 
 
 def _load_weights(loader: Any, model: Any, config: Any) -> None:
-    stored = config.hf_config.to_dict()
-    declared = read_declarations(stored.get("quantization_config"))
-    model.load_weights(iter(RandomTensors(model_config(stored), declared, resolve_device(), config.dtype)))
+    model.load_weights(random_checkpoint(config.hf_config.to_dict(), resolve_device(), config.dtype))
 
 
 DummyModelLoader.load_weights = _load_weights

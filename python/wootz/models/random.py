@@ -1,21 +1,26 @@
 """A checkpoint of random weights for any config, which is made up as it is read."""
 
 import functools
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from wootz.checkpoint.tensors import HeldTensors
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats import BY_NAME
-from wootz.formats.schemes import Declarations
+from wootz.formats.schemes import Declarations, read_declarations
 from wootz.layers.moe import MoeConfig
 from wootz.layers.predictor import Predictor
 from wootz.layers.transformer import ModelConfig
 from wootz.layers.vocabulary import EMBEDDING, HEAD
+from wootz.models import model_config
 
 # In a MoE model, what layers add is small beside the embedding. Otherwise all tokens would drift together, and choose
 # the same experts.
@@ -100,3 +105,24 @@ class RandomTensors:
 
     def unused(self) -> list[str]:
         return []
+
+
+def as_modelopt(algorithm: str, *ignored: str) -> dict[str, Any]:
+    """The fields of a config that ModelOpt has quantised, leaving the head, the routers and those layers."""
+    scheme = {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16}
+    return {"quantization_config": scheme | {"ignore": ["lm_head", "*.mlp.gate", *ignored]}}
+
+
+def write_config(folder: Path, fields: dict[str, Any]) -> None:
+    """With the architecture, by which an engine finds its model."""
+    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[fields["model_type"]]]
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields | {"architectures": architectures}))
+
+
+def random_checkpoint(
+    fields: dict[str, Any], device: torch.device, dtype: torch.dtype = torch.bfloat16
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors for a config's fields, in the formats that those declare."""
+    declared = read_declarations(fields.get("quantization_config"))
+    return iter(RandomTensors(model_config(fields), declared, device, dtype))

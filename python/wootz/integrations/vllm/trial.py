@@ -5,7 +5,6 @@ once for each release, path and family.
 """
 
 import functools
-import json
 import logging
 import os
 import re
@@ -18,16 +17,14 @@ from typing import Any
 import torch
 import vllm
 from safetensors.torch import save_file
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import wootz
-from wootz.formats.schemes import read_declarations
 from wootz.integrations.vllm import verdicts
 from wootz.integrations.vllm.switch import SWITCH, Left, logger
 from wootz.layers.mla import MlaConfig
 from wootz.layers.moe import MoeConfig
 from wootz.models import FAMILIES, model_config
-from wootz.models.random import RandomTensors
+from wootz.models.random import as_modelopt, random_checkpoint, write_config
 
 TESTED_RELEASES = ("0.36.0",)
 TIMEOUT_S, TOLERANCE = 900, 0.15  # The latter is of a logprob. One that is of another token is about 1 away.
@@ -41,7 +38,6 @@ TINY_EXPERTS = {
     "num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "n_group": 1,
     "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid",
 }  # fmt: skip
-QUANTIZED = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head", "*.mlp.gate"]}
 
 
 def _traits(family: str) -> tuple[bool, bool]:
@@ -86,13 +82,9 @@ def require(device: torch.device, model: Any, native: bool) -> None:
 
 def _write(folder: Path, family: str, quantized: bool) -> None:
     stored: dict[str, Any] = TINY | (TINY_EXPERTS if _traits(family)[0] else {})
-    stored |= {"model_type": family, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]}
-    stored |= {"quantization_config": QUANTIZED} if quantized else {}
-    (folder / "config.json").write_text(json.dumps(stored))
-    declared = read_declarations(stored.get("quantization_config"))
-    save_file(
-        dict(iter(RandomTensors(model_config(stored), declared, torch.device("cpu")))), folder / "model.safetensors"
-    )
+    stored |= {"model_type": family} | (as_modelopt("NVFP4") if quantized else {})
+    write_config(folder, stored)
+    save_file(dict(random_checkpoint(stored, torch.device("cpu"))), folder / "model.safetensors")
 
 
 def _run(folder: Path, native: bool) -> None:

@@ -23,15 +23,20 @@ def set_speed(device: torch.device, won: bool) -> None:
     file.write_text(PASSED if won else "lost")
 
 
+def needs_win(device: torch.device) -> bool:
+    """Only on Hopper is Wootz known to be faster without one."""
+    return "wgmma" not in wootz.info(device)["features"]
+
+
 def require_speed(device: torch.device) -> str:
     """Raises unless Wootz is known to be faster here. Gives what the log should say of that."""
-    about = wootz.info(device)
-    if "wgmma" in about["features"]:
+    if not needs_win(device):
         return ""
     with contextlib.suppress(OSError):
         if path(device, SPEED).read_bytes() == PASSED.encode():
             return " `wootz bench serve` has found it faster on this card."
-    raise Left(f"it is not known to be faster on this {about['name']}. A win in `wootz bench serve` turns it on")
+    name = wootz.info(device)["name"]
+    raise Left(f"it is not known to be faster on this {name}. A win in `wootz bench serve` turns it on")
 
 
 def remembered(device: torch.device, subject: str, find: Callable[[], str]) -> str:
