@@ -43,9 +43,11 @@ struct Pipeline {
     if (threadIdx.x == 0) woken().arrive();
   }
 
+  /// kStep divides the count of stages.
+  template <int kStep = 1>
   WOOTZ_DEVICE void advance(PipelineState& at) const {
-    if (++at.slot < layout.stages) return;
-    at.slot = 0;
+    if ((at.slot += kStep) < layout.stages) return;
+    at.slot = kStep == 1 ? 0 : at.slot - layout.stages;
     at.parity ^= 1;
   }
 
@@ -67,16 +69,18 @@ struct Pipeline {
   }
 
   /// A producer's loop, which holds its PDL wait. Weights that are `prefetchable` are requested for a lap before it.
+  /// With a `pace`, `kOneLane` stops that as soon as x can be had, which would otherwise queue behind them.
   /// `kReclaims` is for a producer by TMA, whose consumers may release a stage before they use their loads.
-  template <bool kReclaims = false, class Cta, class Weights, class Waiting, class X>
+  template <bool kReclaims = false, bool kOneLane = false, class Cta, class Weights, class Waiting, class X>
   WOOTZ_DEVICE PipelineState fill(Cta cta, KRange k_blocks, bool prefetchable, Weights copy_weights,
                                   Waiting before_wait, X copy_x) const {
     int early_end = k_blocks.first;
 #pragma unroll 1
-    for (int slot = 0; prefetchable && slot < layout.stages && early_end < k_blocks.end;
-         ++slot, early_end += k_blocks.step) {
+    for (int slot = 0; prefetchable && slot < layout.stages && early_end < k_blocks.end; ++slot) {
       copy_weights(slot, early_end);
+      early_end += k_blocks.step;
       pause();
+      if (kOneLane && layout.pace && woken().has_ended(0)) break;
     }
     before_wait(early_end);
     cta.wait();

@@ -38,7 +38,7 @@ struct Overhead {
 
 Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
   constexpr double kLatency = 85, kLockstep = 1.057;
-  if (shape.dequantizes()) return {1, 86, kLatency, kLockstep};
+  if (shape.dequantizes()) return {1, 86, 150, kLockstep};
   if (!info_of(spec).promotes()) return {shape.groups > 2 ? 1.2 : 1};  // Its pipeline is short.
   if (!shape.swapped()) return {1.093, 0, kLatency, kLockstep};
   return {info_of(spec).block_scales ? 1.52 : 1, 29, kLatency, kLockstep};
@@ -67,10 +67,11 @@ double estimate(const Sm90Config& config, const TileShape& shape, const LinearAr
     tensor *= ceil_div(all_tokens, kWgmmaM) / double(shape.groups * config.token_tiles);
   }
   const Overhead overhead = overhead_of(shape, args.spec);
-  const double k_block = soft_max(neighbours * (tensor * overhead.rate + shape.groups * shape.m_tiles * overhead.busy),
-                                  tensor / shape.groups + shape.m_tiles * overhead.latency,
-                                  neighbours * (x_bytes + weight_bytes) / kSmBytes,
-                                  kRefill / ((config.pipeline.stages - 1) * shape.depth()));
+  const double k_block =
+      soft_max(neighbours * (tensor * overhead.rate + shape.height() / double(kWgmmaM) * overhead.busy),
+               tensor / shape.groups + shape.m_tiles * overhead.latency / shape.slices,
+               neighbours * (x_bytes + weight_bytes) / kSmBytes,
+               kRefill / ((config.pipeline.stages - shape.slices) * shape.depth()));
 
   const double k_blocks = ceil_div(ceil_div(k_blocks_of(args.spec), shape.depth()), config.splits) * shape.depth();
   const double loaded = x_bytes / (config.multicast == Multicast::x ? 2 : 1) +
@@ -87,12 +88,12 @@ double estimate(const Sm90Config& config, const TileShape& shape, const LinearAr
   if (!shape.whole_sm() && !is_quantized(args.spec) && config.blocks > device.sms && config.pipeline.stages < 5)
     memory *= 1.08;
 
-  const double sent = tokens * shape.rows() * sizeof(float) * (config.splits - 1) / config.splits;
+  const double sent = tokens * shape.rows() * sizeof(float) * shape.slices * (config.splits - 1) / config.splits;
   const double restart = !shape.whole_sm() ? 540 : (shape.is_persistent() && config.tma_store ? 0 : 5000);
-  const double between = rounds * (sent > 0 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
+  const double between = rounds * (config.splits * shape.slices > 1 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
   // Memory serves the next kernel during the start and the end of blocks that leave room for it.
   if (!shape.whole_sm()) return soft_max(main + between + (config.blocks > device.sms ? 2500 : 1400), memory);
-  return soft_max(main, memory) + between + (shape.dequantizes() ? 3100 : 3900);
+  return soft_max(main, memory) + between + (shape.dequantizes() ? 1900 : 3900);
 }
 
 namespace {
@@ -123,25 +124,29 @@ bool lay_out(Sm90Config& config, const TileShape& shape, const LinearArgs& args,
   config.weights_offset = shape.depth() * config.tokens * kRowBytes;
 
   const bool stays = config.blocks < int64_t{config.token_tiles} * config.row_tiles * config.cluster();
-  const int warps = shape.warps(), values = config.tokens * shape.rows();
-  const int out = config.tma_store ? 2 * values : 4 * values / warps * round_up(warps, config.splits);
+  const int warps = shape.slice_warps(), values = config.tokens * shape.rows();
+  const int out = config.tma_store ? 2 * values : 4 * values / warps * round_up(warps, config.splits) * shape.slices;
   const int scales = 8 * shape.rows() + 4 * config.tokens;
   const bool stages_residuals = !config.tma_store && args.residual && form_of_results(args) == PairsBecome::words;
   const int residuals =
-      stages_residuals * 16 * shape.threads() * ceil_div(values / shape.threads() / 8, config.sharers(shape));
+      stages_residuals * 16 * shape.threads() * ceil_div(values / (32 * warps) / 8, config.sharers(shape));
   const int budget = shape.whole_sm() ? static_cast<int>(device.shared_memory) : half_shared_memory(device);
   PipelineLayout& pipeline = config.pipeline;
   pipeline.stage_bytes =
       round_up(config.weights_offset + shape.weight_bytes() + block_scales, PipelineLayout::kAlignment);
-  // A block's only tile leaves by way of the pipeline's memory.
-  pipeline.stages =
-      std::min((budget - (stays ? out : 0) - scales - residuals - PipelineLayout::kBarrierBytes) / pipeline.stage_bytes,
-               PipelineLayout::kMaxStages);
-  config.out_offset = stays ? pipeline.stages * pipeline.stage_bytes : 0;
+  auto stages_beside = [&](int bytes) {
+    const int room = budget - bytes - scales - residuals - PipelineLayout::kBarrierBytes;
+    return std::min(room / pipeline.stage_bytes, PipelineLayout::kMaxStages) / shape.slices * shape.slices;
+  };
+  // A block's only tile leaves by way of the pipeline's memory. Partial sums need no barrier first if they do not.
+  const bool apart = stays || (shape.whole_sm() && !config.tma_store && stages_beside(out) >= 4 * shape.slices);
+  pipeline.stages = stages_beside(apart ? out : 0);
+  config.out_offset = apart ? pipeline.stages * pipeline.stage_bytes : 0;
   config.scales_offset = std::max(config.out_offset + out, pipeline.stages * pipeline.stage_bytes);
   config.residuals_offset = config.scales_offset + scales;
   pipeline.barriers_offset = config.residuals_offset + residuals;
-  return pipeline.stages >= 3 && pipeline.shared_memory() <= budget;
+  // A warpgroup holds a stage until it has the next.
+  return pipeline.stages >= std::max(3, 2 * shape.slices) && pipeline.shared_memory() <= budget;
 }
 
 /// The launch's use of PDL.
@@ -154,6 +159,7 @@ void settle_pdl(Sm90Config& config, const TileShape& shape, const LinearArgs& ar
       (shape.dequantizes() || is_long) && config.blocks <= config.cluster() * places_for(config.cluster(), device.sms);
   config.shared_memory = std::max(config.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
   config.release_k_blocks = INT_MAX;
+  config.pipeline.pace = pace_for(shape.weight_bytes(), config.blocks, device);
   if (shape.whole_sm()) return;
 
   const int in_layer = shape.dequantizes() ? kDequantizeReleaseBytes : kLayerReleaseBytes;
@@ -163,9 +169,8 @@ void settle_pdl(Sm90Config& config, const TileShape& shape, const LinearArgs& ar
   config.l2_stages =
       neighbours.follows_norm || (neighbours.adds && !is_long) ? 0 : kPrefetchBytes / shape.weight_bytes();
   // Short splits of K, two to an SM, cannot afford to fill their pipelines slowly.
-  const bool hurried = !neighbours.in_layer() && config.splits > 1 && config.blocks > device.sms &&
-                       own_k_blocks <= 2 * config.pipeline.stages;
-  config.pipeline.pace = shape.dequantizes() || hurried ? 0 : pace_for(shape.weight_bytes(), config.blocks, device);
+  const bool is_short = config.splits > 1 && config.blocks > device.sms && own_k_blocks <= 2 * config.pipeline.stages;
+  if (is_short && !neighbours.in_layer() && !shape.dequantizes()) config.pipeline.pace = 0;
 }
 
 /// Rules out what the cost model was not fitted to: needless padding, and splits that overfill the card.
@@ -191,12 +196,14 @@ bool can_tma_store(const LinearArgs& args) {
 bool complete(Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
   const int cluster = config.cluster();
   if (cluster > 1 && (!(device.features & feature::clusters) || cluster > device.sms)) return false;
-  if (config.splits > ceil_div(k_blocks_of(args.spec), shape.grain())) return false;
+  if (config.splits * shape.slices > ceil_div(k_blocks_of(args.spec), shape.grain())) return false;
+  if (shape.slices > 1 && device.batch_invariant) return false;
   if (info_of(args.spec).block_scales && !has_one_scale(args.spec, shape.unit_rows())) return false;
 
-  if (config.multicast != Multicast::none && !shape.whole_sm()) return false;
+  if (config.multicast != Multicast::none && !shape.may_pair()) return false;
   const bool whole_lines = shape.rows() / (args.activation == Activation::none ? 1 : 2) % kBlockK == 0;
-  config.tma_store = config.splits == 1 && config.tokens > kWidthStep && whole_lines && can_tma_store(args);
+  config.tma_store =
+      config.splits * shape.slices == 1 && config.tokens > kWidthStep && whole_lines && can_tma_store(args);
   if (shape.bare() && !config.tma_store) return false;
 
   const int tokens = config.tokens * (config.multicast == Multicast::weights ? 2 : 1);

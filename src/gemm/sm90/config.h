@@ -34,26 +34,34 @@ struct TileShape {
   AOperand a;
   int groups, m_tiles, least_width, width;
   Residency residency;
+  int slices = 1;      ///< Of K. So many warpgroups have the same M tiles, and take every so many stages.
   int tile_bytes = 0;  ///< The format's.
 
   constexpr TileShape with(const FormatInfo& format) const {
-    return {a, groups, m_tiles, least_width, width, residency, format.tile_bytes};
+    return {a, groups, m_tiles, least_width, width, residency, slices, format.tile_bytes};
   }
 
   constexpr bool whole_sm() const { return residency != Residency::half; }
   constexpr bool is_persistent() const { return residency == Residency::persistent; }
   constexpr bool swapped() const { return a != AOperand::tokens; }
   constexpr bool dequantizes() const { return a == AOperand::dequantized; }
-  constexpr int height() const { return kWgmmaM * groups * m_tiles; }
+  constexpr int height() const { return kWgmmaM * groups / slices * m_tiles; }
   constexpr int least_tokens() const { return swapped() ? least_width : height(); }
   constexpr int most_tokens() const { return swapped() ? width : height(); }
   constexpr int rows() const { return swapped() ? height() : width; }
 
   constexpr int warps() const { return 4 * groups; }  ///< That multiply.
   constexpr int threads() const { return 32 * warps(); }
+  constexpr int slice_warps() const { return warps() / slices; }
 
   /// What a consumer thread may use.
-  constexpr int registers() const { return whole_sm() ? (groups == 2 ? 232 : 160) : (groups == 1 ? 168 : 96); }
+  constexpr int registers() const {
+    if (!whole_sm()) return groups == 1 ? 168 : 96;
+    return groups == 2 ? 232 : (groups == 3 ? 160 : 112);
+  }
+
+  /// Whether two blocks may multicast an operand.
+  constexpr bool may_pair() const { return whole_sm() && groups < 4 && slices == 1; }
 
   /// Whether it is only for many tokens: no split-K, and 16-bit results that TMA stores. Storing accumulators as
   /// vectors would bind them to the register banks of the FP8 partial sums that are added to them.
@@ -99,10 +107,13 @@ inline constexpr TileShape kFp8Shapes[] = {{AOperand::weights, 1, 1, 16, 128, Re
                                            {AOperand::tokens, 2, 2, 128, 128, Residency::persistent}};
 
 /// ptxas keeps each main loop's dequantised weights alive all round a loop over tiles, so that has room for only one.
+/// Clusters of over 2 leave SMs empty, so a weight of few rows takes tiles of 64, whose warpgroups slice K.
 inline constexpr TileShape kDequantizeShapes[] = {{AOperand::dequantized, 2, 1, 16, 64, Residency::half},
+                                                  {AOperand::dequantized, 2, 1, 32, 48, Residency::half, 2},
+                                                  {AOperand::dequantized, 2, 1, 48, 96, Residency::whole, 2},
                                                   {AOperand::dequantized, 2, 1, 64, 208, Residency::whole},
-                                                  {AOperand::dequantized, 3, 1, 48, 128, Residency::whole},
-                                                  {AOperand::dequantized, 2, 2, 48, 128, Residency::whole},
+                                                  {AOperand::dequantized, 3, 1, 32, 128, Residency::whole},
+                                                  {AOperand::dequantized, 4, 1, 64, 96, Residency::whole},
                                                   {AOperand::dequantized, 2, 2, 96, 96, Residency::persistent},
                                                   {AOperand::dequantized, 2, 2, 128, 128, Residency::persistent}};
 
@@ -142,7 +153,7 @@ struct Sm90Config : StageLayout {
   /// Whether the results take the pipeline's place.
   WOOTZ_INLINE bool in_pipeline() const { return out_offset == 0; }
   /// In the split-K epilogue, the warps that finish the accumulators of one.
-  int sharers(const TileShape& tile) const { return tile.warps() / ceil_div(tile.warps(), splits); }
+  int sharers(const TileShape& tile) const { return tile.warps() / ceil_div(tile.slice_warps(), splits); }
   WOOTZ_INLINE int cluster() const { return multicast == Multicast::none ? splits : 2; }
 };
 
@@ -152,8 +163,8 @@ inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;
 /// `variant` is that of `Settings`: 1 + kModes * tile + mode, counting tiles through each width of each shape. Without
 /// one, any that the device's record has is tried first.
 ///
-/// No tile changes the order of summation, but the splits of K do. For `batch_invariant` they follow from the weight
-/// alone.
+/// Only the splits and slices of K change the order of summation. For `batch_invariant` the splits follow from the
+/// weight alone, and there is one slice.
 Sm90Config choose_sm90_config(const LinearArgs& args, const DeviceInfo& device, int64_t variant = 0);
 
 /// The best by the cost model, in its order.

@@ -11,6 +11,15 @@
 
 namespace wootz {
 
+struct PairScales {
+  float4 rows;  ///< Each side's scale and bias.
+  float token;
+
+  WOOTZ_DEVICE void apply(float& first, float& second) const {
+    first = first * token * rows.x + rows.y, second = second * token * rows.z + rows.w;
+  }
+};
+
 /// A tile's scales and biases. Thread i loads those of row i and token i before the main loop, and shows them to the
 /// others after it.
 template <class Mainloop>
@@ -42,10 +51,8 @@ class TileScales {
     if (threadIdx.x < p.config.tokens) shared<float>(of_token(threadIdx.x)) = token_scale;
   }
 
-  WOOTZ_DEVICE void apply(int token, int pair, float& first, float& second) const {
-    const float4 rows = shared<float4>(of_row(2 * pair));
-    const float scale = shared<float>(of_token(token));
-    first = first * scale * rows.x + rows.y, second = second * scale * rows.z + rows.w;
+  WOOTZ_DEVICE PairScales of(int token, int pair) const {
+    return {shared<float4>(of_row(2 * pair)), shared<float>(of_token(token))};
   }
 
  private:
@@ -89,7 +96,7 @@ class TmaEpilogue {
 
     if (scales.any()) {
       mainloop.for_each([&](int token, int pair, float& first, float& second) {
-        scales.apply(mainloop.token + token, mainloop.pair + pair, first, second);
+        scales.of(mainloop.token + token, mainloop.pair + pair).apply(first, second);
       });
     }
     if (e.residual) add_residual();
@@ -216,22 +223,24 @@ class TmaEpilogue {
 
 // The split-K epilogue. It also takes results that are few, or that TMA cannot store.
 //
-// Of a cluster that splits K, block r finishes the accumulators of warps r, r + splits and so on. Every such warp puts
-// its registers as they are where that block's pipeline was. Then all warps there add them up in the order of ranks,
-// and store them. With few tokens the bound is one warp's latency, so addresses are worked out during the two waits,
-// and residuals come into shared memory during the main loop.
+// Of a cluster that splits K, block r finishes the accumulators of each slice's warps r, r + splits and so on. Every
+// such warp puts its registers as they are into that block's shared memory. Then all warps there add them up in the
+// order of ranks and slices, and store them. With few tokens the bound is one warp's latency, so addresses and scales
+// are worked out during the waits, and residuals come into shared memory during the main loop.
 
 template <class Mainloop>
 class SplitKEpilogue {
   static constexpr TileShape kShape = Mainloop::kShape;
-  static constexpr int kWarps = kShape.groups * wgmma::kWarps, kQuadBytes = kWarp * sizeof(float4);
+  static constexpr int kWarps = kShape.slice_warps(), kSlices = kShape.slices, kQuadBytes = kWarp * sizeof(float4);
 
  public:
   WOOTZ_DEVICE SplitKEpilogue(const Sm90GemmParams& params, Tile tile, int rank)
       : p(params), e(params.epilogue), tile(tile), rank(rank), splits(params.config.splits) {}
 
-  /// After the PDL wait.
-  WOOTZ_DEVICE void request_residuals(int warp) const {
+  /// Between the PDL wait and the main loop.
+  WOOTZ_DEVICE void prepare(int warp) const {
+    if (threadIdx.x == 0) reduced().arrive_expecting(owned() * (splits - 1) * kSlices * split_bytes());
+    if (splits > 1 && !p.config.in_pipeline()) cluster::arrive();
     if (!e.residual || p.pairs_become != PairsBecome::words) return;
     const Share share = share_of(warp);
     SharedAddress to = own_residuals();
@@ -289,25 +298,26 @@ class SplitKEpilogue {
     }
   }
 
-  // Shared memory holds [owned warps][ranks][quads][lanes].
+  // Shared memory holds [owned warps][ranks][slices][quads][lanes].
   WOOTZ_DEVICE int split_bytes() const {
     return kShape.m_tiles * (kShape.swapped() ? p.config.tokens : kShape.width) / 8 * kQuadBytes;
   }
   WOOTZ_DEVICE SharedAddress partials_of(int index) const {
-    return dynamic_shared_memory() + index * splits * split_bytes();
+    return dynamic_shared_memory() + p.config.out_offset + index * splits * kSlices * split_bytes();
   }
 
   WOOTZ_DEVICE Barrier reduced() const { return p.pipeline().reduced(); }
 
   WOOTZ_DEVICE void scatter(Mainloop& mainloop, int warp) const {
-    if (splits > 1) cluster::arrive();  // This block's pipeline is free.
-    const int owner = warp % p.splits;
-    SharedAddress to = partials_of(warp / p.splits) + rank * split_bytes() + lane_index() * sizeof(float4);
+    if (splits > 1 && p.config.in_pipeline()) cluster::arrive();  // This block's pipeline is free.
+    const int slice = kSlices > 1 ? warp / kWarps : 0, source = warp - slice * kWarps, owner = source % p.splits;
+    SharedAddress to =
+        partials_of(source / p.splits) + (rank * kSlices + slice) * split_bytes() + lane_index() * sizeof(float4);
     SharedAddress signal = reduced().address;
     if (owner != rank) to = cluster::remote(to, owner), signal = cluster::remote(signal, owner);
-    if (threadIdx.x == 0) reduced().arrive_expecting(owned() * (splits - 1) * split_bytes());
     pin(to), pin(signal);
-    splits > 1 ? cluster::wait() : sync_named(kShape.threads());
+    if (splits > 1) cluster::wait();
+    if (splits == 1 && p.config.in_pipeline()) sync_named(kShape.threads());
     if (owner == rank) {
       mainloop.for_each_quad([&](int quad, float4 acc) { store_four(to + quad * kQuadBytes, acc); });
     } else {
@@ -325,26 +335,35 @@ class SplitKEpilogue {
   WOOTZ_DEVICE void finish(const Share& share, const TileScales<Mainloop>& scales) const {
     constexpr bool kWords = kForm == PairsBecome::words, kHalves = kForm == PairsBecome::halves;
     constexpr bool kCodes = kForm == PairsBecome::codes;
+    using Unit = std::conditional_t<kWords, uint32_t, std::conditional_t<kHalves, uint16_t, uint8_t>>;
     const float out_scale = kWords || kHalves ? 1 : e.load_out_scale();
     SharedAddress residuals = own_residuals();
     if (kWords) finish_copies();
     sync_named(kShape.threads());
-    reduced().wait(0);
+    if (share.first >= share.end) return reduced().wait(0);
 #pragma unroll 1
     for (int first = share.first; first < share.end; first += 2 * share.step) {
+      const int step = first + share.step < share.end ? share.step : 0;
+      Unit* to[4];
+      for_each_pair(share, first, [&](int i, Place at, bool exists) {
+        if constexpr (kForm != PairsBecome::anything) pin(to[i] = exists ? unit_at<Unit>(e.out, at) : nullptr);
+      });
+      PairScales factors[4];
+      for (int i = 0; i < 4 && scales.any(); ++i) {
+        const Place at = Mainloop::place(share.source, first + i / 2 * step, i % 2);
+        factors[i] = scales.of(at.token, at.pair);
+      }
+      reduced().wait(0);
+
       float acc[4][2] = {};
       SharedAddress from = share.from + first * kQuadBytes;
-      const int step = first + share.step < share.end ? share.step : 0;
 #pragma unroll 1
-      for (int left = splits; left > 0; --left, from += split_bytes()) {
-        for (int i = 0; i < 2; ++i) Mainloop::add_quad(acc[2 * i], acc[2 * i + 1], from + i * step * kQuadBytes);
-      }
-      if (scales.any()) {
-        for (int i = 0; i < 4; ++i) {
-          const Place at = Mainloop::place(share.source, first + i / 2 * step, i % 2);
-          scales.apply(at.token, at.pair, acc[i][0], acc[i][1]);
+      for (int left = splits; left > 0; --left) {
+        for (int slice = 0; slice < kSlices; ++slice, from += split_bytes()) {
+          for (int i = 0; i < 2; ++i) Mainloop::add_quad(acc[2 * i], acc[2 * i + 1], from + i * step * kQuadBytes);
         }
       }
+      for (int i = 0; i < 4 && scales.any(); ++i) factors[i].apply(acc[i][0], acc[i][1]);
       if (kWords && e.residual) {
         const auto added = bit_cast<std::array<uint32_t, 4>>(uint4(shared<uint4>(residuals)));
         for (int i = 0; i < 8; ++i) acc[i / 2][i % 2] += e.upcast(added[i / 2] >> i % 2 * 16);
@@ -356,13 +375,15 @@ class SplitKEpilogue {
         });
       }
       for_each_pair(share, first, [&](int i, Place at, bool exists) {
-        if (kHalves) return store_if(exists, unit_at<uint16_t>(e.out, at), make_pair(e.out_dtype, acc[i][0], 0));
-        if (kCodes)
-          return store_if(exists, unit_at<uint8_t>(e.out, at), make_e4m3_pair(acc[i][0] * (1 / out_scale), 0));
-        if (kWords) return store_if(exists, unit_at<uint32_t>(e.out, at), make_pair(e.out_dtype, acc[i][0], acc[i][1]));
-        if (!exists) return;
-        const auto columns = e.columns_of(at.pair);
-        e.store(e.out.row(at.token), columns, acc[i][0], acc[i][1], {}, e.load_residual(at.token, columns), out_scale);
+        if constexpr (kCodes) {
+          store_if(to[i], to[i], make_e4m3_pair(acc[i][0] * (1 / out_scale), 0));
+        } else if constexpr (kWords || kHalves) {
+          store_if(to[i], to[i], make_pair(e.out_dtype, acc[i][0], kWords ? acc[i][1] : 0));
+        } else if (exists) {
+          const auto columns = e.columns_of(at.pair);
+          e.store(e.out.row(at.token), columns, acc[i][0], acc[i][1], {}, e.load_residual(at.token, columns),
+                  out_scale);
+        }
       });
     }
   }
@@ -385,22 +406,24 @@ class Sm90Epilogue {
     if (scheduler.is_first()) p.pipeline().await_inputs(OwnLaunch{});
     scales.load_inputs();
     if constexpr (kMaySplit) {
-      if (!p.config.tma_store) SplitKEpilogue<Mainloop>(p, tile, split).request_residuals(warp);
+      if (!by_tma(p)) SplitKEpilogue<Mainloop>(p, tile, split).prepare(warp);
     }
   }
 
   WOOTZ_DEVICE bool store(Mainloop& mainloop) const {
     if constexpr (kMaySplit) {
-      if (!p.config.tma_store) return SplitKEpilogue<Mainloop>(p, tile, split).store(mainloop, scales, warp), false;
+      if (!by_tma(p)) return SplitKEpilogue<Mainloop>(p, tile, split).store(mainloop, scales, warp), false;
     }
     return TmaEpilogue<Mainloop>(p, mainloop, tile).store(scales), true;
   }
 
-  WOOTZ_DEVICE static bool stores(const Sm90GemmParams& p) {
-    return p.config.tma_store && TmaEpilogue<Mainloop>::stores();
-  }
+  WOOTZ_DEVICE static bool stores(const Sm90GemmParams& p) { return by_tma(p) && TmaEpilogue<Mainloop>::stores(); }
 
  private:
+  WOOTZ_DEVICE static bool by_tma(const Sm90GemmParams& p) {
+    return Mainloop::kShape.slices == 1 && p.config.tma_store;
+  }
+
   const Sm90GemmParams& p;
   const Tile tile;
   const int split, warp;

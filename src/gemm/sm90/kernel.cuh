@@ -1,9 +1,9 @@
 // The sm90 GEMM, on Hopper's `wgmma`: for more tokens than the small-M kernel takes at the speed of memory.
 //
-// Up to a hundred or so tokens the bound is still the time to read the weights, and x from L2. Blocks then take one
-// tile and half an SM each, load weights before the PDL wait, and split K within a cluster so that tiles can be wide.
+// Up to a hundred or so tokens the bound is still the time to read the weights, or to dequantise them. Blocks then take
+// one tile each, load weights before the PDL wait, and split K within a cluster so that tiles can be wide.
 // With many tokens the bound is the tensor cores. Blocks are then persistent, in pairs that multicast one operand, and
-// a tile is stored while the next is multiplied. Either way a producer fills a pipeline of stages for up to three
+// a tile is stored while the next is multiplied. Either way a producer fills a pipeline of stages for up to four
 // warpgroups of consumers.
 #pragma once
 
@@ -17,12 +17,13 @@
 
 namespace wootz {
 
-/// The producer, for all of a block's tiles. It is one warp, so that addresses stay in uniform registers.
-template <class Mainloop>
+/// The producer, for all of a block's tiles. It is one lane, whose instructions delay a warp of each warpgroup.
+template <class Mainloop, bool kPaired>
 WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
   static constexpr TileShape kShape = Mainloop::kShape;
   const Pipeline pipeline{p.config.pipeline, uniform(dynamic_shared_memory())};
-  const Multicast multicast = kShape.whole_sm() ? p.config.multicast : Multicast::none;
+  if (!elect()) return;
+  const Multicast multicast = kPaired ? p.config.multicast : Multicast::none;
   const int half = blockIdx.x % 2;
   const Eviction eviction = p.config.token_tiles > 1 ? Eviction::normal : Eviction::first;
   const bool prefetchable = is_prefetchable(p.epilogue.spec);
@@ -42,15 +43,13 @@ WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
   };
   auto copy_weights = [&](int slot, int k_block) {
     const SharedAddress to = pipeline.stage(slot) + p.config.weights_offset;
-    if (k_blocks.releases_at(k_block, p.config.release_k_blocks)) pdl::release();
-    if (!elect()) return;
+    if (!kShape.whole_sm() && k_blocks.releases_at(k_block, p.config.release_k_blocks)) pdl::release();
     pipeline.full(slot).arrive_expecting(kShape.weight_bytes() +
                                          kShape.depth() * kRowBytes * (x_rows << (multicast == Multicast::x)));
     if (multicast != Multicast::weights) return p.weights.copy(to, corner(k_block), pipeline.full(slot), eviction);
     p.weights.multicast(weights_half<Mainloop>(to, half), corner(k_block, half), pipeline.full(slot));
   };
   auto prefetch = [&](int k_block) {
-    if (!elect()) return;
     if (x_rows) p.x[last].prefetch();
 #pragma unroll 1
     for (int i = 0; prefetchable && i < p.config.l2_stages && k_block < k_blocks.end; ++i, k_block += k_blocks.step) {
@@ -58,9 +57,10 @@ WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
     }
   };
   auto copy_x = [&](int slot, int k_block) {
-    if (!elect()) return;
+    if (kPaired && !x_rows) return;
     const int skipped = multicast == Multicast::x ? half * x_rows : 0;
-    for (int i = 0; x_rows && i < kShape.depth(); ++i) {
+#pragma unroll
+    for (int i = 0; i < kShape.depth(); ++i) {
       const SharedAddress to = pipeline.stage(slot) + (i * p.config.tokens + skipped) * kRowBytes;
       const int4 from = {(k_block + i) * kRowBytes, tile.first_token + skipped, 0, 0};
       multicast == Multicast::x ? p.x[last].multicast(to, from, pipeline.full(slot))
@@ -69,7 +69,8 @@ WOOTZ_DEVICE void load_operands(const Sm90GemmParams& p) {
   };
 
   enter_tile();
-  PipelineState at = pipeline.fill(OwnLaunch{}, k_blocks, prefetchable, copy_weights, prefetch, copy_x);
+  PipelineState at = pipeline.fill</*kReclaims=*/false, /*kOneLane=*/true>(OwnLaunch{}, k_blocks, prefetchable,
+                                                                           copy_weights, prefetch, copy_x);
   while (scheduler.next()) {
     enter_tile();
     at = pipeline.refill(at, k_blocks, copy_weights, copy_x);
@@ -145,12 +146,12 @@ template <class Mainloop>
 __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShape.whole_sm() ? 1 : 2)
     sm90_gemm_kernel(const __grid_constant__ Sm90GemmParams p) {
   constexpr TileShape kShape = Mainloop::kShape;
-  constexpr int kConsumers = kShape.groups * wgmma::kWarps;
+  constexpr int kConsumers = kShape.warps();
   const int warp = warp_index();
-  const bool multicast = Mainloop::kShape.whole_sm() && p.config.multicast != Multicast::none;
+  const bool multicast = kShape.may_pair() && p.config.multicast != Multicast::none;
   if (warp == 0) {
     const Pipeline pipeline = p.pipeline();
-    pipeline.init(producer_arrivals<Mainloop>(), multicast ? 2 * kConsumers : kConsumers);
+    pipeline.init(producer_arrivals<Mainloop>(), kShape.slice_warps() << multicast);
     if (lane_index() == 0) pipeline.reduced().init(1);
     publish_barriers();
   }
@@ -164,7 +165,7 @@ __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShap
   } else {
     if constexpr (kShape.whole_sm()) wgmma::shrink_to<kShape.groups == 2 ? 40 : 32>();
     if (warp == kConsumers) {
-      load_operands<Mainloop>(p);
+      multicast ? load_operands<Mainloop, true>(p) : load_operands<Mainloop, false>(p);
     } else if constexpr (Mainloop::kBlockScaled) {
       if (warp == kConsumers + 1) load_scales<Mainloop>(p);
     }

@@ -499,7 +499,7 @@ class DequantizeMainloop : public Accumulators<kTile> {
         wgmma::wait<1>();
         if (previous >= 0) release(previous);
         dequantize_turn(1);
-        pipeline.advance(at);
+        pipeline.advance<kTile.slices>(at);
         if (--stages == 0) break;
         load(0), issue(1, slot);
         wgmma::wait<1>();
@@ -556,17 +556,19 @@ WOOTZ_DEVICE void consume_tiles(const Params& p, const PipelineLayout& layout, b
   const Pipeline pipeline{layout, uniform(dynamic_shared_memory())};
   const ConsumerRelease release(pipeline, paired);
   Scheduler scheduler(p);
-  PipelineState at;
+  constexpr int kSlices = Mainloop::kShape.slices, kSliceWarps = Mainloop::kShape.slice_warps();
+  const int slice = kSlices > 1 ? warp / kSliceWarps : 0;
+  PipelineState at{slice};
 #pragma unroll 1
   for (bool found = scheduler.begin(); found; found = scheduler.next()) {
-    Mainloop mainloop(scheduler.layout(), warp);
+    Mainloop mainloop(scheduler.layout(), warp - slice * kSliceWarps);
     const Output output(p, scheduler, warp);
     if (Scheduler::kSkips && warp / wgmma::kWarps * kWgmmaM >= scheduler.tokens()) {
 #pragma unroll 1
       for (int left = scheduler.stages(); left > 0; --left, pipeline.advance(at))
         pipeline.full(at.slot).wait(at.parity), release(at.slot);
     } else {
-      mainloop.multiply(pipeline, at, scheduler.stages(), release);
+      mainloop.multiply(pipeline, at, ceil_div(scheduler.stages() - slice, kSlices), release);
     }
     if (!output.store(mainloop)) break;
   }

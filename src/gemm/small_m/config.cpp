@@ -56,17 +56,19 @@ SmallMConfig with_pdl(SmallMConfig t, const WeightSpec& spec, const DeviceInfo& 
   const bool lone = one_wave && t.cluster <= 2 && 4 * t.pipeline.shared_memory() > device.shared_memory;
   t.shared_memory = std::max(t.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
 
-  // Early loads that come long before the end only slow this kernel, most of all a short one. Tiled weights gain from
-  // the earliest start, because dequantising leaves memory idle.
+  // Early loads that come long before the end only slow this kernel, most of all a short one. Back to back, tiled
+  // weights gain from the earliest start, because dequantising leaves memory idle.
   const int block_bytes = t.row_warps * info_of(spec).tile_bytes;
   const int64_t pipelines =
       ceil_div(k_blocks_of(spec) / t.cluster * block_bytes, half_shared_memory(device) + kL2Bytes);
   const int release_bytes = neighbours.in_layer() ? kLayerReleaseBytes : (pipelines <= 2 ? kL2Bytes : 2 * kL2Bytes);
-  t.release_k_blocks = tiled || (pipelines > 4 && !neighbours.in_layer()) ? INT_MAX : release_bytes / block_bytes;
+  t.release_k_blocks = (tiled || pipelines > 4) && !neighbours.in_layer() ? INT_MAX : release_bytes / block_bytes;
 
-  t.pipeline.pace =
-      !tiled || (one_wave && t.block_tokens <= kMostNormalized) ? pace_for(t.x_offset, blocks, device) : 0;
-  const int l2_bytes = !tiled ? (kL2Bytes + t.x_offset) / 2 : kL2Bytes / (neighbours.adds ? 2 : 1);
+  // With over a tile of tokens, dequantising is too slow to make up for a late start, or to gain from L2.
+  const bool few = t.block_tokens <= kTileTokens;
+  const int pace = pace_for(t.x_offset, blocks, device);
+  t.pipeline.pace = !tiled ? pace : (few && neighbours.in_layer() ? pace * 7 / 10 : 0);
+  const int l2_bytes = !tiled ? (kL2Bytes + t.x_offset) / 2 : (neighbours.adds ? few * kL2Bytes / 2 : kL2Bytes);
   t.l2_stages = l2_bytes / t.x_offset;
   // The loads of a norm would queue behind these. A long GEMM that does its own gains more than that from some.
   if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && tiled && !one_wave ? t.l2_stages / 2 : 0;

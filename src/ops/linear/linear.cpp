@@ -49,9 +49,9 @@ bool allows_wgmma(const LinearArgs& args) {
 
 bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
-  // Up to here the small-M kernel is faster. It divides few rows more evenly among the SMs. It upcasts FP8, which costs
-  // less than that gains only for a token or two within a layer.
-  int64_t few = !info_of(spec).tiled ? kFewTokens : (spec.n < 5000 ? kSomeTokens : 24);
+  // Up to here the small-M kernel is faster. It starts and ends sooner, which counts for small weights. It upcasts FP8,
+  // which costs less than that gains only for a token or two within a layer.
+  int64_t few = info_of(spec).tiled && spec.n * spec.k <= (1 << 24) ? kFewTokens + kTileTokens : kFewTokens;
   const bool in_layer = args.normalized || (args.residual && info_of(spec).row_scales);
   if (info_of(spec).promotes()) few = in_layer && suits_tma(args) ? kMostNormalized : 0;
   return args.x.shape[0] > few && allows_wgmma(args);
@@ -92,8 +92,8 @@ const Table<LinearArgs> kLinearKernels(
       [](const LinearArgs& args) { return !args.reduce && suits_cublas<512, 1024>(args); },
       "as cublas_linear, with over 512 tokens and 1,024 rows, and no all-reduce", kVaries},
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "aligned rows, and FP8 by FP8 (with a norm or a residual, over 2 tokens), over 16 tokens of 16-bit weights, or "
-      "over 24 to 32 of NVFP4",
+      "aligned rows, and FP8 by FP8 (with a norm or a residual, over 2 tokens) or over 16 tokens (24 for a small NVFP4 "
+      "weight)",
       kVaries, kStoresToPeers, sm90a_confirms, promising_variants},
      blackwell::row<Family::sm100, Fp8, Form::swapped>("sm100_fp8_swapped_linear"),
      blackwell::row<Family::sm100, Fp8, Form::wide>("sm100_fp8_wide_linear"),
