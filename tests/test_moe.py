@@ -153,6 +153,18 @@ def test_a_hundred_runs_give_the_same_bits(device, format):
 
 
 @every_format
+@pytest.mark.parametrize(("tokens", "top_k"), [(2, 8), (16, 8), (16, 30)])
+def test_pairs_of_blocks_give_the_bits_of_lone_ones(gpu, format, tokens, top_k):
+    """The last case's results do not fit shared memory."""
+    mixture, x = random_moe(format, 40, 256, 128, shared=True), randn(tokens, 256)
+    routing = random_routing(tokens, 40, top_k)
+    with wootz.settings(kernel="cuda_direct_moe"):
+        paired = wootz.moe(x, mixture.packed, *routing, residual=x)
+        with wootz.settings(disable=["clusters"]):
+            assert_same_bits(paired, wootz.moe(x, mixture.packed, *routing, residual=x))
+
+
+@every_format
 def test_a_token_has_the_same_bits_in_any_batch_of_one_kernel(device, format):
     mixture, x = random_moe(format, 5, 1280, 256, shared=True), randn(16, 1280)
     weights, ids = random_routing(16, 5, 3)

@@ -31,7 +31,7 @@ class ClusterReducer {
 
   /// By all threads.
   WOOTZ_DEVICE ClusterReducer(int blocks, int values) : blocks_(blocks), values_(values) {
-    if constexpr (kHasTma) {
+    if constexpr (kHasClusters) {
       if (blocks == 1) return;
       if (threadIdx.x < 2) barrier(threadIdx.x).init(1), publish_barriers();
       __syncthreads();
@@ -45,7 +45,7 @@ class ClusterReducer {
     value = warp_reduce(value, combine);
     if (blocks_ == 1) {
       if (lane_index() == 0) shared<float>(place(index)) = value;
-    } else if constexpr (kHasTma) {
+    } else if constexpr (kHasClusters) {
       if (const int to = lane_index(); to < blocks_)
         cluster::send(cluster::remote(place(index), to), value, cluster::remote(barrier(done_ % 2).address, to));
     }
@@ -56,7 +56,7 @@ class ClusterReducer {
   WOOTZ_DEVICE float result(Combine combine) {
     if (blocks_ == 1) {
       __syncthreads();
-    } else if constexpr (kHasTma) {
+    } else if constexpr (kHasClusters) {
       if (threadIdx.x == 0) barrier(done_ % 2).arrive_expecting(values_ * sizeof(float));
       barrier(done_ % 2).wait(done_ / 2 % 2);
     }

@@ -3,6 +3,17 @@
 
 #include "device/barrier.cuh"
 
+namespace wootz {
+
+/// For kernels that are built for every card.
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasClusters = true;
+#else
+inline constexpr bool kHasClusters = false;
+#endif
+
+}  // namespace wootz
+
 namespace wootz::cluster {
 
 /// With `wait`, a barrier among the cluster's threads that have not exited. It orders no memory but published barriers.
@@ -10,10 +21,19 @@ WOOTZ_DEVICE void arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligne
 
 WOOTZ_DEVICE void wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+/// Both, and each thread then sees what the others have written.
+WOOTZ_DEVICE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 /// The same place in the shared memory of block `rank`.
 WOOTZ_DEVICE SharedAddress remote(SharedAddress address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+template <class T>
+WOOTZ_DEVICE T* remote(T* pointer, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
 }
 
 /// Arrives at a `remote` barrier.

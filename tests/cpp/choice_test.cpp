@@ -1,6 +1,7 @@
 // The choice of kernels and tiles, for cards that need not be present.
 
 #include "core/table.h"
+#include "gemm/decode_moe/config.h"
 #include "gemm/operands.h"
 #include "gemm/problem.h"
 #include "gemm/sm90/config.h"
@@ -138,8 +139,12 @@ void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
     EXPECT_LE(choose_sm90_config(adding, device).shared_memory, device.shared_memory);
     EXPECT_GE(int64_t{config.token_tiles} * config.tokens * (config.multicast == Multicast::weights ? 2 : 1), tokens);
     EXPECT_GE(int64_t{config.row_tiles} * shape.rows() * (config.multicast == Multicast::x ? 2 : 1), spec.n);
+    EXPECT_EQ(config.pipeline.stages % shape.slices, 0);
+    EXPECT_GE(config.pipeline.stages, 2 * shape.slices) << "or a warpgroup would wait for the stage that it holds";
     if (tokens > kFewTokens && !device.batch_invariant) continue;
-    EXPECT_EQ(config.splits, choose_sm90_config(mainloop(spec, 1), device).splits) << "the order of sums";
+    const Sm90Config one = choose_sm90_config(mainloop(spec, 1), device);
+    EXPECT_EQ(config.splits, one.splits) << "the order of sums";
+    EXPECT_EQ(shape.slices, device.batch_invariant ? 1 : shape_of(info_of(spec), one.shape).slices);
   }
 }
 
@@ -169,6 +174,26 @@ TEST(FixedOrder, BothKernelsCutKAlike) {
       }
     }
   }
+}
+
+TEST(Sm90Config, FewRowsOfNvfp4FillTheCardInPairs) {
+  const DeviceInfo device = card(90, 132, 227, "sm_90a");
+  for (const int64_t k : {4096, 14336}) {
+    const Sm90Config config = choose_sm90_config(mainloop({WeightFormat::nvfp4, 4096, k}, 64), device);
+    EXPECT_EQ(std::pair(config.blocks, config.cluster()), std::pair(int64_t{128}, 2));
+  }
+}
+
+TEST(DecodeConfig, PairsBlocksThatWouldLeaveHalfTheCardEmpty) {
+  auto config = [](int64_t hidden, int64_t tokens, int arch = 90) {
+    MoeArgs args;
+    args.x.shape[0] = args.ids.shape[0] = tokens, args.ids.shape[1] = 8;
+    args.down.spec = {WeightFormat::nvfp4, hidden, 768};
+    args.gate_up.weight.shape[0] = args.down.weight.shape[0] = 128;
+    return DecodeConfig(args, Projection::down, card(arch, 132, 227, "sm_80 sm_90a"));
+  };
+  EXPECT_TRUE(config(2048, 2).paired && config(2048, 16).paired);
+  EXPECT_FALSE(config(2048, 1).paired || config(4096, 16).paired || config(2048, 16, 80).paired);
 }
 
 TEST(Sm90Config, TakesARecordedVariantWhereItSuits) {

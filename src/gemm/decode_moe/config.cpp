@@ -57,6 +57,9 @@ DecodeConfig::DecodeConfig(const MoeArgs& args, Projection projection, const Dev
   results = down && shared_memory + result_bytes <= half_shared_memory(device) ? shared_memory : -1;
   shared_memory += results < 0 ? 0 : result_bytes;
   blocks_per_sm = clamp(static_cast<int>((device.shared_memory + kKiB) / (shared_memory + kKiB)), 1, 2);
+  // A pair has a barrier more, which pays if it saves a round of groups.
+  paired = down && (device.features & feature::clusters) && 2 * warp_tiles_of(spec) <= device.sms &&
+           most_groups > kDecodeWarps >> split_shift;
 }
 
 }  // namespace wootz

@@ -21,6 +21,7 @@ struct DecodeConfig {
   int steps;
   int most_groups;
   int blocks_per_sm;
+  int paired;  ///< 1 if two blocks of a cluster share a warp tile of the down projection, and take its groups in turn.
 
   // In bytes. The warps' pipelines come first.
   int stage_bytes, scales_offset;

@@ -27,13 +27,13 @@ void launch_decode(Context& context, const MoeArgs& args, const DecodeBuffers& b
   const int64_t items = int64_t{first.config.most_groups} * first.warp_tiles.value(), sms = device.sms;
   const int64_t blocks = clamp(ceil_div(items, kDecodeWarps >> first.config.split_shift), std::min(items, sms),
                                sms * first.config.blocks_per_sm);
-  const int64_t warp_tiles = second.warp_tiles.value();
+  const int64_t cluster = 1 + second.config.paired, down_blocks = second.warp_tiles.value() * cluster;
   const int least_memory = blocks > sms + sms / 4 ? shared_memory_to_admit(2, device) : 0;
-  const int down_memory = std::max(least_memory, warp_tiles <= sms ? lone_shared_memory(device) : 0);
+  const int down_memory = std::max(least_memory, down_blocks <= sms ? lone_shared_memory(device) : 0);
   launch<gate_up_kernel<Loader>>(context, {blocks, kDecodeThreads, std::max(first.config.shared_memory, least_memory)},
                                  first);
-  launch<down_kernel<Loader>>(context, {warp_tiles, kDecodeThreads, std::max(second.config.shared_memory, down_memory)},
-                              second);
+  launch<down_kernel<Loader>>(
+      context, {down_blocks, kDecodeThreads, std::max(second.config.shared_memory, down_memory), cluster}, second);
 }
 
 }  // namespace

@@ -2,7 +2,8 @@
 // weights.
 //
 // In the first kernel, blocks share out the warp tiles of all chosen experts, and apply the activation. In the second,
-// a block has one warp tile of every chosen expert, so it can add up each token's results in order. Activations are
+// a block has one warp tile of every chosen expert, so it can add up each token's results in order. Where that would
+// leave half the SMs empty, a second block takes every other expert and hands its results to the first. Activations are
 // quantised as they arrive in shared memory.
 //
 // The first kernel releases the second only after its own wait. So the second may read the routing, and with it start
@@ -13,6 +14,7 @@
 #include <utility>
 
 #include "device/barrier.cuh"
+#include "device/cluster.cuh"
 #include "device/cta.cuh"
 #include "epilogue/epilogue.h"
 #include "epilogue/lamport.h"
@@ -179,14 +181,17 @@ struct WarpWork {
   const Groups<Cta> groups{cta, p.config, p.routing};
   const int warp = warp_index(), lane = lane_index();
   const int group_warps = 1 << l.split_shift, k_warp = warp & (group_warps - 1);
-  const int first_item = kDown ? warp >> l.split_shift : (warp >> l.split_shift) * cta.count() + cta.index();
+  const int paired = kDown && kHasClusters ? l.paired : 0;
+  /// Among the blocks that share the items.
+  const int rank = kDown ? cta.index() & paired : cta.index(), ranks = kDown ? 1 + paired : cta.count();
+  const int first_item = (warp >> l.split_shift) * ranks + rank;
   const SharedAddress pipeline = cta.shared_memory() + warp * kStages * l.stage_bytes;
   int items = 0;
 
   WOOTZ_DEVICE void count_items(int group_count) { items = kDown ? group_count : group_count * p.warp_tiles.value(); }
-  WOOTZ_DEVICE int item_stride() const { return (kDown ? 1 : cta.count()) * (kDecodeWarps >> l.split_shift); }
+  WOOTZ_DEVICE int item_stride() const { return ranks * (kDecodeWarps >> l.split_shift); }
   WOOTZ_DEVICE int group_of(int item) const { return kDown ? item : item / p.warp_tiles; }
-  WOOTZ_DEVICE int warp_tile_of(int item) const { return kDown ? cta.index() : item % p.warp_tiles; }
+  WOOTZ_DEVICE int warp_tile_of(int item) const { return kDown ? cta.index() >> paired : item % p.warp_tiles; }
   WOOTZ_DEVICE int x_row(int group, int member) const {
     const int slot = groups.member(group, member);
     return kDown ? slot : p.routing.token_of(slot);
@@ -554,17 +559,20 @@ WOOTZ_DEVICE void decode_down(Cta cta, const DecodeParams& p) {
   auto weight = [&](int slot) -> float& {
     return shared<float>(cta.shared_memory() + p.config.slot_weights + 4 * slot);
   };
-  // Of the block's warp tile, in shared memory if there is room.
+  // Of the block's warp tile, in shared memory if there is room: a pair's lie in its first block.
+  const int warp_tile = work.warp_tile_of(0);
   const bool near = p.config.results >= 0;
-  uint16_t* const results = near ? &shared<uint16_t>(cta.shared_memory() + p.config.results)
-                                 : p.results + int64_t{cta.index()} * routing.slots * kWarpTileRows;
+  uint16_t* results = near ? &shared<uint16_t>(cta.shared_memory() + p.config.results)
+                           : p.results + int64_t{warp_tile} * routing.slots * kWarpTileRows;
+  if (work.paired) cluster::arrive();  // This block has started.
+  if (near && work.rank) results = cluster::remote(results, 0);
   groups.clear();
   for (int slot = threadIdx.x; slot < routing.slots; slot += kDecodeThreads) {
     weight(slot) = routing.weight_of(routing.token_of(slot), slot % routing.by_token);
   }
 
   // A warp will add up a token's warp tile.
-  const int lane = lane_index(), column = cta.index() * kWarpTileRows + lane;
+  const int lane = lane_index(), column = warp_tile * kWarpTileRows + lane;
   auto load_residual = [&](int token) -> uint16_t {
     return e.residual && token < routing.tokens && column < e.spec.n
                ? reinterpret_cast<const uint16_t*>(e.residual.row(token))[column]
@@ -572,6 +580,7 @@ WOOTZ_DEVICE void decode_down(Cta cta, const DecodeParams& p) {
   };
   uint16_t residual;
   work.count_items(groups.form());
+  if (work.paired) cluster::wait();
   WarpConsumer consumer(work);
   consumer.start([&] {
     warm_parameters(p);
@@ -585,7 +594,8 @@ WOOTZ_DEVICE void decode_down(Cta cta, const DecodeParams& p) {
         e.round(first) | e.round(second) << 16;
   });
   const Round round = p.peers ? p.peers.round() : Round{};
-  cta.sync();
+  work.paired ? cluster::sync() : cta.sync();
+  if (work.rank) return;
 
 #pragma unroll 1
   for (int token = work.warp; token < routing.tokens; token += kDecodeWarps) {
