@@ -8,6 +8,7 @@ import torch
 from wootz import cli
 from wootz.bench import case, driver, picture, serve
 from wootz.bench.serve_engine import Figures
+from wootz.formats.schemes import read_declarations
 
 RESULTS = Path(__file__).parents[1] / "bench/results/h100.jsonl"
 
@@ -85,3 +86,11 @@ def test_times_a_row(gpu, tmp_path):
     assert cli.main(["bench", "bf16_gemm 1x256x", "--out", str(tmp_path / "out.jsonl")]) == 0
     row = json.loads((tmp_path / "out.jsonl").read_text())
     assert (row["op"], row["shape"], set(row["us"])) == ("bf16_gemm", "1x256x7168", {"wootz", "wootz_no_pdl", "cublas"})
+
+
+@pytest.mark.parametrize("name", [name for name in serve.SHAPES if not name.startswith("llama")])
+def test_a_shapes_routers_are_declared_as_the_floats_that_they_are(name):
+    config = serve.SHAPES[name].config
+    declared = read_declarations(config["quantization_config"])
+    assert {declared(f"model.layers.{index}.mlp.gate").format for index in range(config["num_hidden_layers"])} == {None}
+    assert declared("model.layers.1.mlp.experts.0.gate_proj").format

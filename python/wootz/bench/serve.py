@@ -27,6 +27,7 @@ from wootz.runtime import resolve_device
 
 REQUESTS, CROWD = (1, 16, 64), (256,)
 MOST_DISAGREEMENT = 0.25  # The mean gap between logprobs, in their standard deviations. Unrelated ones have 1.13.
+MOST_OF_MIXTURES = 0.04  # A random one's layers add little. It has 0.017, and 0.065 with the wrong experts.
 LEAST_SPEEDUP = 0.97  # Of any one figure in a win.
 OVERHEAD_GB = 6  # Of an engine, besides its weights and its cache.
 
@@ -34,9 +35,14 @@ OVERHEAD_GB = 6  # Of an engine, besides its weights and its cache.
 class Shape(NamedTuple):
     config: dict[str, Any]
     weights_gb: float
+    most_disagreement: float = MOST_DISAGREEMENT
 
 
-_BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+# vLLM would take routers that are not named for FP8. Without their scales, all tokens would choose the same experts.
+_BLOCK_FP8 = {
+    "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+    "modules_to_not_convert": [f"model.layers.{index}.mlp.gate" for index in range(QWEN3_30B_A3B["num_hidden_layers"])],
+}  # fmt: skip
 _R1_SLICE = EIGHTH_OF_R1 | {
     "num_hidden_layers": 16, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
@@ -45,9 +51,9 @@ SHAPES = {
     "llama8b-nvfp4": Shape(LLAMA_8B | as_modelopt("NVFP4"), 6),
     "llama8b-fp8": Shape(LLAMA_8B | as_modelopt("FP8"), 9),
     "llama8b-bf16": Shape(LLAMA_8B, 16),
-    "qwen3-30b-nvfp4": Shape(QWEN3_30B_A3B | as_modelopt("NVFP4"), 18),
-    "qwen3-30b-fp8": Shape(QWEN3_30B_A3B | {"quantization_config": _BLOCK_FP8}, 31),
-    "r1-slice-nvfp4": Shape(_R1_SLICE | as_modelopt("NVFP4", "*self_attn*"), 15),
+    "qwen3-30b-nvfp4": Shape(QWEN3_30B_A3B | as_modelopt("NVFP4"), 18, MOST_OF_MIXTURES),
+    "qwen3-30b-fp8": Shape(QWEN3_30B_A3B | {"quantization_config": _BLOCK_FP8}, 31, MOST_OF_MIXTURES),
+    "r1-slice-nvfp4": Shape(_R1_SLICE | as_modelopt("NVFP4", "*self_attn*"), 15, MOST_OF_MIXTURES),
 }
 ALL = [*((name, REQUESTS) for name in SHAPES), ("llama8b-nvfp4", CROWD), ("qwen3-30b-fp8", CROWD)]
 
@@ -188,7 +194,7 @@ def run(
         if not re.match(r"Wootz \S+ (runs|takes over (?!nothing))", line):
             raise RuntimeError(line or "vLLM has not loaded the plugin: is VLLM_PLUGINS set?")
         _report(name, off, on, line)
-        if not disagreement(off, on) <= MOST_DISAGREEMENT:
+        if not disagreement(off, on) <= (SHAPES[name].most_disagreement if name in SHAPES else MOST_DISAGREEMENT):
             verdicts.set_speed(device, False)
             raise RuntimeError(f"the logprobs of {name} disagree. Please report that, and serve it with {SWITCH}=off")
         for row in rows(name, about["name"], off, on):
