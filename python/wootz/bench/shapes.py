@@ -1,5 +1,7 @@
 """Real models' shapes, as their config.json has them."""
 
+from typing import Any
+
 LLAMA_8B = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "rope_theta": 5e5,
     "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
@@ -12,7 +14,7 @@ QWEN3_32B = QWEN3_4B | {
     "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64,
     "tie_word_embeddings": False,
 }  # fmt: skip
-QWEN3_30B_A3B = QWEN3_32B | {
+QWEN3_30B_A3B: dict[str, Any] = QWEN3_32B | {
     "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128,
     "num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True,
 }  # fmt: skip
