@@ -1,7 +1,5 @@
 """Checkpoints of random weights, which dummy loading, the trial of vLLM and the benchmarks use."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -9,7 +7,7 @@ from safetensors.torch import save_file
 import wootz
 from wootz.formats.schemes import read_declarations
 from wootz.models import FAMILIES, model_config
-from wootz.models.random import RandomTensors
+from wootz.models.random import RandomTensors, as_modelopt, random_checkpoint, write_config
 
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64}
@@ -17,8 +15,8 @@ EXPERTS = {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "m
 EXPERTS |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 0}
 SCHEMES = {
     None: None,
-    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*.mlp.gate"]},
-    "fp8-tensor": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.mlp.gate"]},
+    "nvfp4": as_modelopt("NVFP4")["quantization_config"],
+    "fp8-tensor": as_modelopt("FP8")["quantization_config"],
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 
@@ -31,8 +29,8 @@ def random(config, scheme):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_they_open_as_their_config_says(tmp_path, family, format):
     config = SIZES | EXPERTS | {"model_type": family, "quantization_config": SCHEMES[format]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    save_file(tensors := dict(iter(random(config, SCHEMES[format]))), tmp_path / "model.safetensors")
+    write_config(tmp_path, config)
+    save_file(tensors := dict(random_checkpoint(config, torch.device("cpu"))), tmp_path / "model.safetensors")
     stored = {None: torch.bfloat16, "nvfp4": torch.uint8}.get(format, torch.float8_e4m3fn)
     assert tensors["model.layers.0.self_attn.o_proj.weight"].dtype == stored
     assert tensors["lm_head.weight"].dtype == torch.bfloat16

@@ -22,6 +22,13 @@ inline constexpr bool kOnDevice = true;
 inline constexpr bool kOnDevice = false;
 #endif
 
+/// For kernels that are built for every card.
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasTma = true, kHasClusters = true;
+#else
+inline constexpr bool kHasTma = false, kHasClusters = false;
+#endif
+
 template <class A, class B>
 WOOTZ_INLINE constexpr auto ceil_div(A a, B b) {
   return (a + b - 1) / b;

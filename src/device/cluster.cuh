@@ -3,17 +3,6 @@
 
 #include "device/barrier.cuh"
 
-namespace wootz {
-
-/// For kernels that are built for every card.
-#if __CUDA_ARCH__ >= 900
-inline constexpr bool kHasClusters = true;
-#else
-inline constexpr bool kHasClusters = false;
-#endif
-
-}  // namespace wootz
-
 namespace wootz::cluster {
 
 /// With `wait`, a barrier among the cluster's threads that have not exited. It orders no memory but published barriers.

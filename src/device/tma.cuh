@@ -9,13 +9,6 @@
 
 namespace wootz {
 
-/// For kernels that are built for every card.
-#if __CUDA_ARCH__ >= 900
-inline constexpr bool kHasTma = true;
-#else
-inline constexpr bool kHasTma = false;
-#endif
-
 /// True in one lane of a converged warp. Under this test the compiler issues a bulk copy directly, not in a loop.
 WOOTZ_DEVICE bool elect() {
   uint32_t chosen;

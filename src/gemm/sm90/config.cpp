@@ -200,7 +200,7 @@ bool complete(Sm90Config& config, const TileShape& shape, const LinearArgs& args
   if (shape.slices > 1 && device.batch_invariant) return false;
   if (info_of(args.spec).block_scales && !has_one_scale(args.spec, shape.unit_rows())) return false;
 
-  if (config.multicast != Multicast::none && !shape.may_pair()) return false;
+  if (config.multicast != Multicast::none && !shape.may_multicast()) return false;
   const bool whole_lines = shape.rows() / (args.activation == Activation::none ? 1 : 2) % kBlockK == 0;
   config.tma_store =
       config.splits * shape.slices == 1 && config.tokens > kWidthStep && whole_lines && can_tma_store(args);

@@ -60,8 +60,8 @@ struct TileShape {
     return groups == 2 ? 232 : (groups == 3 ? 160 : 112);
   }
 
-  /// Whether two blocks may multicast an operand.
-  constexpr bool may_pair() const { return whole_sm() && groups < 4 && slices == 1; }
+  /// Whether two blocks of `linear` may share an operand.
+  constexpr bool may_multicast() const { return whole_sm() && groups < 4 && slices == 1; }
 
   /// Whether it is only for many tokens: no split-K, and 16-bit results that TMA stores. Storing accumulators as
   /// vectors would bind them to the register banks of the FP8 partial sums that are added to them.

@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(sm90_gemm_threads<Mainloop>(), Mainloop::kShap
   constexpr TileShape kShape = Mainloop::kShape;
   constexpr int kConsumers = kShape.warps();
   const int warp = warp_index();
-  const bool multicast = kShape.may_pair() && p.config.multicast != Multicast::none;
+  const bool multicast = kShape.may_multicast() && p.config.multicast != Multicast::none;
   if (warp == 0) {
     const Pipeline pipeline = p.pipeline();
     pipeline.init(producer_arrivals<Mainloop>(), kShape.slice_warps() << multicast);

@@ -554,7 +554,7 @@ template <class Mainloop>
 __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 1)
     grouped_kernel(const __grid_constant__ GroupedParams p) {
   constexpr TileShape kShape = Mainloop::kShape;
-  constexpr int kConsumers = kShape.groups * wgmma::kWarps;
+  constexpr int kConsumers = kShape.warps();
   const int warp = warp_index();
   const bool paired = Pairing<Mainloop>(p).paired;
   if (warp == 0) {
