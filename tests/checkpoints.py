@@ -34,6 +34,15 @@ DEEPSEEK = {
     },
 }  # fmt: skip
 
+GPT_OSS = {
+    "model_type": "gpt_oss", "head_dim": 64, "hidden_size": 160, "intermediate_size": 224, "num_local_experts": 6,
+    "num_experts_per_tok": 2, "sliding_window": 20, "max_position_embeddings": 2048,
+    "rope_parameters": {
+        "rope_type": "yarn", "rope_theta": 150000.0, "factor": 32.0, "original_max_position_embeddings": 64,
+        "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False,
+    },
+}  # fmt: skip
+
 
 def write_tokenizer(folder, size=260):
     """A token for each byte, then the end token, then made-up words."""
@@ -59,7 +68,7 @@ def write_tiny(folder, model_type="llama", shard="1GB", seed=1, **config):
             transformers.AutoConfig.for_model(model_type, **TINY | config)
         )
         for name, parameter in model.named_parameters():
-            spread = 0.1 if parameter.shape[-1] < 256 else 0.03
+            spread = 1 if name.endswith("sinks") else 0.1 if parameter.shape[-1] < 256 else 0.03
             parameter.copy_(parameter.normal_("norm" in name, spread).bfloat16().half())
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
@@ -113,7 +122,7 @@ def _write_quantized(source, folder, plain_folder, ignored, quantize):
     def convert(tensors, plain):
         for name in [name for name in tensors if name.endswith(("_proj.weight", "_with_mqa.weight"))]:
             if not any(part in name for part in (*ignored, "eh_proj")):
-                layer, values = quantize(tensors[name])
+                layer, values = quantize(tensors.pop(name))
                 stored = {"weight": values.float()} if plain else layer
                 tensors.update({name.removesuffix("weight") + key: value for key, value in stored.items()})
 
@@ -149,6 +158,53 @@ def write_block_fp8(source, folder, plain_folder, ignored=()):
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     edit_json(folder / "config.json", quantization_config=scheme | {"modules_to_not_convert": routers})
     return folders
+
+
+def write_int4(source, folder, plain_folder, ignored=(), group=128):
+    """Random codes in place of the weights, as compressed-tensors would store them."""
+
+    def quantize(weight):
+        torch.manual_seed(int(weight.abs().sum() * 1000))  # It is called once for each folder.
+        layer, values = oracles.random_int4(*weight.shape, torch.bfloat16, group)
+        return {name: own.contiguous() for name, own in layer.items()}, values
+
+    folders = _write_quantized(source, folder, plain_folder, ignored, quantize)
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": group, "symmetric": False}
+    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head", "re:.*\\.gate$"]}
+    edit_json(
+        folder / "config.json",
+        quantization_config=scheme | {"config_groups": {"0": {"targets": ["Linear"], "weights": weights}}},
+    )
+    return folders
+
+
+def write_gpt_oss_mxfp4(source, folder, plain_folder):
+    """ModelOpt quantises the experts, as OpenAI lays them out. transformers dequantises them for `plain_folder`."""
+
+    def convert(tensors):
+        from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            rows = tensors.pop(name).mT.contiguous()
+            codes, scales = MXFP4QTensor.quantize(rows, 32)
+            tensors[f"{name}_blocks"] = codes._quantized_data.view(*rows.shape[:2], -1, 16)
+            tensors[f"{name}_scales"] = scales.view(*rows.shape[:2], -1)
+
+    with torch.device("cpu"):
+        let_modelopt_import()
+        edit_tensors(shutil.copytree(source, folder), convert)
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+        options = {"dtype": torch.bfloat16, "quantization_config": transformers.Mxfp4Config(dequantize=True)}
+        values = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).state_dict()
+        experts = {name: own.float().contiguous() for name, own in values.items() if name.endswith("_proj")}
+        edit_tensors(shutil.copytree(source, plain_folder), lambda tensors: tensors.update(experts))
+    return folder, plain_folder
+
+
+def let_modelopt_import():
+    if not hasattr(torch.jit, "script"):  # It still decorates a function with that.
+        torch.jit.script = lambda function: function
 
 
 def reference(folder, dtype=torch.float32):

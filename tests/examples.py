@@ -210,13 +210,13 @@ def pack():
     tensors = {"out": w.tensors[0], "codes": layer["weight"], "scales": layer["weight_scale"]}
 
     def call(out, codes, scales, row_scales):
-        _library.call(native.pack, out, list(w.spec), codes, scales, row_scales)
+        _library.call(native.pack, out, list(w.spec), codes, scales, row_scales, None, None)
 
     return call, tensors | {"row_scales": torch.rand(6)}
 
 
 def dequantize():
-    return wootz.pack(randn(6, 64), "nvfp4").dequantize, {"out": torch.rand(6, 64)}
+    return wootz.pack(randn(6, 64), "nvfp4").dequantize, {"rows": torch.tensor([4, 0, 4]), "out": torch.rand(3, 64)}
 
 
 # An example's name starts with that of its op.
@@ -224,9 +224,9 @@ PLAIN = (activation, permute_cols, rms_norm, rope, route, sample, tensor_scale, 
 EXAMPLES = {make.__name__: make for make in PLAIN}
 for name, op in (("quantize", wootz.quantize), ("rms_norm", norm_then_quantize)):
     EXAMPLES |= {f"{name}-{format}": partial(quantizing, op, format) for format in ("fp8", "nvfp4")}
-for format in ("plain", None, "nvfp4", "fp8", "fp8-block"):
+for format in ("plain", None, "nvfp4", "fp8", "fp8-block", "int4", "lossless"):
     EXAMPLES |= {f"linear-{format}-{tokens}": partial(linear, format, tokens) for tokens in (4, 72)}
-for format in (None, "nvfp4", "fp8", "fp8-block"):
+for format in (None, "nvfp4", "fp8", "fp8-block", "mxfp4"):
     EXAMPLES |= {f"moe-{format}-{tokens}": partial(moe, format, tokens) for tokens in (4, 72)}
     EXAMPLES[f"moe_batched-{format}"] = partial(moe_batched, format)
 EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}

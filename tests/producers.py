@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
-from checkpoints import edit_json, edit_tensors, reference, write_tiny
+from checkpoints import edit_json, edit_tensors, let_modelopt_import, reference, write_tiny
 
 CALIBRATION = torch.arange(256).view(4, 64)
 
@@ -26,11 +27,10 @@ def stored_layers(folder):
 
 
 def modelopt(source, folder, recipe, edit=None):
-    if not hasattr(torch.jit, "script"):  # ModelOpt still decorates a function with it.
-        torch.jit.script = lambda function: function
+    let_modelopt_import()
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, NVFP4QTensor
 
     model, config = reference(source, torch.bfloat16), getattr(mtq, recipe)
     mtq.quantize(model, edit(config) if edit else config, lambda model: model(CALIBRATION))
@@ -40,6 +40,9 @@ def modelopt(source, folder, recipe, edit=None):
         if weight_scale_2 is not None:
             stored = NVFP4QTensor((len(weight), 2 * weight.shape[1]), torch.float32, weight)
             return stored.dequantize(scale=weight_scale, double_scale=weight_scale_2, block_sizes={-1: 16})
+        if weight.dtype == torch.uint8:
+            stored = MXFP4QTensor(torch.Size((len(weight), 2 * weight.shape[1])), torch.float32, weight)
+            return stored.dequantize(scale=weight_scale.view(-1, 1), block_sizes={-1: 32})
         stored = FP8QTensor(weight.shape, torch.float32, weight)
         if weight_scale.dim() == 4:
             return stored.dequantize(scale=weight_scale[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
@@ -57,15 +60,19 @@ def _calibrate(module):
         "tensor": weight.shape,
         "channel": (1, weight.shape[1]),
         "tensor_group": (1, args.group_size),
+        "group": (1, args.group_size),
         "block": args.block_structure,
     }[args.strategy]
-    largest = torch.max_pool2d(weight.abs().float()[None], (rows, columns), ceil_mode=True)[0]
+    below, above = (
+        torch.max_pool2d(own.float()[None], (rows, columns), ceil_mode=True)[0] for own in (-weight, weight)
+    )
     global_scale = None
     if hasattr(module, "weight_global_scale"):
         global_scale = module.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
-    module.weight_scale.data.copy_(
-        calculate_qparams(-largest, largest, args, global_scale)[0].view_as(module.weight_scale)
-    )
+    scales, zeros = calculate_qparams(-below, above, args, global_scale)
+    module.weight_scale.data.copy_(scales.view_as(module.weight_scale))
+    if not args.symmetric:
+        module.weight_zero_point.data.copy_(zeros.view_as(module.weight_zero_point))
 
     def observe(module, inputs):
         low, high = inputs[0].float().aminmax()
@@ -78,13 +85,14 @@ def _calibrate(module):
     module.quantization_enabled = False
 
 
-def compressed_tensors(source, folder, targets, ignore=()):
-    """`targets` maps each preset to the layers that take it."""
+def compressed_tensors(source, folder, targets, ignore=(), dtype=torch.float32, **weights):
+    """`targets` maps each preset to the layers that take it, and `weights` changes how the first takes those."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 
-    model = reference(source)
+    model = reference(source, dtype)
     groups = {f"group_{i}": preset_name_to_scheme(*entry) for i, entry in enumerate(targets.items())}
+    groups["group_0"].weights = type(first := groups["group_0"].weights)(**first.model_dump() | weights)
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore]))
     quantized = {name: module for name, module in model.named_modules() if hasattr(module, "quantization_scheme")}
     for module in quantized.values():
@@ -112,6 +120,26 @@ def deepseek(source, folder, **options):
     return weights
 
 
+def auto_round(source, folder, format, **options):
+    """It rounds to nearest, and packs as AutoGPTQ and AutoAWQ do."""
+    from auto_round import AutoRound
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    rounder = AutoRound(
+        reference(source, torch.float16),
+        tokenizer,
+        scheme="W4A16",
+        iters=0,
+        disable_opt_rtn=True,
+        device_map="cpu",
+        **options,
+    )
+    model, layers = rounder.quantize()
+    weights = {name: model.get_submodule(name).weight.data.float() for name in layers if name.endswith("_proj")}
+    rounder.save_quantized(str(folder), format=format)
+    return weights
+
+
 ALL = ["Linear"]
 MIXED = {
     "FP8_DYNAMIC": ["re:.*self_attn.*"],
@@ -124,8 +152,12 @@ def _by_modelopt(recipe):
     return partial(modelopt, recipe=recipe), "modelopt"
 
 
-def _by_compressed(targets, ignore=()):
-    return partial(compressed_tensors, targets=targets, ignore=ignore), "compressed_tensors"
+def _by_compressed(targets, ignore=(), **options):
+    return partial(compressed_tensors, targets=targets, ignore=ignore, **options), "compressed_tensors"
+
+
+def _by_auto_round(format, **options):
+    return partial(auto_round, format=format, **options), "auto_round"
 
 
 # The writer, its library, and the format of the first down projection's activations.
@@ -143,6 +175,17 @@ KINDS = {
     "compressed-nvfp4a16": (*_by_compressed({"NVFP4A16": ALL}), None),
     "compressed-mixed": (*_by_compressed(MIXED, ["model.layers.1.self_attn.v_proj"]), None),
     "deepseek": (deepseek, "compressed_tensors", "fp8-block"),
+    "modelopt-mxfp4": (*_by_modelopt("MXFP4_MLP_WEIGHT_ONLY_CFG"), None),
+    "compressed-mxfp4": (*_by_compressed({"MXFP4A16": ALL}), None),
+    "compressed-int4": (*_by_compressed({"W4A16": ALL}, dtype=torch.bfloat16), None),
+    "compressed-int4-zeros": (*_by_compressed({"W4A16_ASYM": ALL}, dtype=torch.float16, group_size=32), None),
+    "compressed-int4-channel": (
+        *_by_compressed({"W4A16": ALL}, dtype=torch.bfloat16, strategy="channel", group_size=None),
+        None,
+    ),
+    "gptq-int4": (*_by_auto_round("auto_gptq", group_size=64), None),
+    "gptq-int4-zeros": (*_by_auto_round("auto_gptq", group_size=-1, sym=False), None),
+    "awq-int4": (*_by_auto_round("auto_awq", sym=False), None),
 }
 
 

@@ -9,7 +9,7 @@ from wootz.check import oracles
 from wootz.check.moe_layers import random_layer, random_moe, random_routing
 from wootz.check.tensors import assert_rounded, assert_same_bits, randn
 
-FORMATS = [None, "fp8", "fp8-tensor", "fp8-block", "nvfp4"]
+FORMATS = [None, "fp8", "fp8-tensor", "fp8-block", "nvfp4", "mxfp4", "int4", "lossless"]
 
 
 def stacked(layers):

@@ -9,7 +9,7 @@ import torch
 
 import producers
 import wootz
-from checkpoints import QWEN3_MOE, assert_logits_match, edit_json, reference, write_nvfp4, write_tiny
+from checkpoints import QWEN3_MOE, assert_logits_match, edit_json, edit_tensors, reference, write_nvfp4, write_tiny
 from producers import KINDS
 
 pytestmark = pytest.mark.slow
@@ -30,8 +30,8 @@ def weights_of(model):
 def test_weights_are_the_producers(device, written, kind):
     folder, plain = written(kind)
     ours, theirs = wootz.load(folder, device=device), wootz.load(plain, device="cpu", dtype=torch.float32)
-    # compressed-tensors gives NVFP4 back in bfloat16.
-    rounding = 2**-8 if kind.startswith("compressed") and "fp8" not in kind else 2**-21
+    # compressed-tensors gives 4 bits back in 16, as auto-round does.
+    rounding = 2**-8 if kind.startswith("compressed") and "fp8" not in kind else 2**-11 if "int4" in kind else 2**-21
     for own, expected in zip(weights_of(ours), weights_of(theirs), strict=True):
         torch.testing.assert_close(own.cpu(), expected, rtol=rounding, atol=0)
 
@@ -71,6 +71,19 @@ def group_weights(**changes):
     ("kind", "edit", "message"),
     [
         ("compressed-fp8", group_weights(type="int"), "type of weights is 'int'"),
+        ("compressed-int4", group_weights(actorder="group"), "act-order may not permute groups, is 'group'"),
+        ("compressed-int4", group_weights(group_size=16), "group_size is 16"),
+        ("compressed-int4", group_weights(symmetric=False), "q_proj has no zero points"),
+        (
+            "compressed-int4",
+            lambda config: config["config_groups"]["group_0"].update(input_activations={"num_bits": 8}),
+            "input_activations of INT4",
+        ),
+        ("gptq-int4-zeros", lambda config: config.update(sym=True), "zero points are not all 8"),
+        ("gptq-int4", lambda config: config.update(checkpoint_format="gptq_v2"), "zero points are not all 8"),
+        ("gptq-int4", lambda config: config.update(bits=8), "bits is 8"),
+        ("gptq-int4", lambda config: config.update(checkpoint_format="marlin"), "checkpoint_format is 'marlin'"),
+        ("awq-int4", lambda config: config.update(version="gemv"), "version is 'gemv'"),
         ("compressed-fp8", group_weights(strategy="group"), "strategy of 8-bit weights is 'group'"),
         ("compressed-nvfp4", group_weights(group_size=32), "group_size is 32"),
         ("compressed-fp8-block", group_weights(block_structure=[64, 64]), r"block_structure is \[64, 64\]"),
@@ -88,6 +101,36 @@ def group_weights(**changes):
 def test_other_schemes_are_refused_by_name(written, tmp_path, kind, edit, message):
     with pytest.raises(ValueError, match=message):
         wootz.load(edited(written(kind)[0], tmp_path, edit), device="cpu")
+
+
+def test_gptq_as_its_other_writers_save_it(written, tmp_path):
+    def logits(folder):
+        return wootz.load(folder, device="cpu").logits([1, 2, 3])
+
+    def as_v2(tensors):
+        tensors.update({name: own + 0x11111111 for name, own in tensors.items() if name.endswith("qzeros")})
+
+    def with_biases(value, tensors):
+        scales = {name: own for name, own in tensors.items() if name.endswith(".scales")}
+        tensors.update({name.replace("scales", "bias"): torch.full_like(own[0], value) for name, own in scales.items()})
+
+    exact = logits(source := written("gptq-int4")[0])
+    edit_tensors(second := edited(source, tmp_path / "v2", lambda own: own.update(checkpoint_format="gptq_v2")), as_v2)
+    assert torch.equal(logits(second), exact)
+
+    old = shutil.copytree(source, tmp_path / "old")
+    edit_json(old / "config.json", quantization_config=None)
+    (old / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64, "desc_act": False, "sym": True}))
+    edit_tensors(old, partial(with_biases, 0))
+    assert torch.equal(logits(old), exact)
+    edit_tensors(old, partial(with_biases, 1))
+    with pytest.raises(ValueError, match=r"bias, .* has no use for"):
+        logits(old)
+
+    order = {"model.layers.1.mlp.up_proj.g_idx": torch.arange(256).int() % 4}
+    edit_tensors(second, lambda tensors: tensors.update(order))
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj: g_idx permutes the groups, and act-order"):
+        logits(second)
 
 
 def test_options_of_schemes(written, tmp_path):

@@ -32,7 +32,10 @@ def some_ranges(total):
     return [slice(start := pick.randrange(total - size), start + size) for size in sizes]
 
 
-@pytest.mark.parametrize("format", ["plain", "dense", "nvfp4", "rows", "rows fp8", "blocks", "blocks fp8"])
+@pytest.mark.parametrize(
+    "format",
+    ["plain", "dense", "nvfp4", "rows", "rows fp8", "blocks", "blocks fp8", "mxfp4", "int4", "int4-32-sym", "lossless"],
+)
 @pytest.mark.parametrize(("n", "k"), [(256, 3584), (2048, 1216), (4352, 2048), (10752, 320), (70, 50)])
 def test_linear(device, invariant, format, n, k):
     tokens, shrink = (1100, 1) if device.type == "cuda" else (20, 8)

@@ -26,7 +26,7 @@ depths = st.integers(1, 24).map(lambda chunks: 64 * chunks) | st.integers(0, 300
 def test_matches_float64(device, format, tokens, n, k, which_dtype, layout, options):
     dtype = matrix_dtypes(device)[which_dtype % len(matrix_dtypes(device))]
     biased, added, gated, activated, wide = (options >> bit & 1 for bit in range(5))
-    n, k = n + n % 2 * gated, k + k % 2 * ("nvfp4" in format)
+    n, k = n + n % 2 * gated, k + k % 2 * ("fp4" in format)
     width = n // 2 if gated and activated else n
     out = nans(tokens, width, dtype=torch.float32 if wide else dtype, layout=layout)
     check(
@@ -40,7 +40,7 @@ def test_matches_float64(device, format, tokens, n, k, which_dtype, layout, opti
     assert_surroundings_untouched(out)
 
 
-@pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8", "blocks"])
+@pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8", "blocks", "int4", "lossless"])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (28672, 1024), (40_002, 576), (256, 7168)])
 @pytest.mark.slow
 def test_models_shapes(gpu, format, n, k):
@@ -50,12 +50,15 @@ def test_models_shapes(gpu, format, n, k):
         check(randn(tokens, k), *weight, activation="silu")
 
 
-@pytest.mark.parametrize("format", ["dense", "nvfp4", "rows fp8", "blocks fp8"])
+@pytest.mark.parametrize(
+    "format",
+    ["dense", "nvfp4", "rows fp8", "blocks fp8", "mxfp4", "int4", "int4-32", "int4-sym", "int4-32-sym", "lossless"],
+)
 @pytest.mark.parametrize("case", ["few", "residual", "gate", "float32", "unstaged"])
 def test_every_tile_shape(gpu, format, case, pytestconfig):
     if "sm90a_linear" not in wootz.info()["ops"]["linear"]:
         pytest.skip("needs wgmma")
-    dtype = torch.float16 if case == "residual" else torch.bfloat16
+    dtype = torch.float16 if case == "residual" and format != "lossless" else torch.bfloat16
     tokens, n, k = (51, 72, 1040) if case == "few" else (530, 544, 1040) if case == "residual" else (270, 384, 336)
     x, weight = randn(tokens, k, dtype=dtype), make_weight(format, n, k, dtype, gated=case in ("gate", "unstaged"))
     options = {
@@ -83,8 +86,20 @@ def test_every_tile_shape(gpu, format, case, pytestconfig):
     assert_surroundings_untouched(outs)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "lossless"])
+@pytest.mark.parametrize("tokens", [32, 128, 250])
+def test_rows_just_over_a_wave(gpu, format, tokens):
+    """Hopper gives those to a second launch."""
+    n, k = 34816, 5120
+    x, weight, residual = randn(tokens, k), make_weight(format, n, k, gated=True), randn(tokens, n)
+    check(x, *weight, bias=randn(n), activation="silu")
+    check(x, *weight, residual=residual)
+    apart = wootz.linear(x, weight[0], residual=residual)
+    assert_same_bits(wootz.linear(x, weight[0], residual=residual, out=residual), apart)
+
+
 def test_the_ring_goes_round(device):
-    for format, n in (("nvfp4", 128), ("dense", 32), ("blocks", 64)):
+    for format, n in (("nvfp4", 128), ("dense", 32), ("blocks", 64), ("int4", 128), ("lossless", 32)):
         with wootz.settings(max_sms=1):
             check(randn(3, 2048), *make_weight(format, n, 2048))
 
@@ -177,7 +192,7 @@ def test_fused_parts_keep_their_global_scales(device):
     assert wootz.linear(torch.ones(1, 64).bfloat16(), w).tolist() == [[64, 128]]
 
 
-@pytest.mark.parametrize("format", [None, "nvfp4", "fp8", "fp8-block"])
+@pytest.mark.parametrize("format", [None, "nvfp4", "fp8", "fp8-block", "int4", "lossless"])
 @pytest.mark.graphs
 def test_repacked_weights_are_used_at_once_and_by_graphs(gpu, format):
     x, out, w = randn(2, 1024), nans(2, 2048), wootz.pack(randn(2048, 1024), format)

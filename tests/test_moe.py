@@ -18,7 +18,7 @@ def check(x, mixture, weights, ids, **options):
             raise AssertionError(f"{kernel}: {error}") from None
 
 
-MAIN_FORMATS = ["dense", "nvfp4", "rows fp8", "blocks fp8"]
+MAIN_FORMATS = ["dense", "nvfp4", "rows fp8", "blocks fp8", "int4", "lossless"]
 every_format = pytest.mark.parametrize("format", FORMATS)
 main_formats = pytest.mark.parametrize("format", MAIN_FORMATS)
 
@@ -40,6 +40,14 @@ def test_any_shape(device, format):
         check(x, mixture, laid_out(weights, layout), ids, residual=residual if adds else None)
 
     run()
+
+
+@every_format
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(3, 320, 192), (40, 74, 38), (300, 320, 192)])
+def test_biases(device, format, tokens, hidden, width):
+    dtype = HALVES[tokens == 40]
+    mixture = random_moe(format, 5, hidden, width, dtype, shared=tokens == 3, biased=True)
+    check(randn(tokens, hidden, dtype=dtype), mixture, *random_routing(tokens, 5, 2), activation="swigluoai", limit=2.0)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

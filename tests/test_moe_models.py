@@ -1,20 +1,24 @@
-"""Qwen3-MoE and DeepSeek V3 against transformers, on tiny models that it saved."""
+"""Qwen3-MoE, DeepSeek V3 and gpt-oss against transformers, on tiny models that it saved."""
 
 import functools
 import shutil
 
 import pytest
 import torch
+import transformers
 
 import wootz
 from checkpoints import (
     DEEPSEEK,
+    GPT_OSS,
     QWEN3_MOE,
     edit_json,
     edit_tensors,
     reference,
     tiny_by_kind,
     write_block_fp8,
+    write_gpt_oss_mxfp4,
+    write_int4,
     write_nvfp4,
 )
 from wootz.check.moe_layers import in_precision
@@ -25,6 +29,10 @@ from wootz.runner import generation
 KINDS = {
     "qwen3_moe": QWEN3_MOE,
     "qwen3_moe, sparse": QWEN3_MOE | {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
+    "gpt_oss": GPT_OSS,
+    "gpt_oss, clamped": GPT_OSS | {
+        "swiglu_limit": 0.5, "swiglu_alpha": 1.2, "intermediate_size": 160, "attention_bias": False,
+    },
     "deepseek": DEEPSEEK,
     "deepseek, lite": DEEPSEEK | {
         "q_lora_rank": None, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24,
@@ -84,6 +92,8 @@ def with_quantised_inputs(model, format, ignored):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_match_transformers(device, written, kind, monkeypatch):
+    if "clamped" in kind and not hasattr(transformers.GptOssConfig(), "swiglu_alpha"):
+        pytest.skip("this transformers has the clamp as a constant")
     # MLA expands the first two chunks, a few heads at a time, and absorbs the last.
     monkeypatch.setattr(generation, "PREFILL_TOKENS", 70)
     monkeypatch.setattr(expansion, "EXPANDING_QUERIES", 20)
@@ -108,6 +118,16 @@ def test_quantised_checkpoints_match_transformers_on_the_same_values(device, wri
     assert 0.8 < errors_of(model.logits(TOKENS), exact).median() / errors_of(theirs, exact).median() < 1.25
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek", "gpt_oss"])
+def test_4_bit_checkpoints_match_transformers_on_the_same_values(device, written, kind, tmp_path):
+    if kind == "gpt_oss":
+        pytest.importorskip("modelopt")
+    write = write_gpt_oss_mxfp4 if kind == "gpt_oss" else write_int4
+    folder, plain = write(written(kind), tmp_path / "stored", tmp_path / "plain")
+    for dtype in dtypes_on(device):
+        assert_logits_match(wootz.load(folder, device=device, dtype=dtype), plain)
+
+
 @pytest.mark.parametrize(("format", "write"), [("nvfp4", write_nvfp4), ("fp8-block", write_block_fp8)])
 def test_experts_are_quantised_while_loading(device, written, format, write, tmp_path):
     _, plain = write(written("deepseek"), tmp_path / "stored", tmp_path / "plain", ["kv_b_proj"])
@@ -118,7 +138,7 @@ def test_experts_are_quantised_while_loading(device, written, format, write, tmp
 
 
 @pytest.mark.graphs
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek", "gpt_oss"])
 @pytest.mark.parametrize("kv_cache", ["auto", "fp8"])
 def test_a_batch_decodes_what_transformers_finds_likeliest(device, written, kind, kv_cache):
     model, oracle = (

@@ -11,13 +11,22 @@ from wootz.models.random import RandomTensors, as_modelopt, random_checkpoint, w
 
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64}
-EXPERTS = {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+EXPERTS = {
+    "num_experts": 4,
+    "n_routed_experts": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+}
 EXPERTS |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 0}
 SCHEMES = {
     None: None,
     "nvfp4": as_modelopt("NVFP4")["quantization_config"],
     "fp8-tensor": as_modelopt("FP8")["quantization_config"],
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 32},
+    "gptq": {"quant_method": "gptq", "bits": 4},
+    "mxfp4": {"quant_method": "mxfp4"},
 }
 
 
@@ -31,8 +40,9 @@ def test_they_open_as_their_config_says(tmp_path, family, format):
     config = SIZES | EXPERTS | {"model_type": family, "quantization_config": SCHEMES[format]}
     write_config(tmp_path, config)
     save_file(tensors := dict(random_checkpoint(config, torch.device("cpu"))), tmp_path / "model.safetensors")
-    stored = {None: torch.bfloat16, "nvfp4": torch.uint8}.get(format, torch.float8_e4m3fn)
-    assert tensors["model.layers.0.self_attn.o_proj.weight"].dtype == stored
+    stored = {None: torch.bfloat16, "mxfp4": torch.bfloat16, "nvfp4": torch.uint8}.get(format, torch.float8_e4m3fn)
+    name, stored = ("qweight", torch.int32) if format in ("awq", "gptq") else ("weight", stored)
+    assert tensors[f"model.layers.0.self_attn.o_proj.{name}"].dtype == stored
     assert tensors["lm_head.weight"].dtype == torch.bfloat16
     assert 0.5 < wootz.load(tmp_path, device="cpu").logits([1, 2, 3, 4]).std() < 2
 

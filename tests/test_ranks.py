@@ -14,9 +14,11 @@ import wootz
 from checkpoints import (
     DEEPSEEK,
     FEW_TOKENS,
+    GPT_OSS,
     QWEN3_MOE,
     write_adapter,
     write_block_fp8,
+    write_int4,
     write_nvfp4,
     write_predicting,
     write_tiny,
@@ -31,7 +33,8 @@ pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 WIDE = {"intermediate_size": 640, "head_dim": 128}
 NAMES = [
     "llama", "qwen2", "lora", "nvfp4", "fp8", "fp8 activations", "nvfp4 activations", "qwen3_moe", "deepseek",
-    "deepseek, whole experts", "deepseek, fp8", "deepseek, nvfp4", "1856 columns", "drafts", "sampled",
+    "deepseek, whole experts", "deepseek, fp8", "deepseek, nvfp4", "1856 columns", "drafts", "sampled", "int4",
+    "int4 experts", "gpt_oss", "gpt_oss, whole experts", "lossless",
 ]  # fmt: skip
 
 
@@ -71,6 +74,11 @@ def jobs(tmp_path_factory):
         "deepseek, fp8": job(stored(write_block_fp8, deepseek)),
         "deepseek, nvfp4": job(stored(write_nvfp4, deepseek), expert_parallel=True),
         "1856 columns": job(stored(write_nvfp4, odd)),
+        "int4": job(stored(write_int4, llama)),
+        "int4 experts": job(stored(write_int4, write_tiny(root / "narrow", **QWEN3_MOE))),
+        "gpt_oss": job(gpt_oss := write_tiny(root / "gpt_oss", **GPT_OSS), quantize="mxfp4"),
+        "gpt_oss, whole experts": job(gpt_oss, expert_parallel=True),
+        "lossless": job(qwen2, lossless=True, dtype="bfloat16"),
         "drafts": job(write_predicting(root / "mtp", **FEW_TOKENS), {"draft_tokens": 2}),
         "sampled": job(llama, {"temperature": 1.0}),
     }
@@ -78,7 +86,7 @@ def jobs(tmp_path_factory):
 
 def on_ranks(count, device, jobs, folder):
     dtype = "float32" if device == "cpu" else "float16"
-    jobs = {name: job | {"load": job["load"] | {"dtype": dtype}} for name, job in jobs.items()}
+    jobs = {name: job | {"load": {"dtype": dtype} | job["load"]} for name, job in jobs.items()}
     (folder / "jobs").write_text(json.dumps(jobs))
     done = torchrun(count, Path(__file__).with_name("rank_driver.py"), folder, device)
     assert done.returncode == 0, done.stderr
@@ -93,12 +101,14 @@ def assert_like_one_rank(job, results, device):
     first, alone = results[0], rank_driver.run(**job, device=device)
     assert all(own["logits"].equal(first["logits"]) and own["tokens"] == first["tokens"] for own in results)
     assert max(own["bytes"] for own in results) < (1 / len(results) + 0.3) * alone["bytes"]
-    if device == "cpu" and job["load"]["activations"] == "16bit":
+    if device == "cpu" and job["load"]["activations"] == "16bit" and job["load"]["dtype"] == "float32":
         assert errors_of(first["logits"], alone["logits"]).max() <= 1e-5
         assert first["tokens"] == alone["tokens"] or "temperature" in job["generate"]
         return
     # Where one rank rounds a layer's result once, several round it three times. A router's near ties move a few tokens.
-    exact = rank_driver.run(job["load"] | {"dtype": "float32", "activations": "16bit"}, job["generate"], device="cpu")
+    exact = rank_driver.run(
+        job["load"] | {"dtype": "float32", "lossless": None, "activations": "16bit"}, job["generate"], device="cpu"
+    )
     ours, theirs = (errors_of(own["logits"], exact["logits"]) for own in (first, alone))
     assert ours.quantile(0.75) <= 3**0.5 * theirs.quantile(0.75)
 

@@ -24,11 +24,14 @@ from vllm_jobs import (
     on_two_ranks,
     run_jobs,
     taken_in,
+    varied,
 )
 from wootz.models import FAMILIES
 
 pytestmark = MARKS
 NATIVE, LAYERS = (list(jobs(Models(None), "float32")) for jobs in (native_jobs, layer_jobs))
+KINDS = ["modelopt-fp8", "modelopt-fp8-block", "compressed-nvfp4", "compressed-mixed"]
+KINDS += (FOUR_BITS := ["awq-int4", "gptq-int4", "compressed-mxfp4"])
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SAVED = {
     "tied, with both": ("qwen3", lambda own: own.update({HEAD: own[EMBEDDING].clone()})),
@@ -48,7 +51,7 @@ def models(tmp_path_factory):
 def jobs(models, tmp_path_factory):
     jobs = {name: make() for name, make in native_jobs(models, "float32").items()}
     jobs |= {f"layers: {name}": make() for name, (make, _) in layer_jobs(models, "float32").items()}
-    for kind in ("modelopt-fp8", "modelopt-fp8-block", "compressed-nvfp4", "compressed-mixed"):
+    for kind in KINDS:
         jobs[kind] = job(producers.written(tmp_path_factory.getbasetemp(), kind)[0], "bfloat16")
     unusual = write_tiny(models.root / "unusual", **CONFIGS["qwen3"])
     edit_tensors(
@@ -61,8 +64,17 @@ def jobs(models, tmp_path_factory):
         jobs[name] = job(folder, "float32")
     dropped = "model.layers.1.mlp.up_proj.weight"
     jobs |= exchanging(models)
+    jobs |= {f"layers: {kind}": by_layers(jobs[kind]) for kind in ("modelopt-fp8", *FOUR_BITS)}
+    misfit = write_tiny(models.root / "misfit", **CONFIGS["qwen3"])
+    edit_tensors(misfit, lambda own: own[dropped][:, 9].zero_())
+    lossless, untouched = jobs["lossless"], jobs["lossless"] | {"reload": None}
+    for path, own in ("", lambda given: given), ("layers: ", by_layers):
+        jobs[f"{path}misfit"] = own(lossless | {"reload": misfit})
+        jobs[f"{path}misfit first"] = own(varied(lossless, model=misfit))
+        jobs[f"{path}lossless, pushed"] = own(untouched | {"pushed": lossless["reload"]})
+    jobs["lossless, dummy"] = varied(untouched, load_format="dummy") | {"pushed": misfit}
+    jobs["lossless, off"] = untouched | {"switch": "force,-lossless"}
     return jobs | {
-        "layers: modelopt-fp8": by_layers(jobs["modelopt-fp8"]),
         "regex": job(models.get("llama"), "float32", FEW, regex="[a-f]{2}-[0-9]{2}"),
         "half pushed": jobs["qwen3"] | {"pushed": models.get("qwen3, retrained"), "dropped": dropped},
         "another format": jobs["reloaded"] | {"reload": models.get("qwen3")},
@@ -81,9 +93,7 @@ def test_every_family_has_a_job():
     assert set(NATIVE) >= set(FAMILIES)
 
 
-@pytest.mark.parametrize(
-    "name", [*NATIVE, "modelopt-fp8", "modelopt-fp8-block", "compressed-nvfp4", "compressed-mixed"]
-)
+@pytest.mark.parametrize("name", [*NATIVE, *KINDS])
 def test_the_native_path(jobs, results, name):
     assert_native(results[name])
     assert_right(jobs[name], results[name])
@@ -116,9 +126,24 @@ def test_the_layer_path(models, jobs, results, name):
     assert taken_in(result) == set(layer_jobs(models, "float32")[name][1].split())
 
 
-def test_the_layer_path_takes_modelopts_fp8(jobs, results):
-    assert_right(jobs["layers: modelopt-fp8"], result := results["layers: modelopt-fp8"])
+@pytest.mark.parametrize("kind", ["modelopt-fp8", *FOUR_BITS])
+def test_the_layer_path_takes_the_producers_formats(jobs, results, kind):
+    assert_right(jobs[f"layers: {kind}"], result := results[f"layers: {kind}"])
     assert "It leaves linear" not in result["log"][0]
+
+
+@pytest.mark.parametrize("path", ["", "layers: "])
+def test_lossless_weights_are_smaller_and_are_replaced_only_by_those_that_fit(jobs, results, path):
+    plain = results["lossless, off"]["bytes"]
+    assert results[f"{path}lossless"]["bytes"] < results[f"{path}misfit first"]["bytes"] < 0.9 * plain
+    assert "too many outliers to replace a lossless one" in results[f"{path}misfit"]["error"]
+    for name in "misfit first", "lossless, pushed":
+        assert_right(jobs[path + name], results[path + name])
+
+
+def test_weights_that_are_meant_to_be_rewritten_stay_plain(jobs, results):
+    assert_right(jobs["lossless, dummy"], results["lossless, dummy"])
+    assert results["lossless, dummy"]["bytes"] == results["lossless, off"]["bytes"]
 
 
 @pytest.mark.parametrize("name", ["eagle3", "mtp"])

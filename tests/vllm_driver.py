@@ -2,7 +2,8 @@
 
 A job has the arguments of `LLM` as "engine", "prompts" and the plugin's "switch". It may name "adapters", one for each
 prompt, a folder to "reload" or to "push" tensor by tensor, a "regex" for the text, or the layout of an
-"exchange". With sleep mode on, the engine first sleeps and wakes.
+"exchange". With "lossless", that format counts as faster on any device. With
+sleep mode on, the engine first sleeps and wakes.
 """
 
 import collections
@@ -132,8 +133,10 @@ if __name__ == "__main__":
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         try:
             eager, layout = (DEFAULTS | job["engine"])["enforce_eager"], job.pop("exchange", None)
+            gains = mock.patch("wootz.ops.packing.lossless_gains_from", return_value=0)
             with (
                 torch.compiler.set_stance("force_eager" if eager else "default"),  # Some helpers take a minute.
+                gains if job.pop("lossless", False) else contextlib.nullcontext(),
                 exchanging(layout) if layout else contextlib.nullcontext(),
             ):
                 results[name] = run(**job)

@@ -17,12 +17,14 @@ import wootz
 from checkpoints import (
     DEEPSEEK,
     FEW_TOKENS,
+    GPT_OSS,
     QWEN3_MOE,
     edit_json,
     edit_tensors,
     reference,
     write_adapter,
     write_block_fp8,
+    write_int4,
     write_nvfp4,
     write_predicting,
     write_tiny,
@@ -49,6 +51,8 @@ CONFIGS = {
     "qwen3": {"model_type": "qwen3", "head_dim": 64, "intermediate_size": 256, "tie_word_embeddings": True},
     "qwen3_moe": QWEN3_MOE | {"intermediate_size": 256},
     "deepseek_v3": DEEPSEEK | ROUTING,
+    "gpt_oss": GPT_OSS
+    | {"hidden_size": 128, "intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 4},
     # FP8 activations sway a router's choice, even between two dtypes of the runner. This one has none to make.
     "every expert": QWEN3_MOE | {"num_hidden_layers": 1, "num_experts_per_tok": 8},
     "few tokens": FEW_TOKENS | {"num_hidden_layers": 8},
@@ -90,7 +94,7 @@ class Models:
             )
         if format.startswith("eagle"):
             return write_eagle(folder, third=format == "eagle3")
-        write = {"nvfp4": write_nvfp4, "fp8-block": write_block_fp8}[format]
+        write = {"nvfp4": write_nvfp4, "fp8-block": write_block_fp8, "int4": write_int4}[format]
         return write(self.get(name), folder, folder.with_suffix(".plain"))[0]
 
 
@@ -172,6 +176,10 @@ def native_jobs(models, finest):
     return jobs | {
         "qwen3_moe": lambda: job(get(f"{steady}qwen3_moe"), finest, engine=chunked),
         "deepseek_v3": lambda: job(get(f"{steady}deepseek_v3"), deep, engine=chunked),
+        "gpt_oss": lambda: job(get("gpt_oss"), "bfloat16" if finest == "float16" else finest, engine=chunked),
+        "int4": lambda: job(get("every expert", "int4"), "bfloat16"),
+        "lossless": lambda: job(get("qwen3"), "bfloat16", lossless=True, reload=get("qwen3, retrained")),
+        "lossless experts": lambda: job(get("every expert"), "bfloat16", lossless=True, reload=get("every expert")),
         "nvfp4": lambda: job(get("steady qwen3_moe", "nvfp4"), "bfloat16"),
         "fp8-block": lambda: job(get("every expert", "fp8-block"), "bfloat16"),
         "online fp8": lambda: job(get("qwen3"), "bfloat16", engine={"quantization": "fp8"}),
@@ -199,7 +207,15 @@ def layer_jobs(models, finest):
         return job(get("qwen3"), "bfloat16", engine={"enable_lora": True}, adapters=[adapter, adapter, None])
 
     taken = {"llama": dense, "deepseek_v3": "activations norms rope linear moe mla", "reloaded": f"{dense} rope"}
-    taken |= {"nvfp4": f"{mixture} activations", "fp8-block": mixture, "eagle3": dense, "mtp": taken["deepseek_v3"]}
+    taken |= {
+        "nvfp4": f"{mixture} activations",
+        "fp8-block": mixture,
+        "int4": mixture,
+        "lossless": f"{dense} rope",
+        "lossless experts": mixture,
+        "eagle3": dense,
+        "mtp": taken["deepseek_v3"],
+    }
     return {name: (lambda name=name: by_layers(native[name]()), parts) for name, parts in taken.items()} | {
         "lora": (lora, f"{dense} rope lora"),
         "mixtral": (lambda: job(get("mixtral"), finest), mixture),

@@ -13,6 +13,9 @@ enum class WeightFormat : int64_t {
   nvfp4,      ///< The uint8 [packed_size] tensor that `pack` wrote. Prefetchable, as all below are.
   fp8,        ///< Row-major float8_e4m3 or its bytes, with `weight_scales` [n].
   fp8_block,  ///< The same, with `weight_scales` [ceil(n / block_rows), ceil(k / 128)].
+  int4,       ///< What `pack` wrote, as are those below.
+  mxfp4,
+  lossless,  ///< bfloat16 in about 12 bits, with every bit kept. Its activations are not float16.
 };
 
 /// What a weight's activations are multiplied in. It is settled with the weight, so no token count changes it.
@@ -31,6 +34,8 @@ struct WeightSpec {
   Precision activations = Precision::unquantized;
   int64_t block_rows = 128;  ///< A power of two. It is less than 128 where fused parts end within a block.
   int64_t power_of_two = 0;  ///< Whether callers should quantise activations with such scales.
+  int64_t group = 0;         ///< The columns that share a scale in INT4: a multiple of 32, or 0 for a whole row.
+  int64_t zero_points = 0;   ///< Whether INT4 has its own. Otherwise they are 8, which is faster.
 };
 
 /// The bytes of a packed quantised weight. Its layout is private to a build and a precision: never store it.
@@ -39,19 +44,29 @@ WOOTZ_API int64_t packed_size(const WeightSpec& spec);
 struct PackArgs {
   Tensor out;  ///< [packed_size] uint8, aligned to 16 bytes.
   WeightSpec spec;
-  Tensor codes;       ///< [n, 8 * groups] uint8, as `quantize` writes them.
-  Tensor scales;      ///< [n, groups] float8_e4m3.
-  Tensor row_scales;  ///< [n] float32: each row's global scale, so that fused layers keep their own.
+  /// [n, ceil(k / 2)] uint8, with the even column in the low half of a byte. NVFP4's are padded to whole groups, as
+  /// `quantize` writes them. For `lossless`, the [n, k] bfloat16 values.
+  Tensor codes;
+  /// [n, groups]. NVFP4: float8_e4m3, for 16 columns each. MXFP4: the biased exponent as uint8, for 32 columns each.
+  /// INT4: any floats, of which 11 significant bits are kept, as many as float16 has.
+  Tensor scales;
+  Tensor row_scales;  ///< NVFP4: [n] float32, each row's global scale, so that fused layers keep their own.
+  Tensor zeros;       ///< INT4 with `zero_points`: [n, groups] uint8, from 0 to 15.
+  /// `lossless`: [1] int32. It becomes 1 if the weight has too many outliers, and `out` is written only if it is still
+  /// 0. Without `out`, it is all that is done.
+  Tensor misfit;
 };
 
 /// Rearranges a quantised weight for `linear`, without changing a value. Ends with a `fence`.
 WOOTZ_API void pack(Context& context, const PackArgs& args);
 
 struct DequantizeArgs {
-  Tensor out;     ///< [n, k] float32.
+  Tensor out;     ///< [n, k], or [count, k] with `rows`: float32, or rounded to float16 or bfloat16.
   Tensor weight;  ///< Of a quantised format.
   WeightSpec spec;
   Tensor weight_scales;
+  /// Optional [count] int32 or int64, as an embedding takes them. One that names no row, as -1, gives zeros.
+  Tensor rows;
 };
 
 /// The values that `linear` multiplies by.

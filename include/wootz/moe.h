@@ -13,6 +13,7 @@ struct ExpertWeights {
   /// Optional [experts] float32, with any stride: the static FP8 scale or the global NVFP4 scale of the activations.
   /// Without it each row gets one of its own, or with block scales one for each 128 values.
   Tensor input_scales;
+  Tensor bias;  ///< Optional [experts, n], in the dtype of `out`. That of `down` is added before the routing's weight.
 };
 
 struct MoeArgs {

@@ -26,6 +26,11 @@ def copy_back(x: Tensor | None, written: Tensor | None) -> Tensor | None:
     return x if x is None or written is None or written is x else x.copy_(written)
 
 
+def is_readable(x: Tensor) -> bool:
+    """Whether the host can look at its values."""
+    return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
 def flat(scale: Tensor | None) -> Tensor | None:
     return scale[None] if scale is not None and scale.dim() == 0 else dense(scale)
 

@@ -38,6 +38,7 @@ def _load(args: argparse.Namespace, **options: Any) -> "wootz.Model":
         device=args.device,
         dtype=args.dtype,
         quantize=args.quantize,
+        lossless=args.lossless,
         activations=args.activations,
         progress=sys.stderr.isatty() and launch.rank() == 0,
         **options,
@@ -161,7 +162,12 @@ def _add_weight_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--quantize",
         metavar="FORMAT",
-        help="quantise 16-bit weights while loading: fp8, fp8-tensor, fp8-block or nvfp4",
+        help="quantise 16-bit weights while loading: fp8, fp8-tensor, fp8-block, nvfp4, mxfp4 or int4",
+    )
+    command.add_argument(
+        "--lossless",
+        action=argparse.BooleanOptionalAction,
+        help="keep bfloat16 weights in about 12 bits, which changes none (default: on Hopper, where it is faster)",
     )
     command.add_argument("--activations", default="auto", help="of quantised layers: auto, 16bit or quantized")
 

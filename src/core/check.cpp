@@ -61,6 +61,13 @@ void Check::note(const char* name, const Tensor& tensor) const {
   seen_.emplace_back(name, tensor);
 }
 
+void Check::refuse_unseen(std::initializer_list<std::pair<std::string_view, Tensor>> given, const char* when) const {
+  for (const auto& [name, tensor] : given) {
+    const bool seen = std::ranges::count(seen_, name, &decltype(seen_)::value_type::first);
+    that(!tensor || tensor.elements() == 0 || seen, name, " is given, expected none ", when);
+  }
+}
+
 void Check::writes(std::string_view name, Names may_be) const {
   for (const auto& [own_name, out] : seen_) {
     if (own_name != name) continue;

@@ -76,6 +76,9 @@ class Check {
   /// `may_be`.
   void writes(std::string_view name, Names may_be = {}) const;
 
+  /// Refuses any of these that is given, but that `tensor` has not seen and so nothing will use.
+  void refuse_unseen(std::initializer_list<std::pair<std::string_view, Tensor>> given, const char* when) const;
+
   /// Lets `writes` see a tensor that `tensor` has not.
   void note(const char* name, const Tensor& tensor) const;
 

@@ -48,6 +48,7 @@ struct Floats {
   DType dtype;
 
   Floats(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {}
+  WOOTZ_INLINE Floats(const void* data, DType dtype) : data(data), dtype(dtype) {}
 
   WOOTZ_INLINE float operator[](int64_t i) const {
     if (dtype == DType::float32) return static_cast<const float*>(data)[i];

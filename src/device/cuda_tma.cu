@@ -20,7 +20,7 @@ TmaDescriptor::TmaDescriptor(const void* data, int64_t width, const Dimension (&
                              int box_width) {
   static auto* const encode = find_encoder();
   constexpr uint32_t kRow = 128;
-  const uint32_t element = box_width ? 4 : 1;  // A box has at most 256 in each dimension.
+  const uint32_t element = box_width > 1024 ? 8 : (box_width ? 4 : 1);  // A box has at most 256 in each dimension.
   uint64_t extents[4] = {static_cast<uint64_t>(width / element)}, strides[3];
   uint32_t box[4] = {box_width ? box_width / element : kRow};
   const uint32_t steps[4] = {1, 1, 1, 1};
@@ -29,9 +29,10 @@ TmaDescriptor::TmaDescriptor(const void* data, int64_t width, const Dimension (&
     strides[d] = outer[d].extent > 1 ? outer[d].stride : kRow;  // A lone row's stride may be anything.
     box[d + 1] = outer[d].box;
   }
+  const auto wide = element == 8 ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   auto attempt = [&] {
-    return encode(&map_, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
-                  const_cast<void*>(data), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+    return encode(&map_, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : wide, 4, const_cast<void*>(data), extents,
+                  strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   swizzle ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };

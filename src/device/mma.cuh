@@ -99,22 +99,59 @@ WOOTZ_DEVICE uint2 make_e4m3_eight(Value value) {
   return {four(0), four(4)};
 }
 
-/// Both values of `pair` times value kWhich of `factors`, in one instruction. Subnormals are kept.
+/// Value kWhich of a pair, twice. It costs no instruction as an operand.
+template <int kWhich>
+WOOTZ_DEVICE uint32_t repeated(uint32_t pair) {
+  if constexpr (kWhich == 0) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  } else {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  }
+  return pair;
+}
+
+/// Also two negative zeros, which add nothing to any number.
+inline constexpr uint32_t kPairSigns = 0x80008000;
+
+/// a * b + c in bfloat16, rounded once. Subnormals are kept.
+WOOTZ_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+/// The greater of each two bfloat16.
+WOOTZ_DEVICE uint32_t max_pair(uint32_t a, uint32_t b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+/// Both values of `pair` less value kWhich of `terms`, in one instruction. Subnormals are kept.
+template <class T, int kWhich>
+WOOTZ_DEVICE uint32_t subtract_from_pair(uint32_t pair, uint32_t terms) {
+  const uint32_t term = repeated<kWhich>(terms);
+  if constexpr (kIsFloat16<T>) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(term));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(term));
+#else
+    pair = fma_pair(term, 0xBF80BF80, pair);
+#endif
+  }
+  return pair;
+}
+
+/// Likewise, times value kWhich of `factors`.
 template <class T, int kWhich>
 WOOTZ_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t factors) {
-  uint32_t factor;
-  if constexpr (kWhich == 0) {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(factor) : "r"(factors));
-  } else {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(factor) : "r"(factors));
-  }
+  const uint32_t factor = repeated<kWhich>(factors);
   if constexpr (kIsFloat16<T>) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
   } else {
 #if __CUDA_ARCH__ >= 900
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
 #else
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor), "r"(0x80008000));
+    pair = fma_pair(pair, factor, kPairSigns);
 #endif
   }
   return pair;

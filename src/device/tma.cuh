@@ -75,8 +75,8 @@ class TmaDescriptor {
 
   TmaDescriptor() = default;
 
-  /// `outer` is the other three dimensions, innermost first. Unswizzled boxes may have a `box_width` of up to 1,024.
-  /// Then `width` is a multiple of 4, and a corner counts fours of bytes along it.
+  /// `outer` is the other three dimensions, innermost first. Unswizzled boxes may have a `box_width` of up to 2,048.
+  /// Then `width` is a multiple of 4 bytes, or beyond 1,024 of 8, and a corner counts those along it.
   TmaDescriptor(const void* data, int64_t width, const Dimension (&outer)[3], bool swizzle = true, int box_width = 0);
 
   WOOTZ_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory"); }

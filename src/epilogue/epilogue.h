@@ -76,7 +76,10 @@ struct Epilogue {
 
   WOOTZ_INLINE float load_out_scale() const { return out_scale ? *out_scale : 1; }
 
-  WOOTZ_INLINE Raw load_bias(int64_t pair) const { return bias ? load(bias, rows_of(pair)) : Raw{}; }
+  /// In a stack, of the weight whose biases are so many bytes `further`.
+  WOOTZ_INLINE Raw load_bias(int64_t pair, int64_t further = 0) const {
+    return bias ? load(bias + further, rows_of(pair)) : Raw{};
+  }
 
   WOOTZ_INLINE Raw load_residual(int64_t token, Columns columns) const {
     return residual ? load(residual.row(token), columns) : Raw{};

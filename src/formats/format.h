@@ -1,11 +1,12 @@
 // What kernels know of a weight format. Each format is a struct in a header of its own, and is listed in formats.h:
 //
 //   kInfo, describes(spec)  Its traits, and whether a spec is of this format.
-//   check(...)              Of its tensors. A private layout checks `PackArgs`, and has `packed_size`, `open`, `Pack`.
+//   check(...)              Of its tensors. A private layout checks `PackArgs`, and has `packed_size` and `open`.
+//   Survey, Pack            The jobs that write a private layout, in that order. The first is optional.
 //   Reader                  `read` gives whole kSpans of a row as floats, without its row scale.
 //   Loader<T>               A tile in shared memory as fragments of `mma.sync`, for activations of type T.
 //   OrderedLoader<T>        Optional: the same with the columns in order, which gives the bits of `wgmma`.
-//   WgmmaLoader<T>          For the main loop that dequantises.
+//   HalfLoader<T>           For the main loop that dequantises. tiled.h makes most of the others from it.
 //
 // Every GEMM cuts a weight alike: rows into pairs (a gate row with its value row, or else neighbours), pairs into warp
 // tiles of 16, and columns into K blocks. A tile is one K block of one warp tile.
@@ -32,9 +33,10 @@ struct FormatInfo {
   int bits;
   MainloopKind mainloop;
   Precision precision = Precision::unquantized;  ///< What its activations may have, besides 16 bits.
+  DType dtype = DType::none;                     ///< The only 16 bits that they may have, if not both.
   int block_k = kBlockK;
   int tile_bytes = kWarpTileRows * kRowBytes;
-  /// Whether it lies as [warp tiles][K blocks] tiles, with its row scales by pairs. Otherwise it is row-major.
+  /// Whether it lies as [warp tiles][K blocks] tiles, with any row scales by pairs. Otherwise it is row-major.
   bool tiled = false;
   bool row_scales = false;    ///< A float32 for each row, which the epilogue applies.
   bool block_scales = false;  ///< A float32 for each K block of some rows, which the main loop applies.
@@ -42,6 +44,8 @@ struct FormatInfo {
 
   /// Whether tensor cores can take its codes as they are, in 8 bits, and their sums are promoted to float32.
   constexpr bool promotes() const { return mainloop == MainloopKind::fp8; }
+  /// Whether its tiles are so small that dequantising them takes a good part of the time to read them.
+  constexpr bool small_tiles() const { return tiled && bits == 4; }
   constexpr bool has_group_scales() const { return group_scale_bytes > 0; }
   constexpr bool scales_in_mainloop() const { return block_scales || has_group_scales(); }
 };
@@ -49,6 +53,7 @@ struct FormatInfo {
 /// Of a spec that has been checked.
 const FormatInfo& info_of(const WeightSpec& spec);
 
+/// Whether it has an encoding of its own, even one that loses nothing.
 inline bool is_quantized(const WeightSpec& spec) { return info_of(spec).bits < 16; }
 
 /// Whether a kernel may load the weight before its PDL wait.
@@ -81,16 +86,21 @@ inline Tensor scales_within(Tensor packed, int64_t offset, int64_t count) {
 struct PackJob {
   View<uint8_t> out;
   float* out_scales;
-  View<const uint8_t> codes, scales;
+  View<const uint8_t> codes, scales, zeros;  ///< Their strides count bytes.
+  DType scales_dtype;
   const float* row_scales;
+  int32_t* misfit;
   WeightSpec spec;
 
   PackJob(const Tensor& out, const Tensor& out_scales, const PackArgs& args)
       : out(out),
         out_scales(data_of<float>(out_scales)),
-        codes(args.codes),
-        scales(args.scales),
+        codes(bytes_of(args.codes)),
+        scales(bytes_of(args.scales)),
+        zeros(args.zeros),
+        scales_dtype(args.scales.dtype),
         row_scales(data_of<const float>(args.row_scales)),
+        misfit(data_of<int32_t>(args.misfit)),
         spec(args.spec) {}
 };
 
@@ -100,7 +110,8 @@ struct PackJob {
 template <class Format, class T>
 struct LoaderTraits {
   using Operand = T;
-  static constexpr bool kTiled = Format::kInfo.tiled, kFp8 = Format::kInfo.promotes();
+  static constexpr bool kTiled = Format::kInfo.tiled, kSmallTiles = Format::kInfo.small_tiles();
+  static constexpr bool kFp8 = Format::kInfo.promotes();
   static constexpr bool kRowScales = Format::kInfo.row_scales, kGroupScales = Format::kInfo.has_group_scales();
   static constexpr int kBlockK = Format::kInfo.block_k, kTileBytes = Format::kInfo.tile_bytes;
   static constexpr int kGroupScaleBytes = Format::kInfo.group_scale_bytes;

@@ -17,6 +17,9 @@ void check_spec(const Check& check, const WeightSpec& spec) {
   check.that(spec.activations == Precision::unquantized || spec.activations == info_of(spec).precision,
              "the activations' precision is ", static_cast<int64_t>(spec.activations),
              ", expected 0 or the weight's own");
+  check.that(spec.format == WeightFormat::int4 ? spec.group >= 0 && spec.group % 32 == 0 : spec.group == 0, "group is ",
+             spec.group, ", expected 0, or for INT4 a multiple of 32");
+  check.that(spec.format == WeightFormat::int4 || !spec.zero_points, "zero_points is set, expected it only for INT4");
 }
 
 int64_t checked_packed_size(const Check& check, const WeightSpec& spec) {
@@ -31,6 +34,8 @@ int64_t checked_packed_size(const Check& check, const WeightSpec& spec) {
 }
 
 void check_weight(const Check& check, const Tensor& weight, const Tensor& scales, const WeightSpec& spec, DType dtype) {
+  check.that(info_of(spec).dtype != DType::bfloat16 || dtype != DType::float16,
+             "x has dtype float16, expected bfloat16, as the weight has");
   with_format(spec, [&]<class Format>() {
     if constexpr (Packed<Format>) {
       check.tensor("weight", weight, DType::uint8, {Format::packed_size(spec)});

@@ -3,6 +3,9 @@
 
 #include "formats/dense.h"
 #include "formats/fp8.h"
+#include "formats/int4.h"
+#include "formats/lossless.h"
+#include "formats/mxfp4.h"
 #include "formats/nvfp4.h"
 #include "formats/nvfp4_rows.h"
 
@@ -13,7 +16,8 @@ template <class Body>
 bool with_format(const WeightSpec& spec, Body&& body) {
   return [&]<class... Format>() {
     return ((Format::describes(spec) && (body.template operator()<Format>(), true)) || ...);
-  }.template operator()<Dense, Fp8, Fp8Block, Nvfp4, Nvfp4Rows>();
+  }.template operator()<Dense, Fp8, Fp8Block, Nvfp4, Nvfp4Rows, Mxfp4, Int4<64, true>, Int4<64, false>, Int4<32, true>,
+                        Int4<32, false>, Lossless>();
 }
 
 /// Calls `body.operator()<T>()` for activations that are multiplied in `dtype`.
@@ -22,7 +26,11 @@ void with_operand_type(DType dtype, Body&& body) {
   if constexpr (Format::kInfo.precision == Precision::fp8) {
     if (dtype == DType::float8_e4m3) return body.template operator()<E4M3>();
   }
-  with_16bit_type(dtype, body);
+  if constexpr (Format::kInfo.dtype == DType::bfloat16) {
+    body.template operator()<BFloat16>();
+  } else {
+    with_16bit_type(dtype, body);
+  }
 }
 
 template <class Format>

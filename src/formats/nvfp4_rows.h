@@ -34,9 +34,9 @@ struct Nvfp4Rows {
     weight.shape[last + 1] = pitch, weight.strides[last + 1] = 1, ++weight.dims;
   }
 
-  /// An item is one group of a row, with the padding, or after those the row's own scale.
   static void check(const Check& check, const PackArgs& args) { Nvfp4::check(check, args); }
 
+  /// An item is one group of a row, with the padding, or after those the row's own scale.
   struct Pack : PackJob {
     using PackJob::PackJob;
 

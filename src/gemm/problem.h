@@ -91,24 +91,24 @@ inline constexpr int kLayerReleaseBytes = 160 * 1024;
 // sum each split from its beginning to its end, and add those up in their order.
 
 /// The sm90 GEMM splits K at multiples of so many K blocks, in all its shapes alike.
-constexpr int grain_of(bool tiled) { return tiled ? 2 : 1; }
+constexpr int grain_of(bool small_tiles) { return small_tiles ? 2 : 1; }
 
 /// The other weights always take the sm90 GEMM, which is as fast for them.
 inline bool is_small_m_when_invariant(const WeightSpec& spec) {
-  return info_of(spec).tiled || (!info_of(spec).promotes() && spec.n < 5000);
+  return info_of(spec).small_tiles() || (!info_of(spec).promotes() && spec.n < 5000);
 }
 
 /// Many tokens pay for each split, unless the weight has so few rows that it hardly counts.
 inline int most_fixed_splits(const WeightSpec& spec) { return spec.n <= 512 ? 8 : 4; }
 
-/// Few tokens need enough to give most schedulers a warp, or for 16-bit weights half of them.
+/// Few tokens need enough to give most schedulers a warp, or for large tiles half of them.
 inline int fixed_splits(const WeightSpec& spec, const DeviceInfo& device) {
   if (!(device.features & feature::clusters)) return 1;
-  const bool tiled = info_of(spec).tiled;
-  const int64_t warps = device.sms * (tiled ? 35 : 19) / 10;
+  const bool small = info_of(spec).small_tiles();
+  const int64_t warps = device.sms * (small ? 35 : 19) / 10;
   const int64_t most = std::min({int64_t{most_fixed_splits(spec)}, device.sms, k_blocks_of(spec) / 4});
   // Warps that share a pipeline must have splits of one length.
-  auto even = [&](int splits) { return !tiled || k_blocks_of(spec) % (splits * grain_of(tiled)) == 0; };
+  auto even = [&](int splits) { return !small || k_blocks_of(spec) % (splits * grain_of(small)) == 0; };
   int splits = 1;
   while (2 * splits <= most && even(2 * splits) && splits * warp_tiles_of(spec) < warps) splits *= 2;
   return splits;

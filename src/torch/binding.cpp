@@ -47,8 +47,15 @@ WeightSpec spec_of(const Integers& fields) {
     throw Error(Error::Kind::argument,
                 "a weight's spec has " + std::to_string(fields.size()) + " fields, expected those of wootz.WeightSpec");
   }
-  return {static_cast<WeightFormat>(fields[0]), fields[1], fields[2], fields[3],
-          static_cast<Precision>(fields[4]),    fields[5], fields[6]};
+  return {static_cast<WeightFormat>(fields[0]),
+          fields[1],
+          fields[2],
+          fields[3],
+          static_cast<Precision>(fields[4]),
+          fields[5],
+          fields[6],
+          fields[7],
+          fields[8]};
 }
 
 Quantizer quantizer_of(const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale) {

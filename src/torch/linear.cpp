@@ -5,20 +5,24 @@ namespace {
 
 int64_t packed_size(const Integers& spec) { return wootz::packed_size(spec_of(spec)); }
 
-void pack(const TorchTensor& out, const Integers& spec, const TorchTensor& codes, const TorchTensor& scales,
-          const TorchTensor& row_scales) {
-  wootz::pack(context_of(out), {.out = view(out),
-                                .spec = spec_of(spec),
-                                .codes = view(codes),
-                                .scales = view(scales),
-                                .row_scales = view(row_scales)});
+void pack(const MaybeTensor& out, const Integers& spec, const TorchTensor& codes, const MaybeTensor& scales,
+          const MaybeTensor& row_scales, const MaybeTensor& zeros, const MaybeTensor& misfit) {
+  wootz::pack(context_of(codes), {.out = view(out),
+                                  .spec = spec_of(spec),
+                                  .codes = view(codes),
+                                  .scales = view(scales),
+                                  .row_scales = view(row_scales),
+                                  .zeros = view(zeros),
+                                  .misfit = view(misfit)});
 }
 
 void dequantize(const TorchTensor& out, const TorchTensor& weight, const Integers& spec,
-                const MaybeTensor& weight_scales) {
-  wootz::dequantize(
-      context_of(weight),
-      {.out = view(out), .weight = view(weight), .spec = spec_of(spec), .weight_scales = view(weight_scales)});
+                const MaybeTensor& weight_scales, const MaybeTensor& rows) {
+  wootz::dequantize(context_of(weight), {.out = view(out),
+                                         .weight = view(weight),
+                                         .spec = spec_of(spec),
+                                         .weight_scales = view(weight_scales),
+                                         .rows = view(rows)});
 }
 
 void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor& x, const TorchTensor& weight,
@@ -68,8 +72,11 @@ void lora(const TorchTensor& y, const TorchTensor& x, const std::vector<TorchTen
 
 const Op kOps[] = {
     {"_packed_size(int[] spec) -> int", WOOTZ_BOX(packed_size)},
-    {"pack(Tensor(a!) out, int[] spec, Tensor codes, Tensor scales, Tensor row_scales) -> ()", WOOTZ_BOX(pack)},
-    {"dequantize(Tensor(a!) out, Tensor weight, int[] spec, Tensor? weight_scales) -> ()", WOOTZ_BOX(dequantize)},
+    {"pack(Tensor(a!)? out, int[] spec, Tensor codes, Tensor? scales, Tensor? row_scales, Tensor? zeros, "
+     "Tensor(b!)? misfit) -> ()",
+     WOOTZ_BOX(pack)},
+    {"dequantize(Tensor(a!) out, Tensor weight, int[] spec, Tensor? weight_scales, Tensor? rows) -> ()",
+     WOOTZ_BOX(dequantize)},
     {"linear(" WOOTZ_LINEAR ") -> ()", WOOTZ_BOX(Reducible<linear>::alone)},
     {"linear_all_reduce(" WOOTZ_LINEAR ", " WOOTZ_REDUCTION ") -> ()", WOOTZ_BOX(Reducible<linear>::reduced)},
     {"lora(Tensor(a!) y, Tensor x, Tensor[] a, Tensor[] b, Tensor ids) -> ()", WOOTZ_BOX(lora)}};

@@ -5,18 +5,20 @@ namespace {
 
 void moe(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scales,
          const TorchTensor& weights, const TorchTensor& ids, const TorchTensor& gate_up, const Integers& gate_up_spec,
-         const MaybeTensor& gate_up_scales, const MaybeTensor& gate_up_input_scales, const TorchTensor& down,
-         const Integers& down_spec, const MaybeTensor& down_scales, const MaybeTensor& down_input_scales,
-         int64_t shared, const MaybeTensor& expert_map, const MaybeTensor& residual, int64_t activation, double alpha,
-         double limit, const MaybeTensor& x_group_scales, bool x_swizzled) {
+         const MaybeTensor& gate_up_scales, const MaybeTensor& gate_up_input_scales, const MaybeTensor& gate_up_bias,
+         const TorchTensor& down, const Integers& down_spec, const MaybeTensor& down_scales,
+         const MaybeTensor& down_input_scales, const MaybeTensor& down_bias, int64_t shared,
+         const MaybeTensor& expert_map, const MaybeTensor& residual, int64_t activation, double alpha, double limit,
+         const MaybeTensor& x_group_scales, bool x_swizzled) {
   Context& context = context_of(x);
   MoeArgs args{.out = view(out),
                .x = view(x),
                .x_scales = view(x_scales),
                .weights = view(weights),
                .ids = view(ids),
-               .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales)},
-               .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales)},
+               .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales),
+                           view(gate_up_bias)},
+               .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales), view(down_bias)},
                .shared = shared,
                .expert_map = view(expert_map),
                .residual = view(residual),
@@ -33,17 +35,19 @@ void moe(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor&
 
 void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scales, const TorchTensor& counts,
                  const TorchTensor& gate_up, const Integers& gate_up_spec, const MaybeTensor& gate_up_scales,
-                 const MaybeTensor& gate_up_input_scales, const TorchTensor& down, const Integers& down_spec,
-                 const MaybeTensor& down_scales, const MaybeTensor& down_input_scales, int64_t max_rows,
-                 int64_t expected_rows, int64_t activation, double alpha, double limit) {
+                 const MaybeTensor& gate_up_input_scales, const MaybeTensor& gate_up_bias, const TorchTensor& down,
+                 const Integers& down_spec, const MaybeTensor& down_scales, const MaybeTensor& down_input_scales,
+                 const MaybeTensor& down_bias, int64_t max_rows, int64_t expected_rows, int64_t activation,
+                 double alpha, double limit) {
   Context& context = context_of(x);
   BatchedMoeArgs args{
       .out = view(out),
       .x = view(x),
       .x_scales = view(x_scales),
       .counts = view(counts),
-      .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales)},
-      .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales)},
+      .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales),
+                  view(gate_up_bias)},
+      .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales), view(down_bias)},
       .max_rows = max_rows,
       .expected_rows = expected_rows,
       .activation = static_cast<Activation>(activation),
@@ -54,9 +58,10 @@ void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor
   wootz::moe_batched(context, args);
 }
 
-#define WOOTZ_EXPERTS                                                                                       \
-  "Tensor gate_up, int[] gate_up_spec, Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor down, " \
-  "int[] down_spec, Tensor? down_scales, Tensor? down_input_scales"
+#define WOOTZ_EXPERTS                                                                                                \
+  "Tensor gate_up, int[] gate_up_spec, Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor? gate_up_bias, " \
+  "Tensor down, "                                                                                                    \
+  "int[] down_spec, Tensor? down_scales, Tensor? down_input_scales, Tensor? down_bias"
 #define WOOTZ_MOE                                                                                  \
   "Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weights, Tensor ids, " WOOTZ_EXPERTS         \
   ", int shared, Tensor? expert_map, Tensor? residual, int activation, float alpha, float limit, " \

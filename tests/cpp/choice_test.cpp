@@ -109,13 +109,18 @@ TEST(PipelineLayout, AnSmAdmitsNoMoreBlocksThanMeant) {
   }
 }
 
+constexpr WeightFormat kFormats[] = {WeightFormat::dense,     WeightFormat::nvfp4, WeightFormat::fp8,
+                                     WeightFormat::fp8_block, WeightFormat::int4,  WeightFormat::mxfp4,
+                                     WeightFormat::lossless};
+
 TEST(SmallMConfig, FitsEveryCard) {
   for (const DeviceInfo& device : both_ways(all_cards())) {
-    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
+    for (const auto format : kFormats) {
       for (const int64_t n : {1, 256, 2112, 6144, 28672, 151936}) {
         for (const int64_t k : {0, 80, 576, 4096, 8192, 28672}) {
           check_tiling({format, n, k}, device);
-          if (format >= WeightFormat::fp8) check_tiling({format, n, k, 0, Precision::fp8}, device);
+          if (format == WeightFormat::fp8 || format == WeightFormat::fp8_block)
+            check_tiling({format, n, k, 0, Precision::fp8}, device);
           if (format == WeightFormat::nvfp4) check_tiling({format, n, k, 0, Precision::nvfp4}, device);
         }
       }
@@ -128,21 +133,27 @@ LinearArgs mainloop(const WeightSpec& spec, int64_t tokens) {
   return {.out = shaped(spec.n), .x = shaped(spec.k), .spec = spec};
 }
 
+int64_t rows_of(const Sm90Config& config, const WeightSpec& spec) {
+  const int64_t tile = shape_of(info_of(spec), config.shape).rows() * (config.multicast == Multicast::x ? 2 : 1);
+  return config.row_tiles * tile;
+}
+
 void check_plans(const WeightSpec& spec, const DeviceInfo& device) {
   SCOPED_TRACE(concat(spec.n, " x ", spec.k, " in format ", static_cast<int>(spec.format)));
   for (const int64_t tokens : {1, 7, 16, 17, 33, 64, 65, 257, 4096, 100'000}) {
-    const Sm90Config config = choose_sm90_config(mainloop(spec, tokens), device);
+    const auto [config, tail] = plan_sm90_gemm(mainloop(spec, tokens), device);
     const TileShape shape = shape_of(info_of(spec), config.shape);
     EXPECT_LE(config.shared_memory, device.shared_memory);
     LinearArgs adding = mainloop(spec, tokens);
     adding.residual = adding.out;
-    EXPECT_LE(choose_sm90_config(adding, device).shared_memory, device.shared_memory);
+    EXPECT_LE(plan_sm90_gemm(adding, device).main.shared_memory, device.shared_memory);
     EXPECT_GE(int64_t{config.token_tiles} * config.tokens * (config.multicast == Multicast::weights ? 2 : 1), tokens);
-    EXPECT_GE(int64_t{config.row_tiles} * shape.rows() * (config.multicast == Multicast::x ? 2 : 1), spec.n);
+    EXPECT_GE(rows_of(config, spec) + (tail ? rows_of(*tail, spec) : 0), spec.n);
+    EXPECT_TRUE(!tail || 2 * tail->first_pair == rows_of(config, spec)) << "the tail begins where the rest ends";
     EXPECT_EQ(config.pipeline.stages % shape.slices, 0);
     EXPECT_GE(config.pipeline.stages, 2 * shape.slices) << "or a warpgroup would wait for the stage that it holds";
     if (tokens > kFewTokens && !device.batch_invariant) continue;
-    const Sm90Config one = choose_sm90_config(mainloop(spec, 1), device);
+    const Sm90Config one = plan_sm90_gemm(mainloop(spec, 1), device).main;
     EXPECT_EQ(config.splits, one.splits) << "the order of sums";
     EXPECT_EQ(shape.slices, device.batch_invariant ? 1 : shape_of(info_of(spec), one.shape).slices);
   }
@@ -154,7 +165,7 @@ void check_shared_order(const WeightSpec& spec, const DeviceInfo& device) {
     const bool normalizes = can_normalize(spec, tokens);
     for (const Neighbours neighbours : {Neighbours{}, {true, normalizes}, {.adds = true}}) {
       const SmallMConfig config = choose_invariant_small_m_config(spec, tokens, device, neighbours);
-      EXPECT_EQ(config.cluster * config.k_warps, choose_sm90_config(mainloop(spec, 4096), device).splits);
+      EXPECT_EQ(config.cluster * config.k_warps, plan_sm90_gemm(mainloop(spec, 4096), device).main.splits);
       EXPECT_LE(config.shared_memory, device.shared_memory);
       EXPECT_GE(config.pipeline.stages, 2);
       EXPECT_LE(config.row_warps * config.k_warps, kMaxConsumers);
@@ -179,9 +190,24 @@ TEST(FixedOrder, BothKernelsCutKAlike) {
 TEST(Sm90Config, FewRowsOfNvfp4FillTheCardInPairs) {
   const DeviceInfo device = card(90, 132, 227, "sm_90a");
   for (const int64_t k : {4096, 14336}) {
-    const Sm90Config config = choose_sm90_config(mainloop({WeightFormat::nvfp4, 4096, k}, 64), device);
+    const Sm90Config config = plan_sm90_gemm(mainloop({WeightFormat::nvfp4, 4096, k}, 64), device).main;
     EXPECT_EQ(std::pair(config.blocks, config.cluster()), std::pair(int64_t{128}, 2));
   }
+}
+
+TEST(Sm90Config, ATailTakesTheRowsThatWouldBeginAWave) {
+  DeviceInfo device = card(90, 132, 227, "sm_90a");
+  const LinearArgs over = mainloop({WeightFormat::nvfp4, 34816, 5120}, 128);
+  EXPECT_TRUE(plan_sm90_gemm(over, device).tail);
+  EXPECT_FALSE(plan_sm90_gemm(mainloop({WeightFormat::nvfp4, 132 * 256, 5120}, 128), device).tail);
+  device.batch_invariant = 1;
+  EXPECT_FALSE(plan_sm90_gemm(over, device).tail) << "it would cut K otherwise";
+}
+
+TEST(Sm90Config, LongPromptsUnpackLosslessWeightsLeastOften) {
+  for (const auto& [n, k] : {std::pair(6144, 4096), {4096, 4096}, {28672, 4096}, {4096, 14336}})
+    EXPECT_EQ(plan_sm90_gemm(mainloop({WeightFormat::lossless, n, k}, 4096), card(90, 132, 227, "sm_90a")).main.tokens,
+              256);
 }
 
 TEST(DecodeConfig, PairsBlocksThatWouldLeaveHalfTheCardEmpty) {
@@ -200,7 +226,7 @@ TEST(Sm90Config, TakesARecordedVariantWhereItSuits) {
   DeviceInfo device = card(90, 132, 227, "sm_90a");
   const LinearArgs args = mainloop({WeightFormat::dense, 4096, 4096}, 100);
   auto tile = [&](int64_t variant = 0) {
-    const Sm90Config config = choose_sm90_config(args, device, variant);
+    const Sm90Config config = plan_sm90_gemm(args, device, variant).main;
     return std::tuple(config.shape, config.tokens, config.splits, config.multicast);
   };
   const auto variants = promising_variants(args, device);
@@ -224,8 +250,8 @@ TEST(Sm90Config, TakesARecordedVariantWhereItSuits) {
 TEST(Sm90Config, CoversTheProductAndFits) {
   for (const DeviceInfo& device :
        both_ways({card(90, 132, 227, "sm_90a"), card(90, 7, 99, "sm_90a"), card(90, 1, 227, "sm_90a")})) {
-    for (const auto format : {WeightFormat::dense, WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::fp8_block}) {
-      for (const int64_t n : {1, 256, 2112, 6144, 151936}) {
+    for (const auto format : kFormats) {
+      for (const int64_t n : {1, 256, 2112, 6144, 34816, 151936}) {
         for (const int64_t k : {16, 576, 4096, 28672}) check_plans({.format = format, .n = n, .k = k}, device);
       }
     }

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from wootz.layers.projection import Projection
 from wootz.layers.transformer import Transformer
 from wootz.models import model_config
 from wootz.models.random import RandomTensors
+from wootz.ops.packing import lossless_gains_from
 from wootz.runtime import resolve_device
 
 # From a linear layer's name, and whether it is in the prediction layer.
@@ -27,7 +29,7 @@ Stored = Callable[[str, bool], Declared]
 
 
 def random_model(
-    fields: dict[str, Any], stored: Stored = lambda *_: Declared(), quantize: str | None = None
+    fields: dict[str, Any], stored: Stored = lambda *_: Declared(), quantize: str | None = None, lossless: bool = True
 ) -> tuple[Transformer, Predictor | None]:
     """Experts are slow to read one by one, so all but the first layer that has them are copies, with new routers."""
     config = model_config(fields)
@@ -38,7 +40,14 @@ def random_model(
         return stored(layer, f".layers.{len(first.layers)}." in layer)
 
     tensors = RandomTensors(first, declared, device := resolve_device("cuda"))
-    reader = WeightReader(tensors, device, torch.bfloat16, quantize, lambda layer: declared(layer).activations)
+    reader = WeightReader(
+        tensors,
+        device,
+        torch.bfloat16,
+        quantize,
+        declared,
+        lossless_from=lossless_gains_from(device, torch.bfloat16) if lossless else math.inf,
+    )
     model = Transformer(first, reader)
     predictor, model.config = Predictor.read(model, reader), config
     while len(model.layers) < len(config.layers):

@@ -14,7 +14,7 @@ HIDDEN, TOP_K, ROUTINGS = 7168, 8, 64
 
 
 @functools.lru_cache(maxsize=1)
-def random_experts(format: str, count: int, width: int) -> wootz.PackedExperts:
+def random_experts(format: str | None, count: int, width: int) -> wootz.PackedExperts:
     gate_up, down = (
         random(count, 2 * width, HIDDEN, scale=HIDDEN**-0.5),
         random(count, HIDDEN, width, scale=width**-0.5),
@@ -42,7 +42,7 @@ def deepgemm_gemms(experts: wootz.PackedExperts, x: Tensor, ids: Tensor) -> Call
     return lambda i: (first(i), second(i))
 
 
-def moe_layer(format: str, count: int, width: int, tokens: int) -> Case:
+def moe_layer(format: str | None, count: int, width: int, tokens: int) -> Case:
     experts, x, out = random_experts(format, count, width), random(tokens, HIDDEN), random(tokens, HIDDEN)
     torch.manual_seed(tokens)
     routings = [wootz.route(random(tokens, count).float(), TOP_K) for _ in range(ROUTINGS)]
@@ -79,6 +79,10 @@ def moe_layer(format: str, count: int, width: int, tokens: int) -> Case:
 def rows() -> Iterator[Row]:
     for op, format, count, width, token_counts in (
         ("moe_nvfp4", "nvfp4", 256, 256, (1, 4, 16, 64, 4096)),
+        ("moe_int4", "int4", 256, 256, (1, 16, 4096)),
+        ("moe_mxfp4", "mxfp4", 256, 256, (1, 16, 4096)),
+        ("moe_bf16", None, 256, 256, (1, 16, 64, 4096)),
+        ("moe_lossless", "lossless", 256, 256, (1, 16, 64, 4096)),
         ("moe_fp8", "fp8-block", 256, 256, (1, 4, 16, 64, 4096)),
         ("moe_fp8_wide", "fp8-block", 32, 2048, (1, 64, 4096)),
     ):

@@ -17,7 +17,7 @@ import torch
 import wootz
 from wootz.bench import driver, serve_engine
 from wootz.bench.serve_engine import CONTEXT, STEPS, Figures, Job
-from wootz.bench.shapes import EIGHTH_OF_R1, LLAMA_8B, QWEN3_30B_A3B
+from wootz.bench.shapes import EIGHTH_OF_R1, GPT_OSS_20B, LLAMA_8B, QWEN3_30B_A3B
 from wootz.checkpoint.split import Split
 from wootz.integrations.vllm import verdicts
 from wootz.integrations.vllm.switch import SWITCH
@@ -47,10 +47,20 @@ _R1_SLICE = EIGHTH_OF_R1 | {
     "num_hidden_layers": 16, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
 }  # fmt: skip
+_AWQ = {
+    "quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True,
+    "modules_to_not_convert": ["lm_head"],
+}  # fmt: skip
+_MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+}
 SHAPES = {
     "llama8b-nvfp4": Shape(LLAMA_8B | as_modelopt("NVFP4"), 6),
     "llama8b-fp8": Shape(LLAMA_8B | as_modelopt("FP8"), 9),
     "llama8b-bf16": Shape(LLAMA_8B, 16),
+    "llama8b-awq": Shape(LLAMA_8B | {"dtype": "float16", "quantization_config": _AWQ}, 6),
+    "gpt-oss-20b": Shape(GPT_OSS_20B | {"quantization_config": _MXFP4}, 14, MOST_OF_MIXTURES),
     "qwen3-30b-nvfp4": Shape(QWEN3_30B_A3B | as_modelopt("NVFP4"), 18, MOST_OF_MIXTURES),
     "qwen3-30b-fp8": Shape(QWEN3_30B_A3B | {"quantization_config": _BLOCK_FP8}, 31, MOST_OF_MIXTURES),
     "r1-slice-nvfp4": Shape(_R1_SLICE | as_modelopt("NVFP4", "*self_attn*"), 15, MOST_OF_MIXTURES),
@@ -105,13 +115,12 @@ def make_job(
     """With the memory that it takes, in GB. Alone, an engine sizes its cache as it does in service."""
     if model not in SHAPES:
         return Job(tuple(requests), switch, {"model": model} | engine), math.inf
-    stored = SHAPES[model].config | {"max_position_embeddings": 32768, "dtype": "bfloat16"}
+    stored = {"max_position_embeddings": 32768, "dtype": "bfloat16"} | SHAPES[model].config
     write_config(folder / model, stored)
     token_bytes = sum(2 * math.prod(own) for spec in model_config(stored).cache_specs(Split()) for own in spec.shapes)
     cache_bytes = token_bytes * max(max(requests) * (CONTEXT + 2 * STEPS) + 64, 2 * serve_engine.LONG_PROMPT)
     given: dict[str, Any] = {
         "model": str(folder / model),
-        "load_format": "dummy",
         "worker_extension_cls": "wootz.bench.serve_weights.Worker",
     }
     given |= {} if alone else {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.05}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from wootz.integrations.vllm.switch import SWITCH
 
-CONTEXT, LONG_PROMPT, STEPS, REPEATS = 1024, 8192, 64, 5
+SHORT_PROMPT, CONTEXT, LONG_PROMPT, STEPS, REPEATS = 256, 1024, 8192, 64, 5
 
 
 class Job(NamedTuple):
@@ -39,7 +39,10 @@ class Bench:
         self._context, longest = min(CONTEXT, own - 2 * STEPS), min(LONG_PROMPT, own - STEPS)
         if self._context < 1:
             raise ValueError(f"the model's context is {own}, expected over {2 * STEPS}")
-        self._lengths, self._logprobs = sorted({self._context, longest}), self._take_logprobs()
+        self._lengths, self._logprobs = (
+            sorted({min(SHORT_PROMPT, longest), self._context, longest}),
+            self._take_logprobs(),
+        )
         self.batches = {count: self.prompts(count, self._context) for count in job.requests}
         for batch in self.prompts(1, longest), *self.batches.values():
             self.generate(batch, 4)

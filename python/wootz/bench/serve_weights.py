@@ -1,8 +1,8 @@
-"""Importing this gives vLLM's own models the dummy weights that Wootz's get, so that their logprobs can be compared."""
+"""Importing this has vLLM load a random checkpoint, which is the same with the plugin off and on."""
 
 from typing import Any
 
-from vllm.model_executor.model_loader import DummyModelLoader
+from vllm.model_executor.model_loader import DefaultModelLoader
 
 from wootz.models.random import random_checkpoint
 from wootz.runtime import resolve_device
@@ -16,4 +16,4 @@ def _load_weights(loader: Any, model: Any, config: Any) -> None:
     model.load_weights(random_checkpoint(config.hf_config.to_dict(), resolve_device(), config.dtype))
 
 
-DummyModelLoader.load_weights = _load_weights
+DefaultModelLoader.load_weights = _load_weights

@@ -18,6 +18,12 @@ QWEN3_30B_A3B: dict[str, Any] = QWEN3_32B | {
     "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128,
     "num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True,
 }  # fmt: skip
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 24,
+    "num_local_experts": 32,
+    "max_position_embeddings": 131072,
+}
 # As a rank has it under tensor parallelism. Nothing is communicated. transformers' defaults are those of R1.
 EIGHTH_OF_R1 = {
     "model_type": "deepseek_v3", "vocab_size": 16160, "intermediate_size": 2304, "moe_intermediate_size": 256,

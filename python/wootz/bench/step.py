@@ -36,7 +36,9 @@ def _as_nvidia_ships_r1(layer: str, predictor: bool) -> Declared:
 MODELS = {
     "step_nvfp4": functools.partial(random_model, LLAMA_8B, quantize="nvfp4"),
     "step_fp8": functools.partial(random_model, LLAMA_8B, lambda *_: Declared("fp8-tensor", STATIC)),
-    "step_bf16": functools.partial(random_model, LLAMA_8B),
+    "step_bf16": functools.partial(random_model, LLAMA_8B, lossless=False),
+    "step_lossless": functools.partial(random_model, LLAMA_8B),
+    "step_int4": functools.partial(random_model, LLAMA_8B, quantize="int4"),
     "step_qwen3_4b": functools.partial(random_model, QWEN3_4B, quantize="nvfp4"),
     "step_qwen3_32b": functools.partial(random_model, QWEN3_32B, quantize="nvfp4"),
     "step_qwen3_moe": functools.partial(random_model, QWEN3_30B_A3B, quantize="nvfp4"),

@@ -56,7 +56,7 @@ def oracle_logits(state: Generation, position: int) -> Tensor:
         earlier = cache[state.batch.page_table].flatten(1, 2)[:, :position].transpose(1, 2)
         return torch.cat([earlier.float(), last], 2)
 
-    hidden = model.vocabulary.embedding[state.tokens].float()
+    hidden = model.vocabulary.embed(state.tokens).settled().float()
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
         attention = layer.mixer
         assert isinstance(attention, Attention)

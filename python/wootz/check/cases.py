@@ -95,11 +95,11 @@ def widen_nvfp4() -> Cases:
 @cases_of_op
 def dequantize() -> Cases:
     def round_trip(format: str, n: int, k: int) -> None:
-        w, exact = gemms.make_weight(format, n, k)
+        w, exact = gemms.make_weight(format, n, k, torch.float32)
         if isinstance(w, wootz.PackedWeight):
             assert_rounded(w.dequantize(), exact, FLOAT32_STEP * exact.abs())
 
-    for format in ("nvfp4", "rows", "blocks"):
+    for format in ("nvfp4", "rows", "blocks", "mxfp4", "int4", "int4-32-sym", "lossless"):
         yield from (partial(round_trip, format, 256, 1024), partial(round_trip, format, 70, 80))
 
 
@@ -142,10 +142,12 @@ def linear_per_head() -> Cases:
     def heads(format: str | None, tokens: int) -> None:
         x, w = randn(tokens, 3, 512), wootz.pack(randn(3, 128, 512, scale=0.04), format)
         got = wootz.linear(x, w)
-        for head, values in enumerate(w.dequantize().double()):
+        for head, values in enumerate(
+            w.dequantize(dtype=x.dtype if format == "int4" and x.is_cuda else torch.float32).double()
+        ):
             assert_rounded(got[:, head], *gemms.expected(x[:, head], w, values))
 
-    for format, tokens in itertools.product((None, "fp8", "fp8-block", "nvfp4"), (1, 70)):
+    for format, tokens in itertools.product((None, "fp8", "fp8-block", "nvfp4", "mxfp4", "int4", "lossless"), (1, 70)):
         yield partial(heads, format, tokens)
 
 
@@ -176,6 +178,9 @@ def moe() -> Cases:
     for format in moe_layers.FORMATS:
         layer = moe_layers.random_moe(format, 6, 384, 128, shared=True)
         yield from (partial(run, layer, tokens) for tokens in (1, 13, 40, 200))
+    for format in ("mxfp4", "blocks fp8"):
+        layer = moe_layers.random_moe(format, 6, 384, 128, biased=True)
+        yield from (partial(run, layer, tokens) for tokens in (1, 200))
 
 
 @cases_of_op

@@ -13,8 +13,32 @@ from wootz.check.tensors import FLOAT32_STEP, assert_rounded, laid_out, randn
 Weight = Tensor | wootz.PackedWeight
 
 # Each is a format of weights, with the precision of its activations if they are quantised.
-FORMATS = ["plain", "dense", "nvfp4", "nvfp4 nvfp4", "rows", "rows fp8", "blocks", "blocks fp8"]
+FORMATS = ["plain", "dense", "lossless", "nvfp4", "nvfp4 nvfp4", "rows", "rows fp8", "blocks", "blocks fp8", "mxfp4"]
+FORMATS += ["int4", "int4-32", "int4-sym", "int4-32-sym"]
 GATES: dict[str, oracles.Function] = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": oracles.gelu_tanh}
+
+
+def random_layer(format: str, n: int, k: int, dtype: torch.dtype) -> tuple[Tensor | oracles.Layer, Tensor]:
+    """As a checkpoint has it, and the values that activations of `dtype` are multiplied by."""
+    if format in ("plain", "dense", "lossless"):
+        weight = randn(n, k, dtype=dtype, scale=max(k, 1) ** -0.5)
+        weight = oracles.with_outliers(weight).bfloat16() if is_lossless(format, dtype) else weight
+        return weight, weight.double()
+    if format == "nvfp4":
+        layer = oracles.random_nvfp4(n, k, max(k, 1) ** -0.5 / 750 * (0.5 + float(torch.rand(()))))
+        return layer, oracles.nvfp4_values(layer)
+    if format == "mxfp4":
+        return (layer := oracles.random_mxfp4(n, k)), oracles.mxfp4_values(layer)
+    if format in ("rows", "blocks"):
+        return oracles.random_fp8(n, k, format == "blocks")
+    scales = torch.bfloat16 if dtype == torch.float32 else dtype
+    layer, values = oracles.random_int4(n, k, scales, 32 if "32" in format else 128, "sym" in format)
+    return layer, values.to(dtype).double() if values.is_cuda else values  # Tensor cores take them in 16 bits.
+
+
+def is_lossless(format: str, dtype: torch.dtype) -> bool:
+    """float16 has no such format, and gets a dense weight."""
+    return format == "lossless" and dtype != torch.float16
 
 
 def make_weight(
@@ -22,14 +46,11 @@ def make_weight(
 ) -> tuple[Weight, Tensor]:
     """The weight as `linear` takes it, and its values."""
     format, _, activations = format.partition(" ")
-    if format in ("plain", "dense"):
-        weight = randn(n, k, dtype=dtype, layout=layout, scale=max(k, 1) ** -0.5)
-        return weight if format == "plain" else wootz.pack(weight, gated=gated, copy=False), weight.double()
-    if format == "nvfp4":
-        layer = oracles.random_nvfp4(n, k)
-        values = oracles.nvfp4_values(layer)
-    else:
-        layer, values = oracles.random_fp8(n, k, format == "blocks")
+    layer, values = random_layer(format, n, k, dtype)
+    if isinstance(layer, Tensor):
+        weight, packed = laid_out(layer, layout), "lossless" if is_lossless(format, dtype) else None
+        return weight if format == "plain" else wootz.pack(weight, packed, gated=gated, copy=False), values
+    if format in ("rows", "blocks"):
         layer["weight"] = laid_out(layer["weight"].view(torch.uint8), layout).view(torch.float8_e4m3fn)
     return wootz.pack(layer, gated=gated, activations=activations or "16bit", copy=False), values
 

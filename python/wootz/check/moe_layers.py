@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import wootz
-from wootz.check import oracles
+from wootz.check import gemms, oracles
 from wootz.check.tensors import FLOAT32_STEP, assert_rounded, expect, laid_out, randn
 
 # A format of weights, then any precision of activations, then whether their scale is static.
 FORMATS = [
     "dense", "nvfp4", "nvfp4 nvfp4", "nvfp4 nvfp4 static", "rows", "rows fp8", "rows fp8 static", "blocks",
-    "blocks fp8", "blocks fp8 static",
+    "blocks fp8", "blocks fp8 static", "mxfp4", "int4", "int4-32-sym", "lossless",
 ]  # fmt: skip
 
 GATES: dict[str, Callable[[Tensor, Tensor, Any], Tensor]] = {
@@ -51,6 +51,7 @@ class Expectation(NamedTuple):
 class Projection(NamedTuple):
     values: Tensor
     input_scale: Tensor | None
+    bias: Tensor | float = 0
 
 
 class MoeLayer(NamedTuple):
@@ -62,14 +63,9 @@ class MoeLayer(NamedTuple):
 
 def random_layer(format: str, n: int, k: int, dtype: torch.dtype) -> tuple[Tensor | oracles.Layer, Projection]:
     """A layer as a checkpoint has it, and its values."""
-    if format.startswith("dense"):
-        weight = randn(n, k, dtype=dtype, scale=max(k, 1) ** -0.5)
-        return weight, Projection(weight.double(), None)
-    if format.startswith("nvfp4"):
-        layer = oracles.random_nvfp4(n, k, max(k, 1) ** -0.5 / 750 * (0.5 + float(torch.rand(()))))
-        values = oracles.nvfp4_values(layer)
-    else:
-        layer, values = oracles.random_fp8(n, k, format.startswith("blocks"))
+    layer, values = gemms.random_layer(format.split()[0], n, k, dtype)
+    if isinstance(layer, Tensor):
+        return layer, Projection(values, None)
     if "static" in format:
         layer["input_scale"] = (3 + 5 * torch.rand(())) / (2688 if "nvfp4" in format else 448)
     return layer, Projection(values, layer.get("input_scale"))
@@ -83,27 +79,36 @@ def random_moe(
     dtype: torch.dtype = torch.bfloat16,
     shared: bool = False,
     layout: str = "dense",
+    biased: bool = False,
 ) -> MoeLayer:
     gates, ups, downs = (
         [random_layer(format, *shape, dtype) for _ in range(experts + shared)]
         for shape in ((width, hidden), (width, hidden), (hidden, width))
     )
     pairs = [[gate[0], up[0]] for gate, up in zip(gates, ups, strict=True)]
+    first, second = randn(experts, 2 * width, dtype=dtype), randn(experts, hidden, dtype=dtype)
     packed = wootz.pack_experts(
         pairs[:experts],
         [layer for layer, _ in downs[:experts]],
+        "lossless" if gemms.is_lossless(format, dtype) else None,
+        biases=(first, second) if biased else None,
         shared=(pairs[-1], downs[-1][0]) if shared else None,
         activations=[*format.split(), "16bit"][1],
     )
-    if not format.startswith("nvfp4"):
-        tensors, half = list(packed.tensors), len(packed.tensors) // 2
+    if packed.tensors[0].dim() == 3:
+        tensors, half = list(packed.tensors), len(packed.gate_up.tensors)
         tensors[0], tensors[half] = laid_out(tensors[0], layout), laid_out(tensors[half], layout)
         packed = wootz.PackedExperts(tuple(tensors), packed.spec)
         if tensors[0].is_cuda:
             torch.cuda.synchronize()
     widest = max((part.input_scale for _, part in gates + ups if part.input_scale is not None), key=float, default=None)
     gate_ups = [Projection(torch.cat([g[1].values, u[1].values]), widest) for g, u in zip(gates, ups, strict=True)]
-    return MoeLayer(packed, format, gate_ups, [part for _, part in downs])
+    layer = MoeLayer(packed, format, gate_ups, [part for _, part in downs])
+    for projections, biases in ((layer.gate_ups, first), (layer.downs, second)) if biased else ():
+        projections[:experts] = [
+            own._replace(bias=bias.double()) for own, bias in zip(projections, biases, strict=False)
+        ]
+    return layer
 
 
 def random_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
@@ -131,21 +136,22 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
     return x.double()
 
 
-def _gemm(inputs: Tensor, weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
+def _gemm(inputs: Tensor, projection: Projection, format: str) -> tuple[Tensor, Tensor, Tensor]:
     """The exact sums, the most error that adding may give them, and a bound that it seldom passes."""
-    size = inputs.abs() @ weight.abs().T
+    weight = projection.values
+    size = inputs.abs() @ weight.abs().T + abs(projection.bias)
     worst = likely = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP * size
     if inputs.is_cuda and " fp8" in format:
         worst = worst + FP8_WORST_ERROR * size
         likely = likely + FP8_LIKELY_ERROR * (inputs.square() @ weight.square().T).sqrt()
-    return inputs @ weight.T, worst, likely
+    return inputs @ weight.T + projection.bias, worst, likely
 
 
 def _expert(
     x: Tensor, gate_up: Projection, down: Projection, format: str, gate: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The exact result and each value's slack. Then each token's squared error, if all its near ties round wrongly."""
-    sums, worst, likely = _gemm(in_precision(x, x, format, gate_up.input_scale), gate_up.values, format)
+    sums, worst, likely = _gemm(in_precision(x, x, format, gate_up.input_scale), gate_up, format)
     first, second = sums.chunk(2, 1)
     exact = gate(first, second)
     inputs = in_precision(exact.to(x.dtype), exact.to(x.dtype), format, down.input_scale)
@@ -161,7 +167,7 @@ def _expert(
 
     spread = spread_of(worst)
     likely_spread = spread if likely is worst else spread_of(likely)
-    sums, slack, likely = _gemm(inputs, down.values, format)
+    sums, slack, likely = _gemm(inputs, down, format)
     squares = (likely.square() + likely_spread.square() @ down.values.square().T).sum(1)
     slack = slack + spread @ down.values.abs().T
     return sums, slack + _half_step(sums.abs() + slack, x.dtype), squares

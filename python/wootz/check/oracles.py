@@ -12,12 +12,56 @@ Function = Callable[[Tensor], Tensor]
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
+def _e2m1_values(packed: Tensor) -> Tensor:
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()
+    return torch.tensor(E2M1, dtype=torch.float64, device=codes.device)[codes & 7] * (1 - codes // 8 * 2)
+
+
 def nvfp4_values(layer: Layer) -> Tensor:
     """A ModelOpt layer's weight, in float64."""
-    codes = torch.stack([layer["weight"] & 15, layer["weight"] >> 4], -1).flatten(1).long()
-    values = torch.tensor(E2M1, dtype=torch.float64, device=codes.device)[codes & 7] * (1 - codes // 8 * 2)
-    scales = layer["weight_scale"].double().repeat_interleave(16, 1)[:, : codes.shape[1]]
+    values = _e2m1_values(layer["weight"])
+    scales = layer["weight_scale"].double().repeat_interleave(16, 1)[:, : values.shape[1]]
     return values * scales * layer["weight_scale_2"].double()
+
+
+def mxfp4_values(layer: Layer) -> Tensor:
+    values = _e2m1_values(layer["weight"])
+    return (
+        values
+        * (layer["weight_scale"].long() + 1023 - 127 << 52)
+        .view(torch.float64)
+        .repeat_interleave(32, 1)[:, : values.shape[1]]
+    )
+
+
+def random_mxfp4(n: int, k: int) -> Layer:
+    """It keeps the size of its inputs, roughly."""
+    largest = 126 - k.bit_length() // 2
+    scales = torch.randint(largest - 4, largest + 1, (n, -(-k // 32)), dtype=torch.uint8)
+    return {"weight": torch.randint(0, 256, (n, k // 2), dtype=torch.uint8), "weight_scale": scales}
+
+
+def in_words(nibbles: Tensor) -> Tensor:
+    """Each eight of a row in an int32, from its lowest bits on."""
+    padded = F.pad(nibbles.long(), (0, -nibbles.shape[1] % 8)).view(len(nibbles), -(-nibbles.shape[1] // 8), 8)
+    return (padded << 4 * torch.arange(8, device=nibbles.device)).sum(2).int()
+
+
+def random_int4(n: int, k: int, dtype: torch.dtype, group: int, symmetric: bool = False) -> tuple[Layer, Tensor]:
+    """A layer of compressed-tensors, and its values. It keeps the size of its inputs."""
+    codes, shape = torch.randint(16, (n, k)), (n, -(-k // group))
+    zeros = torch.full(shape, 8) if symmetric else torch.randint(16, shape)
+    scales = ((0.2 + torch.rand(shape)) * torch.randn(shape).sign() * max(k, 1) ** -0.5 / 5).to(dtype)
+    own = torch.arange(k) // group
+    layer = {"weight_packed": in_words(codes), "weight_scale": scales, "weight_shape": torch.tensor([n, k])}
+    return layer | ({} if symmetric else {"weight_zero_point": in_words(zeros.T).T}), (
+        codes - zeros[:, own]
+    ) * scales.double()[:, own]
+
+
+def with_outliers(weight: Tensor) -> Tensor:
+    """One value in 2,000 becomes far smaller than its neighbours."""
+    return weight.where(torch.rand(weight.shape) > 5e-4, weight * 2**-24)
 
 
 def random_nvfp4(n: int, k: int, scale: float | None = None) -> Layer:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # Far beyond any model's. These are what memory is taken for before a tensor's shape can contradict them.
 MOST_LAYERS, MOST_HEAD_DIM = 4096, 4096
 _UNUSED = ("model_type", "quantization_config", "num_labels", "id2label", "label2id")
+_OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class Fields:
@@ -31,8 +32,8 @@ class Fields:
         self.expect(isinstance(value, int) and least <= value <= most, name, f"a whole number from {least} to {most:,}")
         return value
 
-    def number(self, name: str) -> float:
-        value = getattr(self.config, name, None)
+    def number(self, name: str, default: float | None = None) -> float:
+        value = getattr(self.config, name, default)
         self.expect(isinstance(value, int | float) and 0 <= value < 2**30, name, "a number from 0 to 2^30")
         return float(value)  # type: ignore[arg-type]
 
@@ -61,6 +62,9 @@ def read_quantization(repository: Repository, interpret: Callable[[Any], T]) -> 
     else:
         stored = read_json(path := repository.file("config.json"))
         config = stored.get("quantization_config") or stored.get("compression_config")
+    for name, method in () if config else _OLD_CONFIGS.items():
+        if (own := repository.file(name)).exists():
+            config = {"quant_method": method} | read_json(path := own)
     try:
         return interpret(config)
     except ValueError as error:

@@ -13,7 +13,7 @@ _IRRELEVANT = {
     # For quantising activations or the cache, where those stay 16-bit.
     "input_scale", "input_global_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale",
     "k_bias", "v_bias", "_amax",
-    # Of symmetric schemes, which alone are accepted.
+    # Of symmetric schemes. The others have read their zero points.
     "weight_zero_point", "input_zero_point", "q_zero_point", "k_zero_point", "v_zero_point", "weight_shape",
 }  # fmt: skip
 

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, under one set of names however they were saved."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,16 +9,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from wootz.checkpoint.files import CheckpointError, Repository, one_line, read_json
+from wootz.checkpoint.stacks import View, unstacked
 from wootz.formats.format import FLOATS
 
 WEIGHTS = "model.safetensors"
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
-_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv)")
-_MOST_EXPERTS = 4096
-
-_Index = tuple[int | slice, ...]
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "I32": torch.int32, "I64": torch.int64}
 
 
 class TensorSource(Protocol):
@@ -47,7 +43,7 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 class _Place(NamedTuple):
     shard: Any
     key: str
-    part: _Index = ()
+    part: View | None = None
 
     def shape(self) -> list[int]:
         """Of the stored tensor."""
@@ -88,30 +84,17 @@ def _shards_by_key(repository: Repository, weights: str) -> dict[str, Any]:
     return found
 
 
-def _unstacked(name: str, shape_of: Callable[[], Sequence[int]]) -> Iterator[tuple[str, _Index]]:
-    """transformers can save all of a layer's experts in two tensors."""
-    match = _STACKED_EXPERTS.fullmatch(name)
-    shape = shape_of() if match else []
-    if not match or len(shape) != 3 or shape[0] > _MOST_EXPERTS:
-        yield name, ()
-        return
-    half = shape[1] // 2
-    rows = {"down": slice(None)} if match[2] == "down" else {"gate": slice(half), "up": slice(half, None)}
-    for expert in range(shape[0]):
-        for role, own in rows.items():
-            yield f"{match[1]}.{expert}.{role}_proj.weight{match[3]}", (expert, own)
-
-
 class SafetensorsFolder:
     """The tensors of a checkpoint, sharded or not. Opening it checks that every shard is there and whole."""
 
-    def __init__(self, repository: Repository, weights: str = WEIGHTS) -> None:
+    def __init__(self, repository: Repository, weights: str = WEIGHTS, interleaved: bool = False) -> None:
+        """`interleaved` is of its stacks of experts."""
         self._folder, shards = repository.folder, _shards_by_key(repository, weights)
         headless = "embed_tokens.weight" in shards  # Saved from the model within, whose names have no prefix.
         self._places: dict[str, _Place] = {}
         for key, shard in shards.items():
             name = f"model.{key}" if headless and not key.startswith("lm_head.") else key
-            parts = _unstacked(name, _Place(shard, key).shape)
+            parts = unstacked(name, _Place(shard, key).shape, interleaved)
             self._places |= {own: _Place(shard, key, part) for own, part in parts}
         self._used: set[str] = set()
 
@@ -130,12 +113,12 @@ class SafetensorsFolder:
         if (dtype := header.get_dtype()) not in _DTYPES:
             raise CheckpointError(f"the tensor {name} has dtype {dtype}, expected one of {', '.join(_DTYPES)}")
         whole = torch.empty(header.get_shape(), dtype=_DTYPES[dtype], device="meta")
-        return whole[part] if part else whole
+        return part(whole) if part else whole
 
     def read(self, name: str) -> Tensor:
         shard, key, part = self._places[name]
         whole: Tensor = shard.get_tensor(key)  # It maps the file.
-        return whole[part] if part else whole
+        return part(whole) if part else whole
 
     def skip(self, layers: Iterable[str]) -> None:
         self._used.update(layers)
@@ -151,7 +134,8 @@ class SafetensorsFolder:
 class HeldTensors:
     """Those that a stream has brought so far. What was used or skipped is remembered beyond `clear`."""
 
-    def __init__(self) -> None:
+    def __init__(self, interleaved: bool = False) -> None:
+        self._interleaved = interleaved
         self._tensors: dict[str, Tensor] = {}
         self._borrowed: set[str] = set()
         self._used: set[str] = set()
@@ -159,9 +143,11 @@ class HeldTensors:
 
     def add(self, name: str, tensor: Tensor) -> bool:
         """Gives whether a tensor of its name has been used before. A stream may reuse a GPU's buffer at once."""
-        parts = {own: part for own, part in _unstacked(name, tensor.size) if not self._is_skipped(own)}
+        parts = {
+            own: part for own, part in unstacked(name, tensor.size, self._interleaved) if not self._is_skipped(own)
+        }
         whole = tensor.clone() if tensor.is_cuda and parts else tensor
-        self._tensors |= {own: whole[part] if part else whole for own, part in parts.items()}
+        self._tensors |= {own: part(whole) if part else whole for own, part in parts.items()}
         self._borrowed.update(() if tensor.is_cuda else parts)
         return not self._used.isdisjoint(parts)
 

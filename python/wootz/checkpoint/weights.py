@@ -5,6 +5,7 @@ Where an extent is a `Share`, only that part of the file is read.
 """
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,15 +19,15 @@ from wootz.checkpoint.files import CheckpointError
 from wootz.checkpoint.split import UNITS, Extent, Share, Split
 from wootz.checkpoint.tensors import TensorSource
 from wootz.formats import BY_NAME, UNQUANTIZED, read_part
-from wootz.formats.format import ALL_NAMES, FLOATS, NAMES, Format, Part
-from wootz.formats.schemes import DYNAMIC, Activations, Scheme, weight_only
+from wootz.formats.format import FLOATS, NAMES, Format, Part
+from wootz.formats.int4 import without_zeros
+from wootz.formats.lossless import LOSSLESS
+from wootz.formats.schemes import DYNAMIC, Activations, Declared, Scheme, undeclared
 from wootz.ops.experts import PackedExperts, pack_experts
 from wootz.ops.packing import pack
 from wootz.ops.weights import PackedWeight
 
 T = TypeVar("T")
-
-_FOREIGN = {"pre_quant_scale": "AWQ", "qweight": "GPTQ and AWQ", "weight_g_idx": "act-order"}
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,12 @@ def assemble(build: Callable[..., T], **parts: Pending[Any] | None) -> Pending[T
 
 class _Layer(NamedTuple):
     name: str
-    tensors: list[str]
+    tensors: dict[str, str]  # By the names that `pack` knows.
     n: Share
     k: Share
     stored: Format  # In the file.
     activations: Activations
+    symmetric: bool = False
 
     @property
     def kind(self) -> tuple[Format, Activations]:
@@ -58,6 +60,10 @@ class _Layer(NamedTuple):
 
     def share_of(self, whole: Part) -> Part:
         return whole.cut(0, self.n.start, self.n.end).cut(1, self.k.start, self.k.end)
+
+
+def _values(layers: Sequence[_Layer]) -> int:
+    return sum(layer.n.size * layer.k.size for layer in layers)
 
 
 def _final_format(layer: _Layer, format: str | None) -> Format:
@@ -78,13 +84,17 @@ class WeightReader:
     device: torch.device
     dtype: torch.dtype
     quantize: str | None = None  # For the layers that are stored as floats.
-    scheme: Scheme = weight_only
+    scheme: Scheme = undeclared
     activations: str = "auto"  # Or "16bit", or "quantized" for the scheme's precision on any device.
     fp8_cache: bool = False
     batch_invariant: bool = False
     adapters: Adapters = field(default_factory=Adapters)
     split: Split = field(default_factory=Split)
     partial: bool = False  # Whether more tensors may come, so that none counts as left out on purpose.
+    lossless_from: float = math.inf  # Weights that stay in bfloat16 become lossless if they have so many values.
+    misfits: set[str] = field(
+        default_factory=set
+    )  # Those that did not fit then. If they are read again they stay plain.
 
     def _check_floats(self, name: str, *shape: int) -> None:
         found = self.source.peek(name)
@@ -122,42 +132,73 @@ class WeightReader:
 
         return Pending(4 * shape.numel(), read)
 
+    def _names_of(self, layer: str, declared: Declared) -> dict[str, str]:
+        """Of the tensors that make up a weight. Those that would change it are awaited, and never taken for absent."""
+
+        def present(*roles: str) -> list[str]:
+            return [name for role in roles for name in NAMES[role] if f"{layer}.{name}" in self.source]
+
+        if f"{layer}.pre_quant_scale" in self.source:
+            raise CheckpointError(f"{layer} has a pre_quant_scale, and ModelOpt's AWQ checkpoints are not supported")
+        names = present("values", "scales", "global_scale", "order")
+        is_gptq = "qweight" in names and declared.layout.startswith("gptq")
+        if "qweight" in names or ("weight_packed" in names and declared.zeros):
+            names += (zeros := present("zeros"))
+            if not zeros and (declared.zeros or (is_gptq and self.partial)):
+                raise CheckpointError(f"{layer} has no zero points, and the scheme needs them")
+        if is_gptq and self.partial and "g_idx" not in names:
+            raise CheckpointError(f"the tensor {layer}.g_idx is missing")
+        if is_gptq and (bias := f"{layer}.bias") in self.source and not self.source.read(bias).any():
+            self.source.peek(bias)  # AutoGPTQ gave every layer one.
+        return {"qzeros_v2" if (name, declared.layout) == ("qzeros", "gptq_v2") else name: name for name in names}
+
     def _check_layer(self, layer: str, rows: Extent, columns: Extent) -> _Layer:
         n, k = Share.of(rows), Share.of(columns)
-        for tensor, method in _FOREIGN.items():
-            if f"{layer}.{tensor}" in self.source:
-                raise CheckpointError(f"{layer} has a {tensor}, and {method} checkpoints are not supported")
-        names = [name for name in ALL_NAMES if name not in NAMES["input_scale"] and f"{layer}.{name}" in self.source]
+        names = self._names_of(layer, declared := self.scheme(layer))
         if set(names) <= {"weight"}:
             self._check_floats(f"{layer}.weight", n.whole, k.whole)
-            return _Layer(layer, ["weight"], n, k, UNQUANTIZED, DYNAMIC)
+            return _Layer(layer, {"weight": "weight"}, n, k, UNQUANTIZED, DYNAMIC)
 
         with _blaming(layer):
-            part = read_part({name: self.source.peek(f"{layer}.{name}") for name in names})
+            part = read_part({own: self.source.peek(f"{layer}.{name}") for own, name in names.items()})
         if (part.n, part.k) != (n.whole, k.whole):
             raise CheckpointError(
-                f"the tensor {layer}.{names[0]} holds {[part.n, part.k]} values, expected {[n.whole, k.whole]}"
+                f"the tensor {layer}.{next(iter(names))} holds {[part.n, part.k]} values, expected {[n.whole, k.whole]}"
             )
-        activations = self.scheme(layer)
+        activations = declared.activations
         if activations.static and self.activations != "16bit":
             inputs = [name for name in NAMES["input_scale"] if f"{layer}.{name}" in self.source]
             if not inputs and (self.partial or not part.format.needs_calibration):
                 raise CheckpointError(
                     f"the tensor {layer}.input_scale is missing, and the scheme's activations need it"
                 )
-            names += inputs
-        checked = _Layer(layer, names, n, k, part.format, activations)
+            names |= {name: name for name in inputs}
+        checked = _Layer(layer, names, n, k, part.format, activations, bool(declared.layout) and not declared.zeros)
         with _blaming(f"{layer} cannot be split among {self.split.ranks} ranks"):
             checked.share_of(part)
         return checked
 
     def _read(self, layer: _Layer, format: str | None) -> Any:
         with _blaming(layer.name):
-            part = layer.share_of(read_part({name: self.source.read(f"{layer.name}.{name}") for name in layer.tensors}))
+            tensors = {own: self.source.read(f"{layer.name}.{name}") for own, name in layer.tensors.items()}
+            part = layer.share_of(without_zeros(read_part(tensors)) if layer.symmetric else read_part(tensors))
+        if format in LOSSLESS.names and not layer.stored.quantized:
+            return part._replace(values=part.values.to(self.device, self.dtype, copy=True))
         dtype = part.values.dtype if layer.stored.quantized or format else self.dtype
         # Packing copies the scales, but it would keep values that are on the device already, such as in a mapped file.
         copy = part.values.device.type == self.device.type
-        return part._replace(values=part.values.to(dtype, copy=copy, memory_format=torch.contiguous_format))
+        order = torch.preserve_format if layer.stored.free_groups else torch.contiguous_format
+        return part._replace(values=part.values.to(dtype, copy=copy, memory_format=order))
+
+    def format_for(self, name: str, values: int, quantize: bool = True) -> str | None:
+        """What `pack` is to make of a weight that is stored as floats."""
+        if quantize and self.quantize:
+            return self.quantize
+        return LOSSLESS.names[0] if values >= self.lossless_from and name not in self.misfits else None
+
+    def _note_misfit(self, name: str, format: str | None, packed: PackedWeight) -> None:
+        if format in LOSSLESS.names and packed.spec.format == UNQUANTIZED.code:
+            self.misfits.add(name)
 
     def _options(self, layer: _Layer, format: str | None) -> dict[str, Any]:
         """Of `pack`."""
@@ -176,6 +217,7 @@ class WeightReader:
         parts = [self._read(layer, format) for layer in layers]
         with _blaming(*(layer.name for layer in layers)):
             w = pack(parts, gated=gated, **self._options(layers[0], format))
+            self._note_misfit(layers[0].name, format, w)
             if self.batch_invariant and w.quantizer and w.quantizer.spans_tokens:
                 name = w.quantizer.format.upper()
                 raise ValueError(
@@ -193,14 +235,17 @@ class WeightReader:
         )
 
     def packed(
-        self, rows: Mapping[str, Share], k: Share, gated: bool, quantize: bool
+        self, rows: Mapping[str, Share], k: Share, gated: bool, quantize: bool, lossless: bool
     ) -> Pending[tuple[PackedWeight, ...]]:
         """The layers that `rows` names, as one weight if they are quantised alike."""
         layers = [self._check_layer(name, n, k) for name, n in rows.items()]
-        alike, format = len({layer.kind for layer in layers}) == 1, self.quantize if quantize else None
+        alike = len({layer.kind for layer in layers}) == 1
         groups = [layers] if alike else [[layer] for layer in layers]
-        nbytes = sum(self._nbytes(layer, format) for layer in layers)
-        return Pending(nbytes, lambda: tuple(self._pack(group, format, gated and alike) for group in groups))
+        jobs = [
+            (group, self.format_for(group[0].name, _values(group) if lossless else -1, quantize)) for group in groups
+        ]
+        nbytes = sum(self._nbytes(layer, format) for group, format in jobs for layer in group)
+        return Pending(nbytes, lambda: tuple(self._pack(group, format, gated and alike) for group, format in jobs))
 
     def floats(self, name: str, n: Share, k: int) -> Pending[Tensor]:
         """A layer's weight in the model's dtype, however it is stored."""
@@ -224,9 +269,17 @@ class WeightReader:
         return len({layer.kind for layer in layers}) == 1 and whole_blocks
 
     def experts(
-        self, routed: str, count: Extent, hidden: int, width: Extent, shared: tuple[str, Extent] | None = None
+        self,
+        routed: str,
+        count: Extent,
+        hidden: int,
+        width: Extent,
+        shared: tuple[str, Extent] | None = None,
+        biased: bool = False,
     ) -> Pending[PackedExperts]:
-        """`routed`.0 and on, and any shared expert by its name and width."""
+        """`routed`.0 and on, and any shared expert by its name and width. Of the ranks that share those, the first adds
+        the bias of `down`.
+        """
         whole, start, end = Share.of(count)
         others = [*range(start), *range(end, whole)]
         self.source.skip(f"{routed}.{index}.{role}_proj" for index in others for role in ("gate", "up", "down"))
@@ -236,11 +289,26 @@ class WeightReader:
         if other := next((layer for layer in layers if layer.kind != layers[0].kind), None):
             raise CheckpointError(f"{other.name} is not quantised as {layers[0].name} is, and experts must be alike")
 
+        format, own_width = self.format_for(routed, _values(layers)), Share.of(width)
+        biases = [
+            [self.tensor(f"{layer.name}.bias", layer.n) for layer in expert]
+            for expert in experts[: end - start]
+            if biased
+        ]
+
+        def read_biases() -> tuple[Tensor, Tensor]:
+            gates, ups, downs = (torch.stack([own.read() for own in role]) for role in zip(*biases, strict=True))
+            return torch.cat([gates, ups], 1), downs if own_width.start == 0 else downs.zero_()
+
         def read() -> PackedExperts:
-            tensors = [[self._read(layer, self.quantize) for layer in expert] for expert in experts]
+            tensors = [[self._read(layer, format) for layer in expert] for expert in experts]
             gate_ups, downs = [own[:2] for own in tensors], [own[2] for own in tensors]
+            options = self._options(layers[0], format) | {"biases": read_biases() if biased else None}
             last = (gate_ups.pop(), downs.pop()) if shared else None
             with _blaming(routed):
-                return pack_experts(gate_ups, downs, shared=last, **self._options(layers[0], self.quantize))
+                packed = pack_experts(gate_ups, downs, shared=last, **options)
+            self._note_misfit(routed, format, packed.down)
+            return packed
 
-        return Pending(sum(self._nbytes(layer, self.quantize) for layer in layers), read)
+        nbytes = sum(self._nbytes(layer, format) for layer in layers)
+        return Pending(nbytes + sum(own.nbytes for expert in biases for own in expert), read)

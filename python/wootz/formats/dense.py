@@ -17,8 +17,13 @@ class Dense(Format):
     def pack(self, parts: Sequence[Part], spec: WeightSpec, to: torch.device, out: Tensor | None, copy: bool) -> Tensor:
         return joined([part.values for part in parts], to, out, copy)
 
-    def dequantize(self, out: Tensor, values: Tensor, spec: WeightSpec, scales: Tensor | None) -> None:
-        out.copy_(values)
+    def dequantize(
+        self, out: Tensor, values: Tensor, spec: WeightSpec, scales: Tensor | None, rows: Tensor | None
+    ) -> None:
+        if rows is None:
+            out.copy_(values)
+        else:
+            out.copy_(values[own := rows.clamp(0, spec.n - 1)]).masked_fill_((own != rows)[:, None], 0)
 
 
 def spec_of_floats(weight: Tensor, gated: bool, prefetchable: bool) -> WeightSpec:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from wootz.formats.format import FLOATS, Format, Part, Stored, WeightSpec
 from wootz.formats.quantize import FP8, FP8_BLOCK, FP8_RANGE, Quantizer, quantize
+from wootz.formats.schemes import Declared
 
 
 def _scales(layer: Stored) -> Tensor:
@@ -33,8 +34,8 @@ class Fp8(Format):
         codes, scales = quantize(values, name)
         return Part(self, values.shape[1], codes, scales.reshape(-1).expand(len(values)))
 
-    def store(self, values: Tensor, name: str) -> dict[str, Tensor]:
-        codes, scales = quantize(values, name)
+    def store(self, values: Tensor, declared: Declared) -> dict[str, Tensor]:
+        codes, scales = quantize(values, name := str(declared.format))
         return {"weight": codes, "weight_scale": scales.reshape(()) if name == "fp8-tensor" else scales}
 
     def quantizer(self, input_scale: Tensor | None, power_of_two: bool) -> Quantizer:
@@ -57,8 +58,8 @@ class Fp8Block(Fp8):
         largest = sizes.view(rows, FP8_BLOCK, columns, FP8_BLOCK).amax((1, 3)).double().clamp(min=1e-10)
         return Part(self, k, *quantize(values, name, scale=(largest / FP8_RANGE).float()))
 
-    def store(self, values: Tensor, name: str) -> dict[str, Tensor]:
-        part = self.quantize(values, name)
+    def store(self, values: Tensor, declared: Declared) -> dict[str, Tensor]:
+        part = self.quantize(values, self.names[0])
         assert part.scales is not None
         return {"weight": part.values, "weight_scale_inv": part.scales}
 

@@ -1,8 +1,8 @@
 """How a checkpoint says that it is quantised.
 
 A layer's tensors show whether and how its weight is quantised, so no ignore list can be misread. The config is needed
-for what they do not show: what happens to activations, and schemes that only look like ours. Only random weights, which
-have no checkpoint, take their format from it.
+for what they do not show: what happens to activations, zero points, and schemes that only look like ours. Only random
+weights, which have no checkpoint, take their format from it.
 """
 
 import fnmatch
@@ -29,11 +29,12 @@ class Declared(NamedTuple):
 
     format: str | None = None  # As `pack` names it.
     activations: Activations = WEIGHT_ONLY
+    layout: str = ""  # Of INT4 and MXFP4, unless it is the plainest: "awq", "gptq", "gptq_v2" or "compressed-tensors".
+    group: int = 0  # Of INT4. 0 is a whole row.
+    zeros: bool = False  # Whether its zero points may be other than 8.
 
 
-# By a layer's name.
-Scheme = Callable[[str], Activations]
-Declarations = Callable[[str], Declared]
+Scheme = Callable[[str], Declared]  # By a layer's name.
 
 _MODELOPT = {
     "FP8": Declared("fp8-tensor", STATIC),
@@ -42,13 +43,15 @@ _MODELOPT = {
     "FP8_BLOCK_SCALES": Declared("fp8-block", DYNAMIC),
     "NVFP4": Declared("nvfp4", STATIC),
     "W4A16_NVFP4": Declared("nvfp4"),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), Declared("mxfp4")),
 }
+INT4_GROUPS = (32, 64, 128, 256, 512, 1024, -1)
 _FP8_STRATEGIES = {"tensor": "fp8-tensor", "channel": "fp8", "block": "fp8-block"}
 _IGNORE_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
 
 
-def weight_only(layer: str) -> Activations:
-    return WEIGHT_ONLY
+def undeclared(layer: str) -> Declared:
+    return Declared()
 
 
 def _expect(name: str, value: Any, *allowed: Any) -> Any:
@@ -68,11 +71,13 @@ def _names_for(layer: str) -> Iterator[str]:
         yield layer
 
 
-def _modelopt(config: dict[str, Any]) -> Declarations:
+def _modelopt(config: dict[str, Any]) -> Scheme:
     def of(entry: dict[str, Any], *others: str | None) -> Declared:
         algorithm = _expect("quant_algo", entry.get("quant_algo"), *_MODELOPT, *others)
         if "NVFP4" in str(algorithm):
             _expect("group_size", entry.get("group_size") or 16, 16)
+        if "MXFP4" in str(algorithm):
+            _expect("group_size", entry.get("group_size") or 32, 32)
         if algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
             _expect("group_size", entry.get("group_size") or 128, 128)
         return _MODELOPT.get(algorithm, Declared())
@@ -84,17 +89,29 @@ def _modelopt(config: dict[str, Any]) -> Declarations:
     return lambda layer: next((entries[name] for name in _names_for(layer) if name in entries), default)
 
 
+def _compressed_int4(weights: dict[str, Any]) -> Declared:
+    by_group = _expect("the strategy of INT4 weights", weights.get("strategy"), "group", "channel") == "group"
+    group = _expect("group_size", weights.get("group_size"), *INT4_GROUPS) if by_group else 0
+    _expect("actorder, as act-order may not permute groups,", weights.get("actorder") or None, None, "weight", "static")
+    return Declared("int4", WEIGHT_ONLY, "compressed-tensors", max(group, 0), not weights.get("symmetric", True))
+
+
 def _compressed_group(group: dict[str, Any]) -> Declared:
     weights, inputs = group["weights"], group.get("input_activations")
     bits = _expect("num_bits of weights", weights.get("num_bits", 8), 8, 4)
+    _expect("output_activations", group.get("output_activations"), None)
+    if bits == 4 and str(weights.get("type", "int")).lower() == "int":
+        _expect("input_activations of INT4 weights", inputs or None, None)
+        return _compressed_int4(weights)
     for role, args in (("weights", weights), ("input_activations", inputs)):
         if args:
             _expect(f"the type of {role}", args.get("type", "int"), "float")
             _expect(f"num_bits of {role}", args.get("num_bits", 8), bits)
             _expect(f"symmetric of {role}", args.get("symmetric", True), True)
-    _expect("output_activations", group.get("output_activations"), None)
     if bits == 4:
-        _expect("the strategy of 4-bit weights", weights.get("strategy"), "tensor_group")
+        if _expect("the strategy of 4-bit weights", weights.get("strategy"), "tensor_group", "group") == "group":
+            _expect("group_size", weights.get("group_size"), 32)
+            return Declared("mxfp4", layout="compressed-tensors")
         _expect("group_size", weights.get("group_size"), 16)
         format = "nvfp4"
     else:
@@ -108,7 +125,7 @@ def _compressed_group(group: dict[str, Any]) -> Declared:
     return Declared(format, DYNAMIC if dynamic else STATIC)
 
 
-def _compressed_tensors(config: dict[str, Any]) -> Declarations:
+def _compressed_tensors(config: dict[str, Any]) -> Scheme:
     _expect("transform_config", config.get("transform_config") or None, None)
     _expect("the format of sparsity_config", (config.get("sparsity_config") or {}).get("format", "dense"), "dense")
     groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
@@ -123,7 +140,7 @@ def _compressed_tensors(config: dict[str, Any]) -> Declarations:
     return of
 
 
-def _fp8(config: dict[str, Any]) -> Declarations:
+def _fp8(config: dict[str, Any]) -> Scheme:
     _expect("fmt", config.get("fmt", "e4m3"), "e4m3")
     blocks = _expect("weight_block_size", config.get("weight_block_size"), [128, 128], None)
     static = _expect("activation_scheme", config.get("activation_scheme", "dynamic"), "dynamic", "static") == "static"
@@ -131,31 +148,57 @@ def _fp8(config: dict[str, Any]) -> Declarations:
     return lambda layer: Declared("fp8-block" if blocks else "fp8-tensor", Activations(True, static, rounds))
 
 
+def _int4(config: dict[str, Any], layout: str, zeros: bool) -> Scheme:
+    _expect("bits", config.get("bits", config.get("w_bit")), 4)
+    group = _expect("group_size", config.get("group_size", config.get("q_group_size", 128)), *INT4_GROUPS)
+    for key in ("rotation", "adapter", "is_marlin_format"):
+        _expect(key, config.get(key) or None, None)
+    return lambda layer: Declared("int4", WEIGHT_ONLY, layout, max(group, 0), zeros)
+
+
+def _awq(config: dict[str, Any]) -> Scheme:
+    for key in ("version", "format"):
+        _expect(key, config.get(key) or "gemm", "gemm")
+    return _int4(config, "awq", bool(config.get("zero_point", True)))
+
+
+def _gptq(config: dict[str, Any]) -> Scheme:
+    layout = _expect(
+        "checkpoint_format", config.get("checkpoint_format") or config.get("format") or "gptq", "gptq", "gptq_v2"
+    )
+    return _int4(config, layout, not config.get("sym", True))
+
+
+def _mxfp4(config: dict[str, Any]) -> Scheme:
+    return lambda layer: Declared("mxfp4" if ".experts." in layer else None)
+
+
 _METHODS = {
     "modelopt": _modelopt,
     "modelopt_fp4": _modelopt,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+    "mxfp4": _mxfp4,
+    "gpt_oss_mxfp4": _mxfp4,  # As vLLM renames it.
 }
 
 
-def _read(config: dict[str, Any]) -> Declarations:
+def _read(config: dict[str, Any]) -> Scheme:
     method = str(config.get("quant_method", "modelopt")).lower().replace("ed_t", "ed-t")
     return _METHODS[_expect("the quantisation method", method, *_METHODS)](config.get("quantization", config))
 
 
 def read_scheme(config: dict[str, Any] | None) -> Scheme:
     """Refuses a scheme that Wootz lacks, by name."""
-    if config is None:
-        return weight_only
-    declared = _read(config)
-    return lambda layer: declared(layer).activations
+    return undeclared if config is None else _read(config)
 
 
-def read_declarations(config: dict[str, Any] | None) -> Declarations:
+def read_declarations(config: dict[str, Any] | None) -> Scheme:
     """With the layers that the config ignores left as floats."""
     if config is None:
-        return lambda layer: Declared()
+        return undeclared
     declared, lists = _read(config), config.get("quantization", config)
     entries = (entry for key in _IGNORE_LISTS for entry in lists.get(key) or ())
     ignored = re.compile("|".join([own[3:] if own[:3] == "re:" else fnmatch.translate(own) for own in entries] or "$"))

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from wootz.checkpoint.split import Split
@@ -27,6 +28,7 @@ class AttentionConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    sinks: bool = False
 
     def cache(self, split: Split) -> CacheSpec:
         shape = split.heads(self.heads, self.kv_heads)[1].size, self.head_dim
@@ -44,6 +46,7 @@ class AttentionConfig:
             v_scale=reader.cache_scale(own, "v", kv_heads),
             q_norm=reader.tensor(f"{own}.q_norm.weight", self.head_dim) if self.qk_norm else None,
             k_norm=reader.tensor(f"{own}.k_norm.weight", self.head_dim) if self.qk_norm else None,
+            sinks=reader.tensor(f"{own}.sinks", heads, dtype=torch.float32) if self.sinks else None,
         )
 
 
@@ -56,6 +59,7 @@ class Attention:
     v_scale: Tensor | None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    sinks: Tensor | None = None
 
     def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
         c, tokens = self.config, step.tokens(layer)
@@ -82,5 +86,5 @@ class Attention:
         attention(
             q, cache[0], cache[1], requests.page_table, requests.kv_lens, q_starts=requests.q_starts,
             max_q_len=requests.max_q_len, window=self.config.window, k_scale=self.k_scale, v_scale=self.v_scale,
-            plan=plan, out=out, quantize=self.out.quantizer if out.dtype == FP8 else None,
+            sinks=self.sinks, plan=plan, out=out, quantize=self.out.quantizer if out.dtype == FP8 else None,
         )  # fmt: skip

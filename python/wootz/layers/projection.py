@@ -32,11 +32,11 @@ class Projection:
     @staticmethod
     def name(
         reader: WeightReader, extents: Mapping[str, Extent], columns: Extent, *, bias: bool = False, unbiased: str = "",
-        gated: bool = False, quantize: bool = True, adapt: bool = True,
+        gated: bool = False, quantize: bool = True, lossless: bool = True, adapt: bool = True,
     ) -> "Pending[Projection]":  # fmt: skip
         """With `bias`, all the layers but `unbiased` have one. Of the ranks that share `columns`, the first adds it."""
         rows, k = {name: Share.of(n) for name, n in extents.items()}, Share.of(columns)
-        weights = reader.packed(rows, k, gated, quantize)
+        weights = reader.packed(rows, k, gated, quantize, lossless)
         biases = [
             reader.zeros(n.size) if own == unbiased else reader.tensor(f"{own}.bias", n)
             for own, n in rows.items()

@@ -84,6 +84,7 @@ class ModelConfig:
     dtype: torch.dtype | None
     weights: str  # Their file, or its index.
     original: Any = field(repr=False)  # transformers' config.
+    interleaved: bool = False  # How stacks of experts lie, if the checkpoint has such.
 
     def cache_specs(self, split: Split, predicting: bool = False) -> list[CacheSpec]:
         """By layer. They need no weights, so an engine can ask before it has any."""

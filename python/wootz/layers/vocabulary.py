@@ -9,11 +9,13 @@ from wootz.checkpoint.adapters import Lora
 from wootz.checkpoint.split import Share
 from wootz.checkpoint.tensors import same_values
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.formats.lossless import LOSSLESS
 from wootz.layers.hidden import Hidden
 from wootz.layers.projection import Projection
 from wootz.ops.collective import all_reduce
 from wootz.ops.norm import Norm
 from wootz.ops.packing import pack
+from wootz.ops.weights import PackedWeight
 from wootz.ranks.peers import Peers
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -36,9 +38,9 @@ def _stored_names(reader: WeightReader, tied: bool) -> tuple[str, str]:
 class Vocabulary:
     own: Share
     peers: Peers | None
-    embedding: Tensor
+    embedding: Tensor | PackedWeight  # The latter is the head's, if that is lossless.
     head: Projection
-    rows: Tensor | None = None  # Each token's, in an embedding whose last row is zeros for other ranks' tokens.
+    rows: Tensor | None = None  # Each token's, in the embedding. Other ranks' tokens have one more, of zeros.
 
     @staticmethod
     def name(reader: WeightReader, tokens: int, hidden: int, tied: bool, peers: Peers | None) -> "Pending[Vocabulary]":
@@ -53,21 +55,26 @@ class Vocabulary:
                 embedding = torch.nn.functional.pad(embedding, (0, 0, 0, 1))
                 rows = torch.full((own.whole,), own.size, device=embedding.device)
                 own.cut(rows).copy_(torch.arange(own.size))
-            head = head or Projection((pack(embedding[: own.size], copy=False),), lora=lora)
-            return Vocabulary(own, peers, embedding, head, rows)
+            if head:
+                return Vocabulary(own, peers, embedding, head, rows)
+            w = pack(embedding[: own.size], format, copy=False)
+            table = w if w.spec.format == LOSSLESS.code else embedding
+            return Vocabulary(own, peers, table, Projection((w,), lora=lora), rows)
 
-        shared = embedding == head
+        shared, table = embedding == head, reader.tensor(embedding, own, hidden)
+        format = reader.format_for(embedding, own.size * hidden, quantize=False) if shared else None
         return assemble(
             build,
-            embedding=reader.tensor(embedding, own, hidden),
+            embedding=Pending(int(table.nbytes * LOSSLESS.bits / 16), table.read) if format else table,
             head=None if shared else Projection.name(reader, {"lm_head": own}, hidden, quantize=False),
             lora=reader.lora({"lm_head": own}, Share.of(hidden)) if shared else None,
         )
 
     def embed(self, tokens: Tensor) -> Hidden:
+        table, rows = self.embedding, tokens if self.rows is None else self.rows[tokens]
+        part = table[rows] if isinstance(table, Tensor) else table.dequantize(rows=rows, dtype=torch.bfloat16)
         if self.rows is None:
-            return Hidden(self.embedding[tokens], None)
-        part = self.embedding[self.rows[tokens]]
+            return Hidden(part, None)
         hidden = Hidden(torch.zeros_like(part), self.peers)
         hidden.add(lambda reduce: all_reduce(part, **reduce._asdict()))
         return hidden

@@ -7,13 +7,14 @@ from wootz.checkpoint.files import CheckpointError, Repository, read_json
 from wootz.layers.transformer import ModelConfig
 from wootz.models.deepseek_v3 import DeepseekV3
 from wootz.models.family import Family
+from wootz.models.gpt_oss import GptOss
 from wootz.models.llama import Llama
 from wootz.models.mistral import Mistral
 from wootz.models.qwen2 import Qwen2
 from wootz.models.qwen3 import Qwen3, Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
-    own.model_type: own for own in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, DeepseekV3)
+    own.model_type: own for own in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, DeepseekV3, GptOss)
 }
 
 

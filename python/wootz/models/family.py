@@ -21,6 +21,7 @@ class Family(Fields):
 
     model_type: ClassVar[str]
     window_in_config: ClassVar[bool] = False  # Whether transformers' attention looks there, and not at itself.
+    interleaved: ClassVar[bool] = False  # Whether its stacks of experts have gates and values in turn.
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -80,4 +81,5 @@ class Family(Fields):
             layers=[self.layer(index) for index in range(self.layers)],
             predictor=self.layer(self.layers) if self.predicts() else None, tied=bool(config.tie_word_embeddings),
             dtype=config.dtype if config.dtype in FLOATS else None, weights=weights, original=config,
+            interleaved=self.interleaved,
         )  # fmt: skip

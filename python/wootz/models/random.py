@@ -1,6 +1,7 @@
 """A checkpoint of random weights for any config, which is made up as it is read."""
 
 import functools
+import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from wootz.checkpoint.stacks import interleave
 from wootz.checkpoint.tensors import HeldTensors
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats import BY_NAME
-from wootz.formats.schemes import Declarations, read_declarations
+from wootz.formats.schemes import Scheme, read_declarations
 from wootz.layers.moe import MoeConfig
 from wootz.layers.predictor import Predictor
 from wootz.layers.transformer import ModelConfig
@@ -54,9 +56,10 @@ class RandomTensors:
     """A `TensorSource`. Each weight is seeded by its name, so all ranks and all engines get the same."""
 
     def __init__(
-        self, config: ModelConfig, declared: Declarations, device: torch.device, dtype: torch.dtype = torch.bfloat16
+        self, config: ModelConfig, declared: Scheme, device: torch.device, dtype: torch.dtype = torch.bfloat16
     ) -> None:
         self._shapes, self._declared, self._dtype = _shapes(config), declared, dtype
+        self._interleaved = config.interleaved
         self._mixture = any(isinstance(layer.mlp, MoeConfig) for layer in config.layers)
         self._generator, self._stored = torch.Generator(device), functools.lru_cache(1)(self._store)
 
@@ -75,11 +78,11 @@ class RandomTensors:
         """The tensors that stand for one of floats."""
         values, module = self._floats(name), name.rpartition(".")[0]
         is_linear = values.dim() == 2 and "_proj" in module and not module.endswith("eh_proj")
-        format, activations = self._declared(module)
-        if not (is_linear and format):
+        declared = self._declared(module)
+        if not (is_linear and declared.format):
             return {name: values}
-        tensors = BY_NAME[format].store(values, format)
-        if activations.static:
+        tensors = BY_NAME[declared.format].store(values, declared)
+        if declared.activations.static:
             tensors["input_scale"] = values.new_full((), INPUT_SCALE, dtype=torch.float32)
         return {f"{module}.{role}": tensor for role, tensor in tensors.items()}
 
@@ -88,8 +91,15 @@ class RandomTensors:
         return self._stored(origin) if origin in self._shapes else {}
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self._shapes:
-            yield from self._store(name).items()
+        """As the family's checkpoints have them."""
+        for (module, experts), names in itertools.groupby(self._shapes, lambda name: name.partition(".experts.")[:2]):
+            stored = (own for name in names for own in self._store(name).items())
+            stacks = (
+                experts
+                and self._interleaved
+                and self._declared(f"{module}{experts}0.down_proj").format in (None, "mxfp4")
+            )
+            yield from interleave(f"{module}.experts", dict(stored)) if stacks else stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._beside(name)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wootz.formats import Layer, in_format, read_part
-from wootz.formats.format import NAMES, Part, WeightSpec
+from wootz._tensors import expect_shape
+from wootz.formats import Layer, in_format, made_alike, read_part
+from wootz.formats.format import FLOATS, NAMES, Part, WeightSpec
 from wootz.formats.quantize import Quantizer
-from wootz.ops.packing import Packer, unstack
+from wootz.ops.packing import Packer, as_plain, unstack
 from wootz.ops.weights import PackedWeight
 from wootz.runtime import DeviceLike, resolve_device
 
@@ -24,6 +25,7 @@ class ExpertsSpec(NamedTuple):
     gate_up: WeightSpec
     down: WeightSpec
     shared: int = 0  # So many at the end of the stack take every token.
+    biased: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,21 +33,30 @@ class PackedExperts:
     """`PackedExperts(w.tensors, w.spec)` rebuilds `w` without a copy. Every tensor has the experts outermost.
 
     Attributes:
-        tensors: Those of `gate_up`, and then as many of `down`.
+        tensors: Those of `gate_up`, then as many of `down`, and then any biases.
         gate_up: A stack, [experts, 2 * width, hidden].
         down: A stack, [experts, hidden, width].
+        biases: [experts, 2 * width] and [experts, hidden], or None for both.
     """
 
     tensors: tuple[Tensor, ...]
     spec: ExpertsSpec
     gate_up: PackedWeight = field(init=False, repr=False)
     down: PackedWeight = field(init=False, repr=False)
+    biases: tuple[Tensor | None, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        tensors, half, (first, second, shared) = tuple(self.tensors), len(self.tensors) // 2, self.spec
-        gate_up, down = PackedWeight(tensors[:half], first), PackedWeight(tensors[half:], second)
-        spec = ExpertsSpec(gate_up.spec, down.spec, shared)
-        for name, value in {"tensors": tensors, "spec": spec, "gate_up": gate_up, "down": down}.items():
+        tensors, spec = tuple(self.tensors), ExpertsSpec(*self.spec)
+        half = len(tensors) // 2 - spec.biased
+        gate_up, down = PackedWeight(tensors[:half], spec.gate_up), PackedWeight(tensors[half : 2 * half], spec.down)
+        spec, biases = spec._replace(gate_up=gate_up.spec, down=down.spec), tensors[2 * half :] or (None, None)
+        for name, value in {
+            "tensors": tensors,
+            "spec": spec,
+            "gate_up": gate_up,
+            "down": down,
+            "biases": biases,
+        }.items():
             object.__setattr__(self, name, value)
 
     @property
@@ -59,7 +70,7 @@ class PackedExperts:
 
     @property
     def nbytes(self) -> int:
-        return self.gate_up.nbytes + self.down.nbytes
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """The values that `moe` multiplies by, as float32 `gate_up` and `down`."""
@@ -70,7 +81,9 @@ def _halves(layer: Layer) -> list[Layer]:
     """Parts a fused layer that has one scale for its gate and one for its values."""
     if isinstance(layer, Tensor):
         return [layer]
-    paired = {name for name, tensor in layer.items() if tensor.shape == (2,) and name not in NAMES["values"]}
+    paired = {
+        name for name, tensor in layer.items() if tensor.shape == (2,) and name not in NAMES["values"] + NAMES["shape"]
+    }
     if not paired:
         return [layer]
     return [{name: t.chunk(2)[half] if t.numel() > 1 else t for name, t in layer.items()} for half in range(2)]
@@ -115,12 +128,22 @@ def _check_input_scales(gate_ups: Sequence[Sequence[Part]], downs: Sequence[Part
                 )
 
 
+def _check_biases(biases: Sequence[Tensor], shapes: Sequence[Sequence[int]], out: PackedExperts | None) -> None:
+    for name, bias, shape in zip(("gate_up", "down"), biases, shapes, strict=False):
+        expect_shape("pack_experts", f"the bias of {name}", bias, shape)
+    given, held = [own.dtype for own in biases], [own.dtype for own in out.biases if own is not None] if out else None
+    if given not in ([], *([dtype] * 2 for dtype in FLOATS)) or held not in (None, given):
+        expected = "two of one floating-point dtype" if held is None else f"{held}, as out has"
+        raise ValueError(f"pack_experts: biases has {given}, expected {expected}")
+
+
 def pack_experts(
     gate_up: Layer | Sequence[GateUp],
     down: Layer | Sequence[Layer],
     format: str | None = None,
     *,
     shared: tuple[GateUp, Layer] | None = None,
+    biases: tuple[Tensor, Tensor] | None = None,
     activations: str = "auto",
     power_of_two: bool = False,
     device: DeviceLike = None,
@@ -136,6 +159,8 @@ def pack_experts(
         down: [experts, hidden, width], in the same forms.
         shared: The `gate_up` and `down` of an expert that takes every token with weight 1. It has the others' format,
             and a multiple of their width.
+        biases: [experts, 2 * width] for `gate_up` and [experts, hidden] for `down`, in the dtype of the activations. A
+            shared expert has none.
     """
     gate_layers = unstack("gate_up", gate_up) if isinstance(gate_up, Tensor | Mapping) else gate_up
     downs = [read_part(layer) for layer in (unstack("down", down) if isinstance(down, Tensor | Mapping) else down)]
@@ -163,16 +188,26 @@ def pack_experts(
     if out is not None and out.spec.shared != len(downs) - routed:
         raise ValueError(f"pack_experts: out has {out.spec.shared} shared experts, expected {len(downs) - routed}")
 
-    plain = Packer(activations, False, power_of_two, device, copy, "moe")
+    _check_biases(biases or (), [(routed, 2 * width), (routed, hidden)], out)
+
+    plain, count = Packer(activations, False, power_of_two, device, copy, "moe"), len(downs)
+    entries = made_alike([*gate_ups, *([part] for part in downs)])
     jobs = (
-        (replace(plain, gated=True), gate_up, gate_ups, out.gate_up if out else None),
-        (plain, down, [[part] for part in downs], out.down if out else None),
+        (replace(plain, gated=True), gate_up, slice(count), out.gate_up if out else None),
+        (plain, down, slice(count, None), out.down if out else None),
     )
-    for packer, _, entries, into in jobs:
-        packer.check_stack(entries, into)
+    if any(packer.stays_plain(entries[own], into) for packer, _, own, into in jobs):
+        entries, format = as_plain(entries), None
+    for packer, _, own, into in jobs:
+        packer.check_stack(entries[own], into)
     as_given = out is None and format is None and shared is None
     one, other = (
-        (as_given and packer.borrowed(given)) or packer.stack(entries, into) for packer, given, entries, into in jobs
+        (as_given and packer.borrowed(given)) or packer.stack(entries[own], into) for packer, given, own, into in jobs
     )
+    addends = [torch.nn.functional.pad(own.detach().to(device), (0, 0, 0, count - routed)) for own in biases or ()]
+    for held, own in zip(out.biases if out else (), addends, strict=False):
+        assert held is not None
+        held.copy_(own)
     plain.settle()
-    return out or PackedExperts(one.tensors + other.tensors, ExpertsSpec(one.spec, other.spec, len(downs) - routed))
+    spec = ExpertsSpec(one.spec, other.spec, count - routed, int(bool(addends)))
+    return out or PackedExperts((*one.tensors, *other.tensors, *addends), spec)

@@ -80,9 +80,8 @@ def _gate(op: str, activation: str, alpha: float, limit: float | None) -> tuple[
 
 
 def _stacks(experts: PackedExperts) -> list[Any]:
-    return [
-        own for w in (experts.gate_up, experts.down) for own in (w.tensors[0], list(w.spec), w.scales, w.input_scales)
-    ]
+    projections = zip((experts.gate_up, experts.down), experts.biases, strict=True)
+    return [own for w, bias in projections for own in (w.tensors[0], list(w.spec), w.scales, w.input_scales, bias)]
 
 
 def moe(

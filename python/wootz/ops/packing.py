@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from wootz._tensors import dense, expect_dims
-from wootz.formats import Layer, in_format, read_part
+from wootz.formats import UNQUANTIZED, Layer, in_format, made_alike, read_part
 from wootz.formats.format import FLOATS, NAMES, PRECISIONS, Part, WeightSpec
+from wootz.formats.lossless import LOSSLESS
 from wootz.ops.weights import PackedWeight, prefetchable
 from wootz.runtime import DeviceLike, fence, has_blackwell_kernel, info, is_batch_invariant, resolve_device
 
@@ -22,6 +23,16 @@ def _gainful_precisions(op: str, device: torch.device) -> list[str]:
     gainful = [own for own in PRECISIONS if has_blackwell_kernel(about, op, own) and not is_batch_invariant()]
     # Beside `tcgen05`, the portable kernels' FP8 instruction goes through float16.
     return gainful + ["fp8"] * ("fp8_mma" in about["features"] and "tcgen05" not in about["features"])
+
+
+def lossless_gains_from(device: torch.device, dtype: torch.dtype) -> float:
+    """The values that a weight must have to be faster in the lossless format.
+
+    A small one is bound by latency. Without `wgmma`, prompts would lose to cuBLAS.
+    """
+    about = info(device)
+    gains = dtype == torch.bfloat16 and "wgmma" in about["features"] and "sm90a_linear" not in about["off"]
+    return 8e6 if gains else math.inf
 
 
 def _input_scale(parts: Sequence[Part], device: torch.device) -> Tensor | None:
@@ -84,7 +95,20 @@ class Packer:
         format, precision = parts[0].format, self._precision(parts[0])
         rounds = self.power_of_two and precision == "fp8" and parts[0].input_scale is None
         options = int(self.gated), PRECISIONS.index(precision), format.block_rows(starts), int(rounds)
-        return WeightSpec(format.code, n, parts[0].k, *options)
+        return WeightSpec(format.code, n, parts[0].k, *options, parts[0].group, int(parts[0].zeros is not None))
+
+    def stays_plain(self, entries: Sequence[Sequence[Part]], out: PackedWeight | None) -> bool:
+        """Whether weights that were to be lossless do not fit, or are to overwrite some that did not."""
+        if entries[0][0].format is not LOSSLESS:
+            return False
+        if out is not None and out.spec.format != LOSSLESS.code:
+            return True
+        fits = LOSSLESS.fits([(parts, self._spec_of(parts)) for parts in entries], self.device)
+        if out is not None and not fits:
+            raise ValueError(
+                "pack: the weight has too many outliers to be lossless, as the one that it is to replace is"
+            )
+        return not fits
 
     def plan(self, parts: Sequence[Part]) -> tuple[WeightSpec, list[Tensor]]:
         """The spec, and the scales that are kept beside the values."""
@@ -146,6 +170,10 @@ class Packer:
                 torch.cuda.current_stream(self.device).synchronize()
 
 
+def as_plain(entries: Sequence[Sequence[Part]]) -> list[list[Part]]:
+    return [[part._replace(format=UNQUANTIZED) for part in parts] for parts in entries]
+
+
 def _is_stack(weight: Layer | Sequence[Layer]) -> bool:
     if isinstance(weight, Mapping):
         return any(weight[name].dim() == 3 for name in NAMES["values"] if name in weight)
@@ -170,7 +198,8 @@ def pack(
             along N, where each keeps its own scales.
             [heads, N, K] gives a weight for each head, whose activations stay 16-bit.
         format: Quantises floats: "fp8" with a scale for each row, "fp8-tensor" with one for each part, "fp8-block"
-            with one for each 128 by 128, or "nvfp4".
+            with one for each 128 by 128, "nvfp4", "mxfp4", or "int4" with a zero point and a scale for each 128 of a
+            row. "lossless" keeps every bit of bfloat16 in about 12, and a weight that does not fit stays plain.
         activations: The precision that `x` is multiplied in: "16bit", or the weight's own, "fp8" or "nvfp4". "auto"
             takes the weight's own if a kernel that is on gains from it, but NVFP4 only with an `input_scale`. FP8
             activations use that, or else get a scale for each token, or with block scales for each 128 of its values.
@@ -189,14 +218,16 @@ def pack(
     if per_head and activations not in ("auto", "16bit"):
         raise ValueError(f"pack: activations is {activations!r}, expected '16bit' for a weight per head")
     packer = Packer("16bit" if per_head else activations, gated, power_of_two, device, copy)
+    converted = in_format(parts, format, device)
+    entries = made_alike([[part] for part in converted] if per_head else [converted])
+    if packer.stays_plain(entries, out):
+        entries, format = as_plain(entries), None
     if per_head:
-        heads = [[part] for part in in_format(parts, format, device)]
-        packer.check_stack(heads, out)
-        out = (out is None and format is None and packer.borrowed(weight)) or packer.stack(heads, out)
+        packer.check_stack(entries, out)
+        out = (out is None and format is None and packer.borrowed(weight)) or packer.stack(entries, out)
     else:
-        quantized = in_format(parts, format, device)
         if out is not None:
-            packer.check_out(quantized, out)
-        out = packer.one(quantized, out)
+            packer.check_out(entries[0], out)
+        out = packer.one(entries[0], out)
     packer.settle()
     return out

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from wootz._tensors import result
+from wootz._tensors import dense, result
 from wootz.formats import format_of
 from wootz.formats.dense import spec_of_floats
 from wootz.formats.format import WeightSpec
@@ -64,14 +64,26 @@ class PackedWeight:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
-    def dequantize(self, *, out: Tensor | None = None) -> Tensor:
-        """The values that `linear` multiplies by, in float32."""
-        out = result("dequantize", out, self.tensors[0], self.shape, torch.float32)
+    def dequantize(
+        self, *, rows: Tensor | None = None, dtype: torch.dtype = torch.float32, out: Tensor | None = None
+    ) -> Tensor:
+        """The values that `linear` multiplies by.
+
+        Args:
+            rows: [count] indices, as an embedding takes them. One that names no row, as -1, gives zeros.
+            dtype: float32, or the 16 bits that they are rounded to.
+        """
+        if rows is not None and (rows.dim() != 1 or len(self.shape) != 2):
+            raise ValueError(
+                f"dequantize: rows is {list(rows.shape)} of {list(self.shape)}, expected [count] of [N, K]"
+            )
+        shape = self.shape if rows is None else (rows.shape[0], self.spec.k)
+        out = result("dequantize", out, self.tensors[0], shape, dtype)
         if out.dim() == 2:
-            format_of(self.spec).dequantize(out, self.tensors[0], self.spec, self.scales)
+            format_of(self.spec).dequantize(out, self.tensors[0], self.spec, self.scales, dense(rows))
         else:
             for index, matrix in enumerate(out):
-                self[index].dequantize(out=matrix)
+                self[index].dequantize(dtype=dtype, out=matrix)
         return out
 
 

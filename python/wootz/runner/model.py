@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import operator
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,11 +21,13 @@ from wootz.checkpoint.split import Split
 from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats import BY_NAME
+from wootz.formats.lossless import LOSSLESS
 from wootz.formats.schemes import ACTIVATIONS, check_cache_scheme, read_scheme
 from wootz.layers.predictor import Predictor
 from wootz.layers.transformer import ModelConfig, Transformer
 from wootz.models import read_config
 from wootz.ops.collective import all_reduce
+from wootz.ops.packing import lossless_gains_from
 from wootz.ranks.launch import START_S
 from wootz.ranks.peers import Peers
 from wootz.record import suggest_check
@@ -255,6 +258,7 @@ def load(
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
+    lossless: bool | None = None,
     activations: str = "auto",
     kv_cache: str = "auto",
     max_context: int | None = None,
@@ -271,6 +275,8 @@ def load(
         device: By default the GPU, if there is one.
         dtype: Of activations, the cache and unquantised weights. By default the checkpoint's.
         quantize: A format of `wootz.pack`, for the layers' 16-bit weights as they are read.
+        lossless: Keep the weights that stay in bfloat16 in about 12 bits, which changes none. By default that is done
+            where it is faster: on Hopper, for all but small weights.
         activations: "auto" quantises them where the checkpoint does and a kernel that is on gains from it, "quantized"
             wherever the checkpoint does, and "16bit" nowhere.
         kv_cache: "fp8" halves the cache, with the checkpoint's scales or else 1. With "auto" it is in `dtype`.
@@ -283,6 +289,10 @@ def load(
     """
     if quantize is not None and quantize not in BY_NAME:
         raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(BY_NAME)}")
+    if quantize in LOSSLESS.names:
+        if lossless is False:
+            raise ValueError(f"quantize is {quantize!r} and lossless is False, expected only one of them")
+        quantize, lossless = None, True
     if activations not in ACTIVATIONS:
         raise ValueError(f"activations is {activations!r}, expected one of {', '.join(ACTIVATIONS)}")
     if kv_cache not in KV_CACHES:
@@ -315,10 +325,13 @@ def load(
             )
 
     def reader() -> WeightReader:
-        tensors = SafetensorsFolder(repository, config.weights)
+        tensors = SafetensorsFolder(repository, config.weights, config.interleaved)
+        own_dtype = named_dtype or _stored_dtype(config, tensors, device)
+        if lossless and own_dtype != torch.bfloat16:
+            raise ValueError(f"lossless is set for a model in {own_dtype}, expected it only with bfloat16")
         return WeightReader(
-            tensors, device, named_dtype or _stored_dtype(config, tensors, device), quantize, scheme, activations,
-            kv_cache == "fp8", batch_invariant, split=split,
+            tensors, device, own_dtype, quantize, scheme, activations, kv_cache == "fp8", batch_invariant, split=split,
+            lossless_from=lossless_gains_from(device, own_dtype) if lossless is None else 0 if lossless else math.inf,
         )  # fmt: skip
 
     network = Transformer(config, dataclasses.replace(reader(), adapters=opened), progress, peers)

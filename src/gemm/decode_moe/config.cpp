@@ -25,9 +25,9 @@ bool suits_decode(const MoeArgs& args) {
 DecodeConfig::DecodeConfig(const MoeArgs& args, Projection projection, const DeviceInfo& device) {
   const bool down = projection == Projection::down;
   const WeightSpec& spec = down ? args.down.spec : args.gate_up.spec;
-  const bool tiled = info_of(spec).tiled;
+  const bool small = info_of(spec).small_tiles();
   const int slots = static_cast<int>(slots_of(args)), experts = static_cast<int>(experts_of(args));
-  steps = static_cast<int>(ceil_div(k_blocks_of(spec), k_blocks_per_step(tiled)));
+  steps = static_cast<int>(ceil_div(k_blocks_of(spec), k_blocks_per_step(small)));
   // The grouped kernels never split K.
   split_shift = device.batch_invariant ? 0 : std::bit_width(clamp<unsigned>(steps / 2, 1, kDecodeWarps)) - 1;
   // Where a warp has few steps of an item, a second round of items costs more than a smaller warp group.
@@ -35,12 +35,12 @@ DecodeConfig::DecodeConfig(const MoeArgs& args, Projection projection, const Dev
   const int64_t warps = (down ? 1 : 2 * device.sms) * kDecodeWarps;
   while (split_shift > 0 && steps >> split_shift < 4 && token_items << split_shift > warps) --split_shift;
 
-  const int x_lines = k_blocks_per_step(tiled) * info_of(spec).block_k / kBlockK;  // As it arrives, in 16 bits.
+  const int x_lines = step_columns(spec) / kBlockK;  // As it arrives, in 16 bits.
   auto lay_out = [&] {
-    const int size = 1 << group_shift, stages = kDecodeWarps * steps_in_pipeline(tiled);
+    const int size = 1 << group_shift, stages = kDecodeWarps * steps_in_pipeline(small);
     most_groups = std::min(slots, experts + slots / size);
-    scales_offset = k_blocks_per_step(tiled) * info_of(spec).tile_bytes + x_lines * size * kRowBytes;
-    const int scales = is_quantized(spec) * kWarpTileRows + info_of(spec).promotes() * kTileTokens;
+    scales_offset = x_offset_of(k_blocks_per_step(small) * info_of(spec).tile_bytes) + x_lines * size * kRowBytes;
+    const int scales = (info_of(spec).bits <= 8) * kWarpTileRows + info_of(spec).promotes() * kTileTokens;
     stage_bytes = round_up(scales_offset + 4 * scales + info_of(spec).group_scale_bytes, kRowBytes);
     shared_memory = stages * stage_bytes;
     auto take = [&](int bytes) { return std::exchange(shared_memory, shared_memory + round_up(bytes, 16)); };

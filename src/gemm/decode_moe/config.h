@@ -1,6 +1,7 @@
 // How a block of the decode kernels divides its warps and its shared memory.
 #pragma once
 
+#include "formats/format.h"
 #include "wootz/moe.h"
 
 namespace wootz {
@@ -8,10 +9,17 @@ namespace wootz {
 inline constexpr int kDecodeWarps = 8;
 
 /// A step is what a warp multiplies between two waits.
-constexpr int k_blocks_per_step(bool tiled) { return tiled ? 2 : 1; }
+constexpr int k_blocks_per_step(bool small_tiles) { return small_tiles ? 2 : 1; }
+
+inline int step_columns(const WeightSpec& spec) {
+  return k_blocks_per_step(info_of(spec).small_tiles()) * info_of(spec).block_k;
+}
 
 /// The steps that a warp has in shared memory or under way.
-constexpr int steps_in_pipeline(bool tiled) { return tiled ? 3 : 2; }
+constexpr int steps_in_pipeline(bool small_tiles) { return small_tiles ? 3 : 2; }
+
+/// Where x begins in a stage.
+constexpr int x_offset_of(int weight_bytes) { return round_up(weight_bytes, kRowBytes); }
 
 enum class Projection { gate_up, down };
 

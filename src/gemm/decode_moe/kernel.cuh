@@ -34,20 +34,21 @@ struct DecodeParams {
 
   Epilogue epilogue;
   const char* weights;
-  int64_t expert_pitch, row_pitch, row_bytes;
-  int64_t pair_pitch, side_pitch;  ///< Where warp tiles and steps are all `whole`.
+  int64_t expert_pitch, bias_pitch, row_pitch, row_bytes;
+  int64_t pair_pitch, side_pitch;  ///< Of row-major weights that are `whole`.
   StackScales scales;
   int k_blocks;
   Divisor warp_tiles;
-  int scale_step;  ///< From one K block's to the next's.
-  bool weights_aligned, whole;
+  int scale_step;               ///< From one K block's to the next's.
+  bool weights_aligned, whole;  ///< The latter if they also have whole warp tiles and steps.
+  int whole_steps;              ///< The first so many are copied without a test. Of tiles, only the last can be short.
 
   View<const char> x;  ///< A row for each token, or for the second projection, each slot.
   int64_t x_bytes;
   bool x_aligned;
   TokenScales x_scales;  ///< Those that the caller gave.
   Rounding rounding;
-  bool plain_x;                   ///< Whether it comes in aligned, whole steps of at most two lines.
+  int plain_steps;                ///< Those of the whole ones in which it is aligned, and at most two lines.
   bool block_scaled, row_scaled;  ///< What its scales belong to.
 
   uint16_t* results;    ///< [warp tiles][slots][rows of a warp tile]
@@ -63,9 +64,11 @@ struct DecodeParams {
                bool down, const ExpertWeights& w, const Tensor& rows)
       : config(args, projection, device),
         routing(args),
-        epilogue({.out = down ? args.out : buffers.hidden, .spec = w.spec, .residual = args.residual}, gate_of(args)),
+        epilogue({.out = down ? args.out : buffers.hidden, .spec = w.spec, .bias = w.bias, .residual = args.residual},
+                 gate_of(args)),
         weights(data_of<const char>(w.weight)),
         expert_pitch(bytes_of(w.weight).strides[0]),
+        bias_pitch(wootz::row_pitch(w.bias)),
         row_pitch(bytes_of(w.weight).strides[1]),
         row_bytes(w.weight.shape[2] * size_of(w.weight.dtype)),
         pair_pitch(row_of(w.spec, 1, 0) * row_pitch),
@@ -75,15 +78,15 @@ struct DecodeParams {
         warp_tiles(std::max<int64_t>(warp_tiles_of(w.spec), 1)),
         scale_step(info_of(w.spec).block_scales),
         weights_aligned(rows_aligned(16, w.weight)),
-        whole(weights_aligned && w.spec.n % kWarpTileRows == 0 &&
-              w.spec.k % (k_blocks_per_step(info_of(w.spec).tiled) * info_of(w.spec).block_k) == 0),
+        whole(weights_aligned && w.spec.n % kWarpTileRows == 0 && w.spec.k % step_columns(w.spec) == 0),
+        whole_steps(whole || info_of(w.spec).tiled ? static_cast<int>(w.spec.k / step_columns(w.spec)) : 0),
         x(bytes_of(rows)),
         x_bytes(wootz::row_bytes(rows)),
         x_aligned(rows_aligned(16, rows)),
         x_scales(down ? Tensor{} : args.x_scales),
         rounding(down ? Rounding::of_hidden(args) : Rounding::of_x(args)),
-        plain_x(whole && !info_of(w.spec).has_group_scales() && x_aligned && size_of(rows.dtype) == 2 &&
-                std::abs(x.strides[0]) <= INT_MAX),
+        plain_steps(whole_steps * (!info_of(w.spec).has_group_scales() && x_aligned && size_of(rows.dtype) == 2 &&
+                                   std::abs(x.strides[0]) <= INT_MAX)),
         block_scaled(rounding.by_group || x_scales.block_stride),
         row_scaled(w.spec.activations != Precision::unquantized && !block_scaled),
         results(data_of<uint16_t>(buffers.results)),
@@ -170,10 +173,12 @@ struct WarpWork {
   static constexpr bool kTiled = Loader::kTiled, kGroups = Loader::kGroupScales;
   static constexpr bool kQuantized = Loader::kRowScales;
   static constexpr bool kFp8X = sizeof(typename Loader::Operand) == 1, kDown = kProjection == Projection::down;
-  static constexpr int kStages = steps_in_pipeline(kTiled), kKBlocks = k_blocks_per_step(kTiled);
+  static constexpr int kStages = steps_in_pipeline(Loader::kSmallTiles),
+                       kKBlocks = k_blocks_per_step(Loader::kSmallTiles);
   static constexpr int kTileBytes = Loader::kTileBytes, kWeightBytes = kKBlocks * kTileBytes;
+  static constexpr int kXOffset = x_offset_of(kWeightBytes);
   /// Of a step of a 16-bit row of x. A lane has the same vector of every kRowsAtOnce-th member.
-  static constexpr int kVectors = kGroups ? 32 : (kQuantized ? 16 : 8), kRowsAtOnce = kWarp / kVectors;
+  static constexpr int kVectors = kKBlocks * Loader::kBlockK / 8, kRowsAtOnce = kWarp / kVectors;
 
   const Cta cta;
   const DecodeParams& p;
@@ -198,7 +203,7 @@ struct WarpWork {
   }
 
   WOOTZ_DEVICE int x_vector(int member, int vector) const {
-    return kWeightBytes + swizzled((vector / 8 << l.group_shift) + member, vector % 8);
+    return kXOffset + swizzled((vector / 8 << l.group_shift) + member, vector % 8);
   }
   /// Of a row of x, unless it has one for each K block.
   WOOTZ_DEVICE float& row_scale(int row) const { return shared<float>(cta.shared_memory() + l.row_scales + 4 * row); }
@@ -221,17 +226,17 @@ class WarpProducer {
     if (Work::kQuantized) copy_float(stage + s.weight_scale(s.lane), scale_ + (kTiled ? 0 : step_ * p.scale_step));
     if (Work::kGroups)
       copy_group_scales(stage + s.group_scales(), group_scales_, step_, swizzled_scales::words_of(p.epilogue.spec));
-    if (!p.whole) return copy_ragged_weights(stage);
+    if (step_ >= p.whole_steps) return copy_ragged_weights(stage);
     for_each_vector(
         stage, [](SharedAddress to, const char* from) { copy_or_zero<kVectorBytes>(to, from, true, Eviction::first); });
   }
 
   WOOTZ_DEVICE void prefetch_weights() const {
-    if (p.whole) for_each_vector(0, [](SharedAddress, const char* from) { prefetch_line(from); });
+    if (step_ < p.whole_steps) for_each_vector(0, [](SharedAddress, const char* from) { prefetch_line(from); });
   }
 
   WOOTZ_DEVICE void copy_x(SharedAddress stage) const {
-    if (Work::kGroups || !p.plain_x) return copy_any_x(stage);
+    if (Work::kGroups || step_ >= p.plain_steps) return copy_any_x(stage);
     const char* from = p.x.data + (step_ * int64_t{kVectors} + s.lane % kVectors) * kVectorBytes;
 #pragma unroll
     for (int i = 0; i < kTileTokens / kRowsAtOnce; ++i) {
@@ -250,8 +255,8 @@ class WarpProducer {
   /// All of these, with few branches on the usual way.
   WOOTZ_DEVICE void refill(SharedAddress stage) {
     if (!has_more()) return;
-    if (!Work::kGroups && p.plain_x) {
-      __builtin_assume(p.whole);
+    if (!Work::kGroups && step_ < p.plain_steps) {
+      __builtin_assume(step_ < p.whole_steps);
       copy_weights(stage), copy_x(stage);
     } else {
       copy_weights(stage), copy_any_x(stage);
@@ -281,7 +286,7 @@ class WarpProducer {
     }
   }
 
-  /// Calls `visit(target, source)` for this lane's vectors of a step of `whole` weights. A target is no sum, for
+  /// Calls `visit(target, source)` for this lane's vectors of a whole step of weights. A target is no sum, for
   /// `copy_or_zero`'s sake.
   template <class Visit>
   WOOTZ_DEVICE void for_each_vector(SharedAddress stage, Visit visit) const {
@@ -291,7 +296,8 @@ class WarpProducer {
       const SharedAddress own = (stage + row * kRowBytes) ^ s.lane % 8 * kVectorBytes;
 #pragma unroll
       for (int i = 0; i < kWeightBytes; i += kWarp * kVectorBytes) {
-        if (i + kWarp * kVectorBytes <= kWeightBytes || i + row * kRowBytes < kWeightBytes) visit(own + i, from + i);
+        if (i + kWarp * kVectorBytes <= kWeightBytes || i + s.lane * kVectorBytes < kWeightBytes)
+          visit(own + i, from + i);
       }
     } else {
       const SharedAddress own = (stage + row * kRowBytes) ^ (s.lane % 8 ^ row) * kVectorBytes;
@@ -373,14 +379,15 @@ class WarpConsumer {
     }
   }
 
-  /// Calls `finish(slot, pair, first, second)` with the scaled sums of each pair of rows, in one thread of its group.
+  /// Calls `finish(slot, pair, first, second)` with the scaled and biased sums of each pair of rows, in one thread of
+  /// its group.
   template <class Finish>
   WOOTZ_DEVICE void run(Finish finish) {
     int x_at[Work::kKBlocks];
     for (int k_block = 0; k_block < Work::kKBlocks; ++k_block) {
       // Rows past the group's last member only reach results that are dropped.
       const int rows = 1 << l.group_shift;
-      pin(x_at[k_block] = Work::kWeightBytes + x_offset<Loader>(k_block, rows, addressed_token<Loader>() & (rows - 1)));
+      pin(x_at[k_block] = Work::kXOffset + x_offset<Loader>(k_block, rows, addressed_token<Loader>() & (rows - 1)));
     }
     SharedAddress at = s.pipeline;
 #pragma unroll 1
@@ -388,6 +395,8 @@ class WarpConsumer {
       const int group = s.group_of(item), size = s.groups.size(group);
       Accumulators acc = {};
       float2 row_scales[2];
+      const int pair = s.warp_tile_of(item) * kWarpTilePairs + s.lane % kWarpTilePairs;
+      const auto bias = p.epilogue.load_bias(pair, s.groups.expert(group) * p.bias_pitch);
 #pragma unroll 1
       for (int step = s.k_warp; step < l.steps; step += s.group_warps) {
         await_copies<kStages - 1>();
@@ -399,7 +408,9 @@ class WarpConsumer {
         commit_copies();
         at = at == stage(kStages - 1) ? s.pipeline : at + l.stage_bytes;
       }
-      reduce(acc, row_scales, item, group, size, finish);
+      reduce(acc, row_scales, group, size, [&](int slot, float first, float second) {
+        finish(slot, pair, first + p.epilogue.upcast(bias.side[0]), second + p.epilogue.upcast(bias.side[1]));
+      });
     }
   }
 
@@ -453,7 +464,7 @@ class WarpConsumer {
 
   /// Partial sums are float2[warps][members][pairs].
   template <class Finish>
-  WOOTZ_DEVICE void reduce(const Accumulators& acc, const float2 (&row_scales)[2], int item, int group, int size,
+  WOOTZ_DEVICE void reduce(const Accumulators& acc, const float2 (&row_scales)[2], int group, int size,
                            Finish finish) const {
     auto partial_sum = [&](int warp, int member, int pair) -> float2& {
       return shared<float2>(s.cta.shared_memory() + l.partial_sums +
@@ -465,7 +476,7 @@ class WarpConsumer {
     sync_warp_group();
     for (int i = 0; i < 2; ++i) {
       for (int tile = 0; tile < 2; ++tile) {
-        const float2 w = Work::kTiled || Work::kGroups ? row_scales[tile] : float2{1, 1};
+        const float2 w = Work::kQuantized && !Loader::kFp8 ? row_scales[tile] : float2{1, 1};
         const float2 sum = {acc[tile][0][i] * w.x, acc[tile][0][i + 2] * w.y};
         if (const int member = s.lane % 4 * 2 + i; member < size)
           partial_sum(s.warp, member, 8 * tile + s.lane / 4) = sum;
@@ -485,8 +496,7 @@ class WarpConsumer {
       }
       const float factor =
           Loader::kFactor * (Work::kQuantized && p.row_scaled ? s.row_scale(s.x_row(group, member)) : 1);
-      finish(s.groups.member(group, member), s.warp_tile_of(item) * kWarpTilePairs + pair, sum.x * factor,
-             sum.y * factor);
+      finish(s.groups.member(group, member), sum.x * factor, sum.y * factor);
     }
   }
 

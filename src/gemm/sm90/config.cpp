@@ -38,7 +38,8 @@ struct Overhead {
 
 Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
   constexpr double kLatency = 85, kLockstep = 1.057;
-  if (shape.dequantizes()) return {1, 86, 150, kLockstep};
+  if (shape.small_tiles) return {1, 86, 150, kLockstep};
+  if (shape.dequantizes()) return {1, 140, kLatency, kLockstep};
   if (!info_of(spec).promotes()) return {shape.groups > 2 ? 1.2 : 1};  // Its pipeline is short.
   if (!shape.swapped()) return {1.093, 0, kLatency, kLockstep};
   return {info_of(spec).block_scales ? 1.52 : 1, 29, kLatency, kLockstep};
@@ -85,7 +86,7 @@ double estimate(const Sm90Config& config, const TileShape& shape, const LinearAr
   const int64_t enough = all_tokens == kWidthStep ? device.sms : device.sms * 5 / 6;
   if (!shape.whole_sm() && config.blocks < enough) memory *= 1.06;
   // Nor do short pipelines, once some SMs are down to one.
-  if (!shape.whole_sm() && !is_quantized(args.spec) && config.blocks > device.sms && config.pipeline.stages < 5)
+  if (!shape.whole_sm() && info_of(args.spec).bits > 8 && config.blocks > device.sms && config.pipeline.stages < 5)
     memory *= 1.08;
 
   const double sent = tokens * shape.rows() * sizeof(float) * shape.slices * (config.splits - 1) / config.splits;
@@ -93,7 +94,7 @@ double estimate(const Sm90Config& config, const TileShape& shape, const LinearAr
   const double between = rounds * (config.splits * shape.slices > 1 ? 1700 + sent / 18 : 0) + (rounds - 1) * restart;
   // Memory serves the next kernel during the start and the end of blocks that leave room for it.
   if (!shape.whole_sm()) return soft_max(main + between + (config.blocks > device.sms ? 2500 : 1400), memory);
-  return soft_max(main, memory) + between + (shape.dequantizes() ? 1900 : 3900);
+  return soft_max(main, memory) + between + (shape.small_tiles ? 1900 : shape.dequantizes() ? 2300 : 3900);
 }
 
 namespace {
@@ -125,23 +126,26 @@ bool lay_out(Sm90Config& config, const TileShape& shape, const LinearArgs& args,
 
   const bool stays = config.blocks < int64_t{config.token_tiles} * config.row_tiles * config.cluster();
   const int warps = shape.slice_warps(), values = config.tokens * shape.rows();
-  const int out = config.tma_store ? 2 * values : 4 * values / warps * round_up(warps, config.splits) * shape.slices;
-  const int scales = 8 * shape.rows() + 4 * config.tokens;
+  const int stored = args.activation == Activation::none ? 2 * values : values;
+  const int out = config.tma_store ? stored : 4 * values / warps * round_up(warps, config.splits) * shape.slices;
+  const int scales = has_scales(args) ? 8 * shape.rows() + 4 * config.tokens : 0;
   const bool stages_residuals = !config.tma_store && args.residual && form_of_results(args) == PairsBecome::words;
   const int residuals =
       stages_residuals * 16 * shape.threads() * ceil_div(values / (32 * warps) / 8, config.sharers(shape));
   const int budget = shape.whole_sm() ? static_cast<int>(device.shared_memory) : half_shared_memory(device);
   PipelineLayout& pipeline = config.pipeline;
-  pipeline.stage_bytes =
-      round_up(config.weights_offset + shape.weight_bytes() + block_scales, PipelineLayout::kAlignment);
+  // TMA and `wgmma` both swizzle by address, so x may begin within a period. That saves large tiles a stage.
+  const int alignment = shape.dequantizes() && !shape.small_tiles ? 4 * kRowBytes : PipelineLayout::kAlignment;
+  pipeline.stage_bytes = round_up(config.weights_offset + shape.weight_bytes() + block_scales, alignment);
   auto stages_beside = [&](int bytes) {
-    const int room = budget - bytes - scales - residuals - PipelineLayout::kBarrierBytes;
+    const int room =
+        (budget - bytes - scales - residuals - PipelineLayout::kBarrierBytes) & -PipelineLayout::kAlignment;
     return std::min(room / pipeline.stage_bytes, PipelineLayout::kMaxStages) / shape.slices * shape.slices;
   };
   // A block's only tile leaves by way of the pipeline's memory. Partial sums need no barrier first if they do not.
   const bool apart = stays || (shape.whole_sm() && !config.tma_store && stages_beside(out) >= 4 * shape.slices);
   pipeline.stages = stages_beside(apart ? out : 0);
-  config.out_offset = apart ? pipeline.stages * pipeline.stage_bytes : 0;
+  config.out_offset = apart ? round_up(pipeline.stages * pipeline.stage_bytes, PipelineLayout::kAlignment) : 0;
   config.scales_offset = std::max(config.out_offset + out, pipeline.stages * pipeline.stage_bytes);
   config.residuals_offset = config.scales_offset + scales;
   pipeline.barriers_offset = config.residuals_offset + residuals;
@@ -156,13 +160,13 @@ void settle_pdl(Sm90Config& config, const TileShape& shape, const LinearArgs& ar
   // Two blocks on an SM cost most if they are long, or bound by dequantising.
   const bool is_long = neighbours.in_layer() && own_k_blocks * shape.weight_bytes() > 256 * kKiB;
   const bool lone =
-      (shape.dequantizes() || is_long) && config.blocks <= config.cluster() * places_for(config.cluster(), device.sms);
+      (shape.small_tiles || is_long) && config.blocks <= config.cluster() * places_for(config.cluster(), device.sms);
   config.shared_memory = std::max(config.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
   config.release_k_blocks = INT_MAX;
   config.pipeline.pace = pace_for(shape.weight_bytes(), config.blocks, device);
   if (shape.whole_sm()) return;
 
-  const int in_layer = shape.dequantizes() ? kDequantizeReleaseBytes : kLayerReleaseBytes;
+  const int in_layer = shape.small_tiles ? kDequantizeReleaseBytes : kLayerReleaseBytes;
   const int release = neighbours.in_layer() ? in_layer : release_bytes(config, args.x.shape[0], device);
   config.release_k_blocks = release * shape.depth() / shape.weight_bytes();
   // The loads of a norm or of attention's combine would queue behind these.
@@ -170,7 +174,7 @@ void settle_pdl(Sm90Config& config, const TileShape& shape, const LinearArgs& ar
       neighbours.follows_norm || (neighbours.adds && !is_long) ? 0 : kPrefetchBytes / shape.weight_bytes();
   // Short splits of K, two to an SM, cannot afford to fill their pipelines slowly.
   const bool is_short = config.splits > 1 && config.blocks > device.sms && own_k_blocks <= 2 * config.pipeline.stages;
-  if (is_short && !neighbours.in_layer() && !shape.dequantizes()) config.pipeline.pace = 0;
+  if (is_short && !neighbours.in_layer() && !shape.small_tiles) config.pipeline.pace = 0;
 }
 
 /// Rules out what the cost model was not fitted to: needless padding, and splits that overfill the card.
@@ -201,6 +205,7 @@ bool complete(Sm90Config& config, const TileShape& shape, const LinearArgs& args
   if (info_of(args.spec).block_scales && !has_one_scale(args.spec, shape.unit_rows())) return false;
 
   if (config.multicast != Multicast::none && !shape.may_multicast()) return false;
+  if (config.multicast == Multicast::weights && shape.weight_bytes() / 2 % kRowBytes) return false;
   const bool whole_lines = shape.rows() / (args.activation == Activation::none ? 1 : 2) % kBlockK == 0;
   config.tma_store =
       config.splits * shape.slices == 1 && config.tokens > kWidthStep && whole_lines && can_tma_store(args);
@@ -258,6 +263,40 @@ std::optional<Sm90Config> search(const LinearArgs& args, const DeviceInfo& devic
   return best;
 }
 
+/// Weights that are dequantised are bound by the SMs from few tokens on, where a wave is a large part of the time.
+Sm90Plan with_any_tail(const Sm90Config& whole, const LinearArgs& args, const DeviceInfo& device) {
+  constexpr int64_t kMostTokens = 1024;
+  constexpr double kLaunch = 5000;
+  const FormatInfo& format = info_of(args.spec);
+  if (format.mainloop != MainloopKind::dequantize || args.x.shape[0] > kMostTokens) return {whole};
+  auto cycles = [&](const Sm90Config& config, const LinearArgs& part) {
+    return estimate(config, shape_of(format, config.shape), part, device);
+  };
+
+  // The best whole waves, if the rest went at their pace.
+  LinearArgs part = args, main_part = args;
+  std::optional<Sm90Config> main;
+  double fewest = cycles(whole, args);
+  each_config(args, device, 0, {.most = 1}, [&](int64_t, Sm90Config config, double) {
+    const TileShape shape = shape_of(format, config.shape);
+    const int64_t places = device.sms / config.cluster(),
+                  waves = int64_t{config.token_tiles} * config.row_tiles / places;
+    part.spec.n = waves * places / config.token_tiles * shape.rows() * (config.multicast == Multicast::x ? 2 : 1);
+    if (part.spec.n >= args.spec.n || 4 * part.spec.n < 3 * args.spec.n || !complete(config, shape, part, device))
+      return;
+    const double all = cycles(config, part) * args.spec.n / part.spec.n;
+    if (all < fewest) main = config, main_part = part, fewest = all;
+  });
+  if (!main) return {whole};
+
+  part.spec.n = args.spec.n - main_part.spec.n;
+  std::optional<Sm90Config> tail = search(part, device, 0, {});
+  if (!tail || cycles(*main, main_part) + kLaunch + cycles(*tail, part) > cycles(whole, args)) return {whole};
+  settle_pdl(*main, shape_of(format, main->shape), main_part, device);
+  tail->first_pair = static_cast<int>(main_part.spec.n / 2);
+  return {*main, tail};
+}
+
 Sm90Config required(const std::optional<Sm90Config>& config, int64_t variant) {
   if (config) return *config;
   fail(Error::Kind::unsupported, "linear: variant ", variant, " was forced, but it does not suit the arguments");
@@ -278,25 +317,27 @@ Splits invariant_splits(const LinearArgs& args, DeviceInfo device) {
 
 }  // namespace
 
-Sm90Config choose_sm90_config(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
+Sm90Plan plan_sm90_gemm(const LinearArgs& args, const DeviceInfo& device, int64_t variant) {
   const Choice* choice = variant ? nullptr : tuned_choice(linear_problem, args, device);
   const int64_t tuned = choice && choice->kernel == "sm90a_linear" ? choice->variant : 0;
   // A search takes longer than a launch, and a model's layers repeat a few GEMMs.
   const WeightSpec& spec = args.spec;
-  const auto key =
-      std::tuple(&info_of(spec), is_prefetchable(spec), spec.n, spec.k, spec.gated, spec.block_rows, args.x.shape[0],
-                 args.activation, can_tma_store(args), form_of_results(args), Neighbours::of(args), device.features,
-                 device.sms, device.shared_memory, device.batch_invariant, variant, tuned);
-  thread_local std::array<std::pair<std::decay_t<decltype(key)>, Sm90Config>, 16> recent{};
+  const auto key = std::tuple(&info_of(spec), is_prefetchable(spec), spec.n, spec.k, spec.gated, spec.block_rows,
+                              args.x.shape[0], args.activation, has_scales(args), !args.reduce, can_tma_store(args),
+                              form_of_results(args), Neighbours::of(args), device.features, device.sms,
+                              device.shared_memory, device.batch_invariant, variant, tuned);
+  thread_local std::array<std::pair<std::decay_t<decltype(key)>, Sm90Plan>, 16> recent{};
   thread_local size_t searches = 0;
-  for (const auto& [known, config] : recent) {
-    if (known == key) return config;
+  for (const auto& [known, plan] : recent) {
+    if (known == key) return plan;
   }
   std::optional<Sm90Config> found = tuned ? search(args, device, tuned, {}) : std::nullopt;
   if (!found) found = search(args, device, variant, device.batch_invariant ? invariant_splits(args, device) : Splits{});
-  const Sm90Config config = required(found, variant);
-  recent[searches++ % recent.size()] = {key, config};
-  return config;
+  const Sm90Config whole = required(found, variant);
+  const bool is_free = !variant && !tuned && !device.batch_invariant && !args.reduce;
+  const Sm90Plan plan = is_free ? with_any_tail(whole, args, device) : Sm90Plan{whole};
+  recent[searches++ % recent.size()] = {key, plan};
+  return plan;
 }
 
 std::vector<int64_t> promising_variants(const LinearArgs& args, const DeviceInfo& device) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "core/pipeline_layout.h"
@@ -35,10 +36,11 @@ struct TileShape {
   int groups, m_tiles, least_width, width;
   Residency residency;
   int slices = 1;      ///< Of K. So many warpgroups have the same M tiles, and take every so many stages.
-  int tile_bytes = 0;  ///< The format's.
+  int tile_bytes = 0;  ///< The format's, as is the next.
+  bool small_tiles = false;
 
   constexpr TileShape with(const FormatInfo& format) const {
-    return {a, groups, m_tiles, least_width, width, residency, slices, format.tile_bytes};
+    return {a, groups, m_tiles, least_width, width, residency, slices, format.tile_bytes, format.small_tiles()};
   }
 
   constexpr bool whole_sm() const { return residency != Residency::half; }
@@ -71,10 +73,10 @@ struct TileShape {
   constexpr bool skips() const { return !swapped() && groups > 2; }
 
   /// The K blocks in a stage, which holds [depth][tokens] lines of x, the weights, and any block scales.
-  constexpr int depth() const { return dequantizes() && m_tiles == 1 ? 2 : 1; }
+  constexpr int depth() const { return small_tiles && m_tiles == 1 ? 2 : 1; }
   constexpr int weight_bytes() const { return depth() * rows() / kWarpTileRows * tile_bytes; }
 
-  constexpr int grain() const { return grain_of(dequantizes()); }
+  constexpr int grain() const { return grain_of(small_tiles); }
 
   /// Each side of a unit of rows has one block scale.
   constexpr int unit_rows() const { return std::min(rows() & -rows(), 128); }
@@ -117,8 +119,19 @@ inline constexpr TileShape kDequantizeShapes[] = {{AOperand::dequantized, 2, 1, 
                                                   {AOperand::dequantized, 2, 2, 96, 96, Residency::persistent},
                                                   {AOperand::dequantized, 2, 2, 128, 128, Residency::persistent}};
 
+/// Large tiles are bound by memory, as 16-bit ones are, until the tensor cores are the bound.
+inline constexpr TileShape kLargeDequantizeShapes[] = {{AOperand::dequantized, 1, 1, 16, 128, Residency::half},
+                                                       {AOperand::dequantized, 2, 1, 16, 64, Residency::half},
+                                                       {AOperand::dequantized, 2, 1, 64, 208, Residency::whole},
+                                                       {AOperand::dequantized, 3, 1, 64, 128, Residency::whole},
+                                                       {AOperand::dequantized, 2, 1, 192, 192, Residency::persistent},
+                                                       {AOperand::dequantized, 2, 1, 256, 256, Residency::persistent},
+                                                       {AOperand::dequantized, 3, 1, 160, 160, Residency::persistent},
+                                                       {AOperand::dequantized, 2, 2, 128, 128, Residency::persistent}};
+
 constexpr std::span<const TileShape> shapes_of(const FormatInfo& format) {
-  if (format.mainloop == MainloopKind::dequantize) return kDequantizeShapes;
+  if (format.small_tiles()) return kDequantizeShapes;
+  if (format.mainloop == MainloopKind::dequantize) return kLargeDequantizeShapes;
   if (format.mainloop == MainloopKind::fp8) return kFp8Shapes;
   return kDenseShapes;
 }
@@ -128,6 +141,11 @@ constexpr TileShape shape_of(const FormatInfo& format, int index) { return shape
 /// Whether each side of every so many rows lies within one block of scales.
 inline bool has_one_scale(const WeightSpec& spec, int rows) {
   return spec.block_rows >= rows && !(spec.gated && spec.n % rows);
+}
+
+/// Whether the epilogue has any scale or bias to apply.
+inline bool has_scales(const LinearArgs& args) {
+  return info_of(args.spec).row_scales || (args.x_scales && args.x_scales.shape[1] == 1) || args.bias;
 }
 
 /// The operand that two blocks load half each of, for both.
@@ -140,6 +158,7 @@ struct Sm90Config : StageLayout {
   Multicast multicast;  ///< If there is any, K is not split.
   bool tma_store;       ///< Whether tiles leave through TMA.
 
+  int first_pair;              ///< Of the weight.
   int token_tiles, row_tiles;  ///< Counting two that share an operand as one.
   int band;                    ///< The token tiles that pass over the weight together.
   int64_t blocks;
@@ -157,6 +176,12 @@ struct Sm90Config : StageLayout {
   WOOTZ_INLINE int cluster() const { return multicast == Multicast::none ? splits : 2; }
 };
 
+/// A few rows beyond whole waves of tiles would cost a wave more. They get a launch of their own, which splits K.
+struct Sm90Plan {
+  Sm90Config main;
+  std::optional<Sm90Config> tail;
+};
+
 /// The ways to divide the work: 1 to 8 splits of K, or else an operand's multicast.
 inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;
 
@@ -165,7 +190,7 @@ inline constexpr int kMaxSplits = 8, kModes = kMaxSplits + 2;
 ///
 /// Only the splits and slices of K change the order of summation. For `batch_invariant` the splits follow from the
 /// weight alone, and there is one slice.
-Sm90Config choose_sm90_config(const LinearArgs& args, const DeviceInfo& device, int64_t variant = 0);
+Sm90Plan plan_sm90_gemm(const LinearArgs& args, const DeviceInfo& device, int64_t variant = 0);
 
 /// The best by the cost model, in its order.
 std::vector<int64_t> promising_variants(const LinearArgs& args, const DeviceInfo& device);

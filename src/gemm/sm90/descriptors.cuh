@@ -16,12 +16,13 @@ inline TmaDescriptor describe_rows(const Tensor& matrix, int rows, TmaDescriptor
 inline TmaDescriptor describe_weights(const Tensor& weight, const WeightSpec& spec, int rows, int depth,
                                       TmaDescriptor::Dimension stack = {}) {
   if (const FormatInfo& format = info_of(spec); format.tiled) {
-    const int64_t tile_lines = format.tile_bytes / kRowBytes, lines = k_blocks_of(spec) * tile_lines;
-    return {
-        weight.data,
-        kRowBytes,
-        {{lines, kRowBytes, depth * tile_lines}, {warp_tiles_of(spec), lines * kRowBytes, rows / kWarpTileRows}, stack},
-        /*swizzle=*/false};
+    const int64_t tile_lines = lines_of_tile(format.tile_bytes), lines = k_blocks_of(spec) * tile_lines;
+    const int line = format.tile_bytes / static_cast<int>(tile_lines);
+    return {weight.data,
+            line,
+            {{lines, line, depth * tile_lines}, {warp_tiles_of(spec), lines * line, rows / kWarpTileRows}, stack},
+            /*swizzle=*/false,
+            line};
   }
   if (!spec.gated) return describe_rows(weight, rows, stack);
   const int64_t pitch = row_pitch(weight);
@@ -33,7 +34,7 @@ template <class Mainloop>
 WOOTZ_DEVICE int4 weights_corner(bool gated, int first_pair, int k_block, int half = 0, int matrix = 0) {
   const int pair = first_pair + half * (Mainloop::kShape.rows() / 4);
   if (Mainloop::kShape.dequantizes())
-    return {0, k_block * (Mainloop::kShape.tile_bytes / kRowBytes), pair / kWarpTilePairs, matrix};
+    return {0, k_block * lines_of_tile(Mainloop::kShape.tile_bytes), pair / kWarpTilePairs, matrix};
   return gated ? int4{k_block * kRowBytes, 0, pair, matrix} : int4{k_block * kRowBytes, 2 * pair, 0, matrix};
 }
 

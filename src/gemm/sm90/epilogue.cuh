@@ -78,21 +78,28 @@ template <class Mainloop>
 class TmaEpilogue {
   static constexpr TileShape kShape = Mainloop::kShape;
   static constexpr int kCodes = kShape.rows() / 2;
+  /// Whether a warpgroup that has plain results stores its own panel, while the others still multiply.
+  static constexpr bool kOwnPanels = kShape.dequantizes() && kShape.is_persistent() && kShape.m_tiles == 1;
 
  public:
   WOOTZ_DEVICE TmaEpilogue(const Sm90GemmParams& params, Mainloop& mainloop, Tile tile)
       : p(params), e(params.epilogue), mainloop(mainloop), tile(tile) {}
 
   /// Where M tiles are tokens, a warp has whole lines, and need wait for no other to store them.
-  WOOTZ_DEVICE static bool stores() { return (kShape.swapped() ? threadIdx.x : lane_index()) == 0; }
+  WOOTZ_DEVICE static bool stores() {
+    return (kOwnPanels ? threadIdx.x % wgmma::kThreads : (kShape.swapped() ? threadIdx.x : lane_index())) == 0;
+  }
 
   WOOTZ_DEVICE void store(const TileScales<Mainloop>& scales) const {
-    const bool together = kShape.swapped() || scales.any();
+    const bool by_group = kOwnPanels && !scales.any() && !e.activates() && !p.peers && !p.config.in_pipeline();
+    const bool together = (kShape.swapped() && !by_group) || scales.any();
+    const int group = threadIdx.x / wgmma::kThreads;
+    auto sync_stagers = [&] { by_group ? sync_named(3 + group, wgmma::kThreads) : __syncwarp(); };
     const float out_scale = Mainloop::kFp8 ? e.load_out_scale() : 1;
     if (kShape.is_persistent() && stores()) await_stores();
     scales.share();
     mainloop.join_pairs();
-    together || p.config.in_pipeline() ? sync_named(kShape.threads()) : __syncwarp();
+    together || p.config.in_pipeline() ? sync_named(kShape.threads()) : sync_stagers();
 
     if (scales.any()) {
       mainloop.for_each([&](int token, int pair, float& first, float& second) {
@@ -110,8 +117,10 @@ class TmaEpilogue {
       e.out_dtype == DType::float16 ? stage_pairs<Float16>() : stage_pairs<BFloat16>();
     }
     publish_shared();
-    together ? sync_named(kShape.threads()) : __syncwarp();
-    if (stores()) p.peers ? start_sending() : start_copies();
+    together ? sync_named(kShape.threads()) : sync_stagers();
+    if (!stores()) return;
+    if (by_group) return store_panel(group, 0, 4);
+    if (!kOwnPanels || group == 0) p.peers ? start_sending() : start_copies();
   }
 
  private:
@@ -178,6 +187,11 @@ class TmaEpilogue {
     });
   }
 
+  WOOTZ_DEVICE void store_panel(int panel, int token, int pair_bytes) const {
+    p.out.store(staging() + panel * panel_bytes() + token * kRowBytes,
+                {tile.first_pair * pair_bytes + panel * kRowBytes, tile.first_token + token, 0, 0});
+  }
+
   WOOTZ_DEVICE void start_copies() const {
     const int pair_bytes = e.activates() ? 2 : 4;
 #pragma unroll
@@ -190,8 +204,7 @@ class TmaEpilogue {
 #pragma unroll
       for (int panel = 0; panel < kShape.rows() / kBlockK; ++panel) {
         if (panel * kRowBytes >= kShape.rows() / 2 * pair_bytes) break;
-        p.out.store(staging() + panel * panel_bytes() + token * kRowBytes,
-                    {tile.first_pair * pair_bytes + panel * kRowBytes, tile.first_token + token, 0, 0});
+        store_panel(panel, token, pair_bytes);
       }
     }
   }

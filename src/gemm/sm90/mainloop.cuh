@@ -444,11 +444,11 @@ class DequantizeMainloop : public Accumulators<kTile> {
   const int token, pair;
 
  private:
-  /// A stage is two turns, of a K block or an M tile each. One is dequantised while the other is multiplied.
+  /// A turn is a K block of an M tile, and a stage has one or two. Each is dequantised while the last is multiplied.
   template <int kWidth, class Release>
   WOOTZ_DEVICE void multiply(float (&acc)[kMTiles][kWidth / 2], const Pipeline& pipeline, PipelineState& at, int stages,
                              Release release) {
-    static_assert(kMTiles * kDepth == 2);
+    constexpr int kTurns = kMTiles * kDepth;
     Loader loader(this->layout_.weights_offset + kDepth * (first_half_ / 2) * kTileBytes, first_half_ % 2);
     auto load = [&](int turn) {
       const SharedAddress stage = pipeline.stage(at.slot) + turn % kDepth * kTileBytes;
@@ -458,7 +458,9 @@ class DequantizeMainloop : public Accumulators<kTile> {
 
     uint4 a[2][kLineSteps];
     auto dequantize_turn = [&](int turn) {
-      loader.fragments(a[turn], kMTiles == 2 ? turn : first_half_ % 2);
+      loader.prepare();
+      for (int step = 0; step < kLineSteps; ++step)
+        a[turn][step] = loader.fragment(step, kMTiles == 2 ? turn : first_half_ % 2);
       for (uint4& step : a[turn]) pin(step.x), pin(step.y), pin(step.z), pin(step.w);
     };
     const wgmma::Operand first_x(pipeline.stage(0));
@@ -474,7 +476,22 @@ class DequantizeMainloop : public Accumulators<kTile> {
     };
 
     for (auto& m_tile : acc) wgmma::hold(m_tile);
-    if constexpr (kTile.is_persistent() && kTile.least_width < kTile.width) {
+    if constexpr (kTurns == 1) {
+      // These stages are large and few. Issuing lasts for most of a turn, so the last one is released before that.
+      int previous = -1;
+      auto take_stage = [&](int turn) {
+        load(0), dequantize_turn(turn);
+        wgmma::wait<0>();
+        if (previous >= 0) release(previous);
+        issue(turn, at.slot);
+        previous = at.slot, pipeline.advance(at);
+        return --stages > 0;
+      };
+#pragma unroll 1
+      while (take_stage(0) && take_stage(1)) continue;
+      wgmma::wait<0>();
+      release(previous);
+    } else if constexpr (kTile.is_persistent() && kTile.least_width < kTile.width) {
       // ptxas would keep the operands of a `wgmma` that is in flight between rounds alive all round the loop over
       // tiles, for every width at once. So here each stage is seen to its end.
       load(0), dequantize_turn(0);
@@ -518,7 +535,7 @@ class DequantizeMainloop : public Accumulators<kTile> {
 template <class Format, class T, TileShape kTile>
 auto choose_mainloop() {
   if constexpr (Format::kInfo.mainloop == MainloopKind::dequantize) {
-    return std::type_identity<DequantizeMainloop<typename Format::template WgmmaLoader<T>, T, kTile>>{};
+    return std::type_identity<DequantizeMainloop<typename Format::template HalfLoader<T>, T, kTile>>{};
   } else if constexpr (Format::kInfo.mainloop == MainloopKind::fp8) {
     return std::type_identity<Fp8Mainloop<kTile, Format::kInfo.block_scales>>{};
   } else {
@@ -542,8 +559,8 @@ void with_mainloop(DType dtype, int index, Body body) {
   if constexpr (Format::kInfo.mainloop == MainloopKind::fp8) {
     of_type.template operator()<E4M3>(std::make_integer_sequence<int, kCount>());
   } else {
-    with_16bit_type(dtype,
-                    [&]<class T>() { of_type.template operator()<T>(std::make_integer_sequence<int, kCount>()); });
+    with_operand_type<Format>(
+        dtype, [&]<class T>() { of_type.template operator()<T>(std::make_integer_sequence<int, kCount>()); });
   }
 }
 

@@ -72,7 +72,7 @@ class TileScheduler {
     int token_tile = first + within % height, row_tile = within / height;
     if (p_.config.multicast == Multicast::weights) token_tile = 2 * token_tile + rank_;
     if (p_.config.multicast == Multicast::x) row_tile = 2 * row_tile + rank_;
-    return {token_tile * p_.config.tokens, row_tile * (kShape.rows() / 2)};
+    return {token_tile * p_.config.tokens, p_.config.first_pair + row_tile * (kShape.rows() / 2)};
   }
 
   WOOTZ_DEVICE int tokens() const { return p_.tokens - tile().first_token; }

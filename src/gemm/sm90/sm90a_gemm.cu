@@ -17,9 +17,12 @@ TmaDescriptor describe_results(const LinearArgs& args, const Sm90Config& config,
 }
 
 void run(Context& context, const LinearArgs& args, const DeviceInfo& device) {
-  const Sm90Config config = choose_sm90_config(args, device, context.settings().variant);
+  const Sm90Plan plan = plan_sm90_gemm(args, device, context.settings().variant);
   with_format(args.spec, [&]<class Format>() {
-    if constexpr (Format::kInfo.mainloop != MainloopKind::none) launch_sm90_gemm<Format>(context, args, config);
+    if constexpr (Format::kInfo.mainloop != MainloopKind::none) {
+      launch_sm90_gemm<Format>(context, args, plan.main);
+      if (plan.tail) launch_sm90_gemm<Format>(context, args, *plan.tail);
+    }
   });
 }
 
@@ -35,7 +38,7 @@ Sm90GemmParams::Sm90GemmParams(const LinearArgs& args, const Sm90Config& config,
       tokens(static_cast<int>(args.x.shape[0])),
       pairs(static_cast<int>(ceil_div(args.spec.n, 2))),
       k_blocks(static_cast<int>(k_blocks_of(args.spec))),
-      has_scales(epilogue.row_scales || epilogue.token_scales || epilogue.bias),
+      has_scales(wootz::has_scales(args)),
       pairs_become(form_of_results(args)),
       cluster(config.cluster()),
       splits(config.splits),

@@ -41,7 +41,7 @@ struct GroupedShapes {
   }
 
   static int index_for(const WeightSpec& spec, int tile_tokens) {
-    if (info_of(spec).mainloop == MainloopKind::dequantize) return tile_tokens <= kNarrow.width;
+    if (info_of(spec).small_tiles()) return tile_tokens <= kNarrow.width;
     return info_of(spec).mainloop == MainloopKind::fp8 && !spec.gated && spec.k <= 1024;
   }
 };
@@ -84,6 +84,7 @@ template <int kRows, int kTokens>
 struct WorkTile : TileCoordinates {
   float row_scales[kRows], token_scales[kTokens];  ///< Those that do not change along K.
   int sources[kTokens];                            ///< Their rows of x.
+  uint16_t biases[kRows];                          ///< They take room only if there are any.
 };
 
 template <class Mainloop>
@@ -92,6 +93,7 @@ using WorkTileOf = WorkTile<Mainloop::kShape.rows(), Mainloop::kShape.most_token
 struct GroupedParams {
   TmaDescriptor weights, x_tma, out_tma;
   StackScales scales;
+  int64_t bias_pitch;
   TokenTiles list;
   int32_t* claimed;   ///< Null if blocks take tiles in a fixed order.
   int claim_k_block;  ///< The next tile is claimed as this one's is requested.
@@ -236,6 +238,14 @@ WOOTZ_DEVICE void schedule_tiles(const GroupedParams& p) {
 #pragma unroll 1
         for (int row = lane; row < kShape.rows(); row += kWarp) {
           copy_float(row_scales + 4 * row, p.scales.of<kShape.dequantizes()>(matrix, first_pair + row / 2, row % 2));
+        }
+      }
+      if (p.epilogue.bias && count > 0) {
+#pragma unroll
+        for (int pair = lane; pair < kShape.rows() / 2; pair += kWarp) {
+          const auto bias = p.epilogue.load_bias(first_pair + pair, matrix * p.bias_pitch);
+          for (int side = 0; side < 2; ++side)
+            shared<WorkTileOf<Mainloop>>(work).biases[2 * pair + side] = bias.side[side];
         }
       }
 #pragma unroll 4
@@ -417,6 +427,7 @@ class GroupedEpilogue {
   WOOTZ_DEVICE bool store(Mainloop& mainloop) const {
     if (!kSwapped && 16 * warp >= count) return true;
     if constexpr (!Mainloop::kBlockScaled) scale(mainloop);
+    if (p.epilogue.bias) add_biases(mainloop);
     await_stores();
     sync_stagers();
     if (kActivates && p.pair_bytes < 4) {
@@ -449,6 +460,13 @@ class GroupedEpilogue {
     mainloop.for_each([&](int token, int, float& first, float& second) {
       const float factor = work.token_scales[mainloop.token + token];
       first *= factor, second *= factor;
+    });
+  }
+
+  WOOTZ_DEVICE void add_biases(Mainloop& mainloop) const {
+    mainloop.for_each([&](int, int pair, float& first, float& second) {
+      const uint32_t sides = reinterpret_cast<const uint32_t*>(work.biases)[mainloop.pair + pair];
+      first += p.epilogue.upcast(sides), second += p.epilogue.upcast(sides >> 16);
     });
   }
 
@@ -593,6 +611,7 @@ bool takes_pairs(const GroupedGemm& gemm, const TileShape& shape, const DeviceIn
 
 GroupedParams::GroupedParams(const GroupedGemm& gemm, const TileShape& shape, int work_bytes, const DeviceInfo& device)
     : scales(gemm.args.weight_scales, gemm.args.spec),
+      bias_pitch(row_pitch(gemm.args.bias)),
       list(gemm.tiles),
       paired(takes_pairs(gemm, shape, device)),
       row_tiles(ceil_div(gemm.args.spec.n, shape.rows())),
@@ -649,7 +668,8 @@ TileRule sm90a_tile_rule(const WeightSpec& spec, int64_t likely_tokens, const De
 
 void sm90a_grouped_gemm(Context& context, const GroupedGemm& gemm) {
   auto run = [&]<class Mainloop>() {
-    const GroupedParams p(gemm, Mainloop::kShape, sizeof(WorkTileOf<Mainloop>), context.info());
+    const int work_bytes = sizeof(WorkTileOf<Mainloop>) - (gemm.args.bias ? 0 : sizeof(WorkTileOf<Mainloop>::biases));
+    const GroupedParams p(gemm, Mainloop::kShape, work_bytes, context.info());
     const int64_t items = gemm.tiles.most * p.row_tiles.value();
     if (items > INT_MAX / 2) fail(Error::Kind::unsupported, "moe: there may be ", items, " tiles, over 2^30");
     const int cluster = 1 + p.paired;
@@ -661,9 +681,9 @@ void sm90a_grouped_gemm(Context& context, const GroupedGemm& gemm) {
   };
   const int index = GroupedShapes::index_for(gemm.args.spec, gemm.tile_tokens);
   with_format(gemm.args.spec, [&]<class Format>() {
-    constexpr MainloopKind kKind = Format::kInfo.mainloop;
-    if constexpr (kKind != MainloopKind::none)
-      with_mainloop<Format, GroupedShapes, kKind == MainloopKind::dense ? 1 : 2>(gemm.args.x.dtype, index, run);
+    constexpr int kShapes = Format::kInfo.small_tiles() || Format::kInfo.promotes() ? 2 : 1;
+    if constexpr (Format::kInfo.mainloop != MainloopKind::none)
+      with_mainloop<Format, GroupedShapes, kShapes>(gemm.args.x.dtype, index, run);
   });
 }
 

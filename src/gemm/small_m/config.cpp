@@ -14,18 +14,19 @@ constexpr int kL2Bytes = 40 * kKiB;
 /// One thread adds up the partial sums of a value.
 constexpr int kMaxSplits = 32;
 /// With deeper stages, x would take too much of the pipeline from the weights.
-constexpr int kMaxRowMajorDepth = 4;
+constexpr int kMaxLargeTileDepth = 4;
 /// The warps on a warp tile, if any number of tokens is to have the same. More would not leave room for the most.
 constexpr int kInvariantDepth = 2;
 
 /// Fills in the pipeline and the rest of shared memory, for a config whose warps are set.
 SmallMConfig with_pipeline(SmallMConfig t, int block_tokens, const WeightSpec& spec, int budget,
                            bool normalizes = false) {
-  const bool tiled = info_of(spec).tiled, blocked = info_of(spec).block_scales;
+  const bool small = info_of(spec).small_tiles(), blocked = info_of(spec).block_scales;
   constexpr int kFloat = sizeof(float), kAlignment = PipelineLayout::kAlignment;
   t.block_tokens = block_tokens;
-  t.depth = t.k_warps * k_blocks_per_turn(tiled, block_tokens, t.split_k_blocks > 0);
-  t.x_offset = round_up(t.row_warps * t.depth * info_of(spec).tile_bytes, kAlignment);
+  t.depth = t.k_warps * k_blocks_per_turn(small, block_tokens, t.split_k_blocks > 0);
+  t.warp_tile_pitch = round_up(t.depth * info_of(spec).tile_bytes, kRowBytes);
+  t.x_offset = round_up(t.row_warps * t.warp_tile_pitch, kAlignment);
   const int x_bytes = t.depth * x_lines_of(spec) * block_tokens * kRowBytes;
   t.scales_offset = t.x_offset + (normalizes ? 0 : x_bytes);
   const int scales = blocked ? t.depth * (t.row_warps * kWarpTileRows + round_up(block_tokens, kTileTokens)) : 0;
@@ -50,30 +51,30 @@ SmallMConfig with_pipeline(SmallMConfig t, int block_tokens, const WeightSpec& s
 /// Settles its use of PDL.
 SmallMConfig with_pdl(SmallMConfig t, const WeightSpec& spec, const DeviceInfo& device, int64_t token_blocks,
                       Neighbours neighbours) {
-  const bool tiled = info_of(spec).tiled;
+  const bool small = info_of(spec).small_tiles();
   const int64_t blocks = token_blocks * t.groups * t.cluster;
   const bool one_wave = neighbours.in_layer() && blocks <= device.sms;
   const bool lone = one_wave && t.cluster <= 2 && 4 * t.pipeline.shared_memory() > device.shared_memory;
   t.shared_memory = std::max(t.pipeline.shared_memory(), lone ? lone_shared_memory(device) : 0);
 
-  // Early loads that come long before the end only slow this kernel, most of all a short one. Back to back, tiled
-  // weights gain from the earliest start, because dequantising leaves memory idle.
+  // Early loads that come long before the end only slow this kernel, most of all a short one. Back to back, small
+  // tiles gain from the earliest start, because dequantising leaves memory idle.
   const int block_bytes = t.row_warps * info_of(spec).tile_bytes;
   const int64_t pipelines =
       ceil_div(k_blocks_of(spec) / t.cluster * block_bytes, half_shared_memory(device) + kL2Bytes);
   const int release_bytes = neighbours.in_layer() ? kLayerReleaseBytes : (pipelines <= 2 ? kL2Bytes : 2 * kL2Bytes);
-  t.release_k_blocks = (tiled || pipelines > 4) && !neighbours.in_layer() ? INT_MAX : release_bytes / block_bytes;
+  t.release_k_blocks = (small || pipelines > 4) && !neighbours.in_layer() ? INT_MAX : release_bytes / block_bytes;
 
   // With over a tile of tokens, dequantising is too slow to make up for a late start, or to gain from L2.
   const bool few = t.block_tokens <= kTileTokens;
   const int pace = pace_for(t.x_offset, blocks, device);
-  t.pipeline.pace = !tiled ? pace : (few && neighbours.in_layer() ? pace * 7 / 10 : 0);
-  const int l2_bytes = !tiled ? (kL2Bytes + t.x_offset) / 2 : (neighbours.adds ? few * kL2Bytes / 2 : kL2Bytes);
+  t.pipeline.pace = !small ? pace : (few && neighbours.in_layer() ? pace * 7 / 10 : 0);
+  const int l2_bytes = !small ? (kL2Bytes + t.x_offset) / 2 : (neighbours.adds ? few * kL2Bytes / 2 : kL2Bytes);
   t.l2_stages = l2_bytes / t.x_offset;
   // The loads of a norm would queue behind these. A long GEMM that does its own gains more than that from some.
-  if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && tiled && !one_wave ? t.l2_stages / 2 : 0;
+  if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && small && !one_wave ? t.l2_stages / 2 : 0;
   // So would those of attention's combine, before a GEMM that its pipeline nearly holds.
-  if (neighbours.adds && !tiled && pipelines <= 1) t.l2_stages = 0;
+  if (neighbours.adds && !small && pipelines <= 1) t.l2_stages = 0;
   return t;
 }
 
@@ -82,8 +83,8 @@ SmallMConfig with_pdl(SmallMConfig t, const WeightSpec& spec, const DeviceInfo& 
 int cluster_size(const WeightSpec& spec, const DeviceInfo& device, Neighbours neighbours) {
   const int64_t warp_tiles = warp_tiles_of(spec), k_blocks = k_blocks_of(spec);
   // A short GEMM that normalises starts late, and a cluster's start would be on the critical path.
-  const bool tiled = info_of(spec).tiled;
-  if (tiled && neighbours.normalizes && warp_tiles >= device.sms && warp_tiles <= 2 * device.sms) return 1;
+  const bool small = info_of(spec).small_tiles();
+  if (small && neighbours.normalizes && warp_tiles >= device.sms && warp_tiles <= 2 * device.sms) return 1;
   if (!(device.features & feature::clusters) || k_blocks < kMaxConsumers || device.sms < 2) return 1;
   int size = 2;
   while (size < kMaxCluster && 2 * size * warp_tiles <= device.sms && k_blocks >= 4 * size) size *= 2;
@@ -107,13 +108,13 @@ SmallMConfig with_warps(const WeightSpec& spec, int64_t token_blocks, int cluste
 
 SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
                                    Neighbours neighbours) {
-  const bool few = tokens <= kSomeTokens, tiled = info_of(spec).tiled;
+  const bool few = tokens <= kSomeTokens, small = info_of(spec).small_tiles();
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
   const int cluster = token_blocks == 1 && !device.batch_invariant ? cluster_size(spec, device, neighbours) : 1;
   // A warp that loads scales takes a consumer's registers.
   const int consumers = !few && info_of(spec).scales_in_mainloop() ? kMaxConsumers - 1 : kMaxConsumers;
   // A row-major weight's rows lie apart in memory, which reads better in long runs of few rows.
-  const int most_warp_tiles = few && !tiled ? consumers / 2 : consumers;
+  const int most_warp_tiles = few && !small ? consumers / 2 : consumers;
 
   // The order of summation follows from the warps, so they are settled for the most tokens that the kernel takes.
   const int budget = few ? lesser_half_shared_memory(device) : static_cast<int>(device.shared_memory);
@@ -125,8 +126,8 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
     const int wanted = device.batch_invariant ? std::min(warp_tiles, consumers / invariant_depth) : warp_tiles;
     t = with_warps(spec, token_blocks, cluster, wanted, consumers, device.sms);
     if (device.batch_invariant) t.k_warps = std::min(t.k_warps, invariant_depth);
-    if (few && !tiled) t.k_warps = std::min(t.k_warps, kMaxRowMajorDepth);
-    while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (tiled ? 3 : 2)) --t.k_warps;
+    if (few && !small) t.k_warps = std::min(t.k_warps, kMaxLargeTileDepth);
+    while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (small ? 3 : 2)) --t.k_warps;
     if (stages(t) >= 2) break;
   }
   t = with_pipeline(t, static_cast<int>(ceil_div(tokens, token_blocks)), spec, budget, neighbours.normalizes);
@@ -135,19 +136,19 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
 
 SmallMConfig choose_invariant_small_m_config(const WeightSpec& spec, int64_t tokens, const DeviceInfo& device,
                                              Neighbours neighbours) {
-  const bool tiled = info_of(spec).tiled;
+  const bool small = info_of(spec).small_tiles();
   const int splits = fixed_splits(spec, device);
-  // Only tiled weights have a producer for several splits in a block.
-  const int cluster = tiled ? std::min(splits, cluster_size(spec, device, neighbours)) : splits;
+  // Only small tiles have a producer for several splits in a block.
+  const int cluster = small ? std::min(splits, cluster_size(spec, device, neighbours)) : splits;
   const int k_warps = splits / cluster;
   // Beyond a warp tile for each scheduler, an SM has two blocks, and so two pipelines.
-  const int64_t even_share = tiled ? ceil_div(warp_tiles_of(spec) * cluster, 2 * device.sms) : 0;
+  const int64_t even_share = small ? ceil_div(warp_tiles_of(spec) * cluster, 2 * device.sms) : 0;
   const int most_warp_tiles =
       static_cast<int>(std::min<int64_t>(std::max<int64_t>(even_share, kMaxConsumers / 2), kMaxConsumers / k_warps));
   SmallMConfig t{};
   for (int warp_tiles = most_warp_tiles; warp_tiles > 0 && t.pipeline.stages < 2; --warp_tiles) {
     t = with_warps(spec, 1, cluster, warp_tiles, kMaxConsumers, device.sms);
-    t.k_warps = k_warps, t.split_k_blocks = tiled ? static_cast<int>(k_blocks_of(spec) / splits) : 0;
+    t.k_warps = k_warps, t.split_k_blocks = small ? static_cast<int>(k_blocks_of(spec) / splits) : 0;
     t = with_pipeline(t, static_cast<int>(tokens), spec, lesser_half_shared_memory(device), neighbours.normalizes);
   }
   return with_pdl(t, spec, device, 1, neighbours);

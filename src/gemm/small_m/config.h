@@ -14,8 +14,8 @@ inline constexpr int kMaxConsumers = 8;
 inline constexpr int kMaxCluster = 8;
 
 /// The K blocks that a warp takes from each stage. Two small ones repay the barriers better than one.
-constexpr int k_blocks_per_turn(bool tiled, int block_tokens, bool fixed_splits) {
-  return tiled && (fixed_splits || block_tokens <= kTileTokens) ? 2 : 1;
+constexpr int k_blocks_per_turn(bool small_tiles, int block_tokens, bool fixed_splits) {
+  return small_tiles && (fixed_splits || block_tokens <= kTileTokens) ? 2 : 1;
 }
 
 struct SmallMConfig {
@@ -32,7 +32,7 @@ struct SmallMConfig {
 
   // Shared memory, in bytes. A stage has the weights as [row_warps][depth] K blocks, x, and any scales.
   PipelineLayout pipeline;
-  int x_offset, scales_offset;
+  int warp_tile_pitch, x_offset, scales_offset;
   int partials_offset;
   /// If the block normalises x, that lies here as it would in each stage. Its sums of squares follow.
   int resident_offset, resident_pitch, squares_offset;

@@ -175,7 +175,8 @@ struct SmallMParams {
 template <class Cta, class Loader, class Producer, int kTokenTiles, bool kNormalizes = false>
 class SmallMGemm {
   using Accumulators = float[2][kTokenTiles][4];
-  static constexpr int kTurn = k_blocks_per_turn(Loader::kTiled, (kTokenTiles * kTileTokens), Producer::kFixedSplits);
+  static constexpr int kTurn =
+      k_blocks_per_turn(Loader::kSmallTiles, (kTokenTiles * kTileTokens), Producer::kFixedSplits);
   static constexpr int kTileBytes = Loader::kTileBytes;
   static constexpr int kXLines = Loader::kXLines;
   static constexpr bool kFp8X = sizeof(typename Loader::Operand) == 1;
@@ -274,7 +275,7 @@ class SmallMGemm {
     SharedAddress gather_from = partial_sum(0, token, own_pair);
     char* out = e.out.row(span.first_token + token);
     auto row_scales = Loader::kFp8 || Loader::kGroupScales ? e.load_row_scales(pair) : Epilogue::Pair{1, 1};
-    if constexpr (Loader::kTiled)
+    if constexpr (Loader::kTiled && Loader::kRowScales)
       row_scales = bit_cast<Epilogue::Pair>(float2(reinterpret_cast<const float2*>(e.row_scales)[pair]));
     pin(columns.side[0]), pin(columns.side[1]), pin(gather_from), pin(out);
 
@@ -341,10 +342,10 @@ class SmallMGemm {
     finish([&](float first, float second) { e.store(out, columns, first, second, {}, residual, out_scale); });
   }
 
-  /// With tiled weights the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
+  /// With small tiles the tensor cores are the bound from 17 tokens on, so absent tiles of tokens are skipped.
   template <int kTiles = kTokenTiles>
   WOOTZ_DEVICE void multiply_needed(Accumulators& acc, int warp_tile, int k_warp) const {
-    if constexpr (Loader::kTiled && kTiles > 2 && kTiles - 1 > kTokenTiles / 2) {
+    if constexpr (Loader::kSmallTiles && kTiles > 2 && kTiles - 1 > kTokenTiles / 2) {
       if (span.tokens <= (kTiles - 1) * kTileTokens) return multiply_needed<kTiles - 1>(acc, warp_tile, k_warp);
     }
     multiply<kTiles>(acc, warp_tile, k_warp);
@@ -355,7 +356,7 @@ class SmallMGemm {
     auto k_block_of = [&](int turn) {
       return Producer::kFixedSplits ? k_warp * kTurn + turn : turn * config.k_warps + k_warp;
     };
-    const int weights_at = (warp_tile * config.depth + k_block_of(0)) * kTileBytes;
+    const int weights_at = warp_tile * config.warp_tile_pitch + k_block_of(0) * kTileBytes;
     int x_at[kTurn][kTiles];
     for (int turn = 0; turn < kTurn; ++turn) {
       for (int i = 0; i < kTiles; ++i) {
@@ -452,10 +453,10 @@ class SmallMGemm {
 /// producer of four warps.
 template <class Loader, class Producer, int kTokenTiles>
 constexpr int small_m_registers() {
-  constexpr bool kScaled = Loader::kFp8 || Loader::kGroupScales;
+  constexpr bool kNeedy = Loader::kFp8 || Loader::kGroupScales || (Loader::kTiled && !Loader::kSmallTiles);
   if (kTokenTiles > 4) return 168;
-  if (!Producer::kTma || (kScaled && kTokenTiles > 2)) return 128;
-  return kScaled || kTokenTiles > 2 ? 96 : 88;
+  if (!Producer::kTma || (kNeedy && kTokenTiles > 2)) return 128;
+  return kNeedy || kTokenTiles > 2 ? 96 : 88;
 }
 
 template <class Loader, class Producer, int kTokenTiles, bool kNormalizes>

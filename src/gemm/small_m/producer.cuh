@@ -20,7 +20,7 @@ struct BlockSpan {
 
 // By TMA: one instruction for x and for each warp tile.
 //
-// Stages of tiled weights are small, and the producer shares its warp scheduler with warps that dequantise, so its
+// Stages of 4-bit weights are small, and the producer shares its warp scheduler with warps that dequantise, so its
 // instructions can be the bound. The whole warp therefore walks the pipeline, which keeps all addresses in uniform
 // registers.
 
@@ -57,10 +57,10 @@ class TiledSource {
   int64_t k_blocks_;
 };
 
-/// Tiles for warps that each have a split of K, seen as [warp tiles][splits][lines][128 bytes].
+/// Tiles for warps that each have a split of K, seen as [warp tiles][splits][lines].
 template <int kTileBytes>
 class SplitKSource {
-  static constexpr int kTileLines = kTileBytes / kRowBytes;
+  static constexpr int kTileLines = lines_of_tile(kTileBytes), kLineBytes = kTileBytes / kTileLines;
 
  public:
   static constexpr bool kFixedSplits = true;
@@ -93,11 +93,11 @@ class SplitKSource {
 
  private:
   SplitKSource(const LinearArgs& args, const SmallMConfig& config, int64_t lines)
-      : descriptor_(args.weight.data, kRowBytes,
-                    {{lines, kRowBytes, config.depth / config.k_warps * kTileLines},
-                     {config.cluster * config.k_warps, lines * kRowBytes, config.k_warps},
+      : descriptor_(args.weight.data, kLineBytes,
+                    {{lines, kLineBytes, config.depth / config.k_warps * kTileLines},
+                     {config.cluster * config.k_warps, lines * kLineBytes, config.k_warps},
                      {warp_tiles_of(args.spec), k_blocks_of(args.spec) * int64_t{kTileBytes}}},
-                    /*swizzle=*/false),
+                    /*swizzle=*/false, kLineBytes),
         shift_(std::countr_zero(static_cast<unsigned>(config.k_warps))) {}
 
   WOOTZ_DEVICE int4 corner_of(const BlockSpan& span, int warp_tile, int k_block) const {
@@ -165,7 +165,7 @@ class TmaProducer {
       if (!elect()) return;
       pipeline.full(slot).arrive_expecting(span.warp_tiles * k_blocks * kTileBytes + config.scales_offset -
                                            config.x_offset);
-      weights_.copy(pipeline.stage(slot), config.depth * kTileBytes, span, k_block, pipeline.full(slot), eviction_);
+      weights_.copy(pipeline.stage(slot), config.warp_tile_pitch, span, k_block, pipeline.full(slot), eviction_);
     };
     auto prefetch = [&](int k_block) {
       if (!elect()) return;
@@ -258,7 +258,7 @@ class CpAsyncProducer {
       const int k_blocks = span.k_blocks_from(k_block);
 #pragma unroll 1
       for (int i = 0; i < span.warp_tiles; ++i) {
-        const SharedAddress to = pipeline.stage(slot) + i * config.depth * kTileBytes;
+        const SharedAddress to = pipeline.stage(slot) + i * config.warp_tile_pitch;
         const int64_t warp_tile = span.first_warp_tile + i;
         if constexpr (kTiled) {
           const char* from =

@@ -4,11 +4,13 @@
 namespace wootz {
 namespace {
 
-template <class Loader, template <int> class Tiled>
-using Producer = TmaProducer<Loader, std::conditional_t<Loader::kTiled, Tiled<Loader::kTileBytes>, RowSource>>;
+template <class Loader>
+using UsualProducer =
+    TmaProducer<Loader, std::conditional_t<Loader::kTiled, TiledSource<Loader::kTileBytes>, RowSource>>;
 
 template <class Loader>
-using UsualProducer = Producer<Loader, TiledSource>;
+using InvariantProducer = std::conditional_t<Loader::kSmallTiles, TmaProducer<Loader, SplitKSource<Loader::kTileBytes>>,
+                                             UsualProducer<Loader>>;
 
 }  // namespace
 
@@ -20,7 +22,7 @@ void sm90_invariant_linear(Context& context, const LinearArgs& args) {
   const SmallMConfig config =
       choose_invariant_small_m_config(args.spec, args.x.shape[0], context.info(), Neighbours::of(args));
   with_loader</*kInOrder=*/true>(args.spec, args.x.dtype, [&]<class Loader>() {
-    launch_small_m<Loader, Producer<Loader, SplitKSource>, kFewTokens>(context, args, config);
+    launch_small_m<Loader, InvariantProducer<Loader>, kFewTokens>(context, args, config);
   });
 }
 

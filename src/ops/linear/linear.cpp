@@ -51,7 +51,7 @@ bool suits_wgmma(const LinearArgs& args) {
   const WeightSpec& spec = args.spec;
   // Up to here the small-M kernel is faster. It starts and ends sooner, which counts for small weights. It upcasts FP8,
   // which costs less than that gains only for a token or two within a layer.
-  int64_t few = info_of(spec).tiled && spec.n * spec.k <= (1 << 24) ? kFewTokens + kTileTokens : kFewTokens;
+  int64_t few = info_of(spec).small_tiles() && spec.n * spec.k <= (1 << 24) ? kFewTokens + kTileTokens : kFewTokens;
   const bool in_layer = args.normalized || (args.residual && info_of(spec).row_scales);
   if (info_of(spec).promotes()) few = in_layer && suits_tma(args) ? kMostNormalized : 0;
   return args.x.shape[0] > few && allows_wgmma(args);
@@ -77,7 +77,7 @@ bool suits_cublas(const LinearArgs& args) {
 
 /// Tiles that split K all end together, and gain nothing from sending.
 bool sm90a_confirms(const Context& context, const LinearArgs& args, Abilities) {
-  return choose_sm90_config(args, context.info(), context.settings().variant).tma_store;
+  return plan_sm90_gemm(args, context.info(), context.settings().variant).main.tma_store;
 }
 
 bool sm90_confirms(const Context& context, const LinearArgs& args, Abilities ability) {
@@ -92,7 +92,7 @@ const Table<LinearArgs> kLinearKernels(
       [](const LinearArgs& args) { return !args.reduce && suits_cublas<512, 1024>(args); },
       "as cublas_linear, with over 512 tokens and 1,024 rows, and no all-reduce", kVaries},
      {"sm90a_linear", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_linear), suits_wgmma,
-      "aligned rows, and FP8 by FP8 (with a norm or a residual, over 2 tokens) or over 16 tokens (24 for a small NVFP4 "
+      "aligned rows, and FP8 by FP8 (with a norm or a residual, over 2 tokens) or over 16 tokens (24 for a small 4-bit "
       "weight)",
       kVaries, kStoresToPeers, sm90a_confirms, promising_variants},
      blackwell::row<Family::sm100, Fp8, Form::swapped>("sm100_fp8_swapped_linear"),
@@ -117,7 +117,7 @@ const Table<LinearArgs> kLinearKernels(
       kFusesNorm | kStoresToPeers, sm90_confirms},
      {"sm90_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90(sm90_invariant_linear), suits_invariant_small_m,
-      "as sm90_linear, with up to 16 tokens, and NVFP4 or under 5,000 rows of 16-bit weights", 0, kFusesNorm},
+      "as sm90_linear, with up to 16 tokens, and 4-bit weights or under 5,000 rows of 16-bit ones", 0, kFusesNorm},
      {"sm90a_invariant_linear", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(sm90a_invariant_linear), always_allows_wgmma, "aligned rows, and FP8 only by FP8"},
      {"cuda_linear", feature::cuda, WOOTZ_IF_CUDA(cuda_linear)},
@@ -186,11 +186,11 @@ void dequantize_if_needed(Context& context, const Check& check, LinearArgs& args
   if (!kLinearKernels.can(context, args, kTakesCodes)) dequantize_x(context, args, args.spec.k, dtype);
 }
 
-/// Whether the kernel that will run is to normalise x itself. Long GEMMs of row-major weights hide a launch behind
+/// Whether the kernel that will run is to normalise x itself. Long GEMMs of large tiles hide a launch behind
 /// their loads.
 bool fuses_norm(const Context& context, const LinearArgs& args) {
   const DeviceInfo& device = context.info();
-  const bool pays = info_of(args.spec).tiled || warp_tiles_of(args.spec) <= device.sms;
+  const bool pays = info_of(args.spec).small_tiles() || warp_tiles_of(args.spec) <= device.sms;
   if (!pays || args.x_scales || !can_normalize(args.spec, args.x.shape[0]) || args.out.elements() == 0) return false;
   if (!rows_aligned(16, args.normalized, args.norm_weight)) return false;
   return kLinearKernels.can(context, args, kFusesNorm);

@@ -35,7 +35,7 @@ bool operands_suit(Family family, const MoeArgs& args) {
   const int64_t slots = slots_of(args);
   const bool narrow =
       spec.activations == Precision::fp8 || (info_of(spec).has_group_scales() && has_nvfp4_scales(args));
-  return narrow && slots > 0 && !suits_decode(args) && slots <= kMostSlots &&
+  return narrow && slots > 0 && !args.gate_up.bias && !args.down.bias && !suits_decode(args) && slots <= kMostSlots &&
          weights_suit(family, args.gate_up, slots) && weights_suit(family, args.down, slots);
 }
 

@@ -54,6 +54,7 @@ std::vector<float> project(Context& context, const ExpertWeights& weights, int e
               .x = Tensor::dense(x.data(), dtype, {}, {count, k}),
               .weight = select(weights.weight, 0, expert),
               .spec = weights.spec,
+              .bias = select(weights.bias, 0, expert),
               .weight_scales = select(weights.weight_scales, 0, expert),
               .x_scales = scaled ? Tensor::dense(scales.data(), DType::float32, {}, {count, k_blocks}) : Tensor{}});
   return acc;

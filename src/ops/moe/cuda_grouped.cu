@@ -19,6 +19,7 @@ void run_gemms(Context& context, const MoeArgs& args, const GroupedKernel& kerne
                           .x = x.values,
                           .weight = w.weight,
                           .spec = w.spec,
+                          .bias = w.bias,
                           .weight_scales = w.weight_scales,
                           .x_scales = x.scales};
     const BatchedGemm batched{gemm, down ? Gate{} : gate_of(args), {list.tiles, list.count, most_tiles(args, tokens)}};

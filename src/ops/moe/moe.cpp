@@ -18,6 +18,13 @@ bool matches_wgmma(const MoeArgs& args) {
   return !info_of(args.down.spec).promotes() && suits_decode(args) && suits_wgmma(args);
 }
 
+/// The decode kernels dequantise more slowly than the grouped ones. With large experts that costs more than a sort.
+bool suits_large(const MoeArgs& args) {
+  const WeightSpec& spec = args.down.spec;
+  return info_of(spec).small_tiles() && args.x.shape[0] >= kTileTokens && 3 * spec.n * spec.k > (1 << 24) &&
+         suits_wgmma(args);
+}
+
 template <auto kKernel>
 void with_buffers(Context& context, const MoeArgs& args) {
   kKernel(context, args, Buffers(args));
@@ -32,7 +39,9 @@ std::string problem_of(const MoeArgs& args) {
 
 const Table<MoeArgs> kKernels(
     "moe",
-    {{"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(with_buffers<cuda_decode_moe>), suits_decode,
+    {{"sm90a_large_moe", feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_grouped_moe),
+      suits_large, "as sm90a_grouped_moe, with 8 tokens or more and 4-bit experts of over 2^24 weights"},
+     {"cuda_direct_moe", feature::cuda, WOOTZ_IF_CUDA(with_buffers<cuda_decode_moe>), suits_decode,
       "up to 16 tokens, or more while each expert gets few", kVaries},
      {"cuda_invariant_direct_moe", feature::cuda | feature::bulk_copy | feature::wgmma,
       WOOTZ_IF_SM90A(with_buffers<cuda_invariant_decode_moe>), matches_wgmma,
@@ -102,7 +111,7 @@ void check_experts(const Check& check, const MoeArgs& args) {
   check.that(first.gated && !second.gated && first.n == 2 * second.k && first.k == second.n, "gate_up is [", first.n,
              ", ", first.k, "] and down [", second.n, ", ", second.k,
              "], expected a gated [2 * width, hidden] and [hidden, width]");
-  check.that(first.format == second.format && first.activations == second.activations,
+  check.that(&info_of(first) == &info_of(second) && first.activations == second.activations,
              "gate_up and down differ in format or precision, expected one");
   check.that(is_prefetchable(first), "the weights' format is plain, expected packed weights");
   const int64_t experts = experts_of(args);
@@ -111,6 +120,7 @@ void check_experts(const Check& check, const MoeArgs& args) {
   for (const ExpertWeights* w : {&args.gate_up, &args.down}) {
     check_stack(check, w->weight, w->weight_scales, w->spec, args.out.dtype, experts);
     if (w->input_scales) check.tensor("input_scales", w->input_scales, DType::float32, {experts}, kAnyStrides);
+    check.optional("bias", w->bias, args.out.dtype, {experts, w->spec.n});
   }
   check.that(inputs_of(args.activation) != Inputs::one && args.activation > Activation::none, "activation is ",
              static_cast<int64_t>(args.activation), ", expected a gated one");

@@ -14,26 +14,41 @@ struct DequantizeJob {
   static constexpr int kSpan = Format::Reader::kSpan;
   static constexpr bool kTiled = Format::kInfo.tiled, kRowScales = Format::kInfo.row_scales;
 
-  View<float> out;
+  View<char> out;
+  DType dtype;
+  int64_t count;
+  Indices rows;
   typename Format::Reader reader;
   const float* row_scales;
   WeightSpec spec;
 
   explicit DequantizeJob(const DequantizeArgs& args)
-      : out(args.out),
+      : out(bytes_of(args.out)),
+        dtype(args.out.dtype),
+        count(args.out.shape[0]),
+        rows(args.rows),
         reader(args.weight, args.weight_scales, args.spec),
         row_scales(data_of<const float>(args.weight_scales)),
         spec(args.spec) {}
 
-  int64_t items() const { return spec.n * ceil_div(spec.k, kSpan); }
+  int64_t items() const { return count * ceil_div(spec.k, kSpan); }
 
   WOOTZ_INLINE void operator()(int64_t item) const {
-    const int64_t spans = ceil_div(spec.k, kSpan), by_pairs = item / spans, first = item % spans * kSpan;
-    const int64_t row = row_of(spec, by_pairs / 2, static_cast<int>(by_pairs % 2));
-    float values[kSpan];
-    reader.read(values, by_pairs / 2, static_cast<int>(by_pairs % 2), first, kSpan);
-    const float scale = kRowScales ? row_scales[kTiled ? by_pairs : row] : 1;
-    for (int i = 0; i < kSpan && first + i < spec.k; ++i) out.row(row)[first + i] = values[i] * scale;
+    const int64_t spans = ceil_div(spec.k, kSpan), index = item / spans, first = item % spans * kSpan;
+    float values[kSpan] = {};
+    if (const int64_t row = rows.data ? rows[index] : index; row >= 0 && row < spec.n) {
+      const int side = static_cast<int>(spec.gated ? row >= spec.n / 2 : row % 2);
+      const int64_t pair = spec.gated ? row - side * (spec.n / 2) : row / 2;
+      reader.read(values, pair, side, first, kSpan);
+      for (int i = 0; kRowScales && i < kSpan; ++i) values[i] *= row_scales[kTiled ? 2 * pair + side : row];
+    }
+    auto store = [&](auto* to) {
+      for (int i = 0; i < kSpan && first + i < spec.k; ++i)
+        to[first + i] = std::remove_pointer_t<decltype(to)>(values[i]);
+    };
+    if (dtype == DType::float32) return store(reinterpret_cast<float*>(out.row(index)));
+    dtype == DType::float16 ? store(reinterpret_cast<Float16*>(out.row(index)))
+                            : store(reinterpret_cast<BFloat16*>(out.row(index)));
   }
 };
 
@@ -44,7 +59,10 @@ void with_job(const PackArgs& args, Run run) {
   Tensor out = args.out, scales;
   open_weight(out, scales, args.spec);
   with_format(args.spec, [&]<class Format>() {
-    if constexpr (Packed<Format>) run(typename Format::Pack(out, scales, args));
+    if constexpr (requires { typename Format::Survey; }) run(typename Format::Survey(out, scales, args));
+    if constexpr (Packed<Format>) {
+      if (args.out) run(typename Format::Pack(out, scales, args));
+    }
   });
 }
 

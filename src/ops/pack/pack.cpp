@@ -23,12 +23,16 @@ int64_t packed_size(const WeightSpec& spec) { return checked_packed_size(Check("
 
 void pack(Context& context, const PackArgs& args) {
   const Check check("pack", context.device());
-  check.tensor("out", args.out, DType::uint8, {checked_packed_size(check, args.spec)});
+  const int64_t bytes = checked_packed_size(check, args.spec);
+  if (args.out || !args.misfit) check.tensor("out", args.out, DType::uint8, {bytes});
   check.aligned("out", args.out);
   with_format(args.spec, [&]<class Format>() {
     if constexpr (Packed<Format>) Format::check(check, args);
   });
-  check.writes("out");
+  check.refuse_unseen(
+      {{"scales", args.scales}, {"row_scales", args.row_scales}, {"zeros", args.zeros}, {"misfit", args.misfit}},
+      "for this format");
+  check.writes("out"), check.writes("misfit");
   kPackKernels.run(context, args);
   fence(context);
 }
@@ -36,9 +40,10 @@ void pack(Context& context, const PackArgs& args) {
 void dequantize(Context& context, const DequantizeArgs& args) {
   const Check check("dequantize", context.device());
   check_spec(check, args.spec);
-  check.that(is_quantized(args.spec), "the weight is not quantised, expected FP8 or NVFP4");
+  check.that(is_quantized(args.spec), "the weight is not quantised, expected another format than plain or dense");
   check_weight(check, args.weight, args.weight_scales, args.spec, DType::none);
-  check.tensor("out", args.out, DType::float32, {args.spec.n, args.spec.k});
+  check.optional("rows", args.rows, kIndices, {kAny});
+  check.tensor("out", args.out, kFloats, {args.rows ? args.rows.shape[0] : args.spec.n, args.spec.k});
   check.writes("out");
   kDequantizeKernels.run(context, args);
 }

@@ -17,6 +17,7 @@ from wootz.checkpoint.files import one_line
 from wootz.integrations.vllm import trial, verdicts
 from wootz.integrations.vllm.layers import Takeover, add_passes
 from wootz.integrations.vllm.switch import MOVED, Left, Switch, leave_if, logger
+from wootz.ops import packing
 from wootz.runtime import resolve_device
 
 # The others build a model their own way, or fill it with tensors that are in the layout of vLLM's kernels.
@@ -78,6 +79,10 @@ class Loading:
             }
         )
         self.device, self.evidence, self.recipe, self.reason = resolve_device(kind), "", None, ""
+        rewritten = isinstance(loader, DummyModelLoader) or model_config.enable_sleep_mode or transfer
+        if "lossless" in self.switch.parts and not rewritten:
+            least = packing.lossless_gains_from(self.device, model_config.dtype)
+            self.switch = self.switch._replace(lossless_from=least)
         try:
             with _on_all_ranks():
                 from wootz.integrations.vllm.native import choice, model

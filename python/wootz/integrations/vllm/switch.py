@@ -1,13 +1,27 @@
 """What the user lets the plugin take, and how it says no."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 SWITCH = "WOOTZ_VLLM"
-PARTS = ("native", "activations", "norms", "rope", "linear", "moe", "attention", "mla", "lora", "all_reduce")
+PARTS = (
+    "native",
+    "activations",
+    "norms",
+    "rope",
+    "linear",
+    "moe",
+    "attention",
+    "mla",
+    "lora",
+    "all_reduce",
+    "lossless",
+)
 MOVED = (AttributeError, ImportError, TypeError)  # What comes of a hook that is no longer as we know it.
+MISFIT = f"a new weight has too many outliers to replace a lossless one: start vLLM with {SWITCH}=-lossless"
 
 logger = logging.getLogger("vllm.wootz")  # vLLM shows only its own.
 
@@ -25,6 +39,7 @@ def leave_if(reasons: Mapping[str, object]) -> None:
 class Switch(NamedTuple):
     parts: frozenset[str]
     forced: bool  # Whether to take a release of vLLM, or a card, that Wootz is not known to suit.
+    lossless_from: float = math.inf  # The values from which a bfloat16 weight becomes lossless. Loading settles it.
 
     @staticmethod
     def read() -> "Switch":

@@ -65,9 +65,14 @@ class Takeover:
         for part, own in changes.items():
             self._taken.update([part] * len(own))
             self._remarks |= {remark: None for change in own if (remark := change())}
+        for module in model.modules():
+            if hasattr(method := getattr(module, "quant_method", None), "lossless_from"):
+                method.lossless_from = self._switch.lossless_from  # type: ignore[union-attr]
 
     def finish(self, model: nn.Module) -> None:
         """A direct reload writes a checkpoint's bytes over the parameters, so packed ones reload layer by layer."""
+        with contextlib.suppress(ImportError):  # Then no linear layer was taken either.
+            _function("lossless.convert")(model, self._config, self._switch.lossless_from)
         if any(getattr(getattr(module, "quant_method", None), "packs", False) for module in model.modules()):
             vars(model).pop("_ckpt_param_names", None)
 

@@ -15,6 +15,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 import wootz
 from wootz.formats.format import ALL_NAMES, NAMES
+from wootz.formats.schemes import INT4_GROUPS
 from wootz.integrations.vllm.layers.takeover import Change, leave_unless_multiplied, setting, store, stored
 from wootz.integrations.vllm.switch import Left, leave_if
 from wootz.ops.weights import prefetchable
@@ -30,8 +31,20 @@ SCHEMES = {
     "CompressedTensorsW8A8Fp8": True,
     "CompressedTensorsW8A16Fp8": False,
     "CompressedTensorsW4A4Fp4": True,
+    "CompressedTensorsW4A4Mxfp4": False,
+    "CompressedTensorsWNA16": False,
+    "AutoAWQLinearMethod": False,
+    "AutoAWQMarlinLinearMethod": False,
+    "AutoGPTQLinearMethod": False,
 }
 MODELOPT_WEIGHTS = ("kFp8StaticTensorSym", "kFp8StaticChannelSym", "kFp8Static128BlockSym", "kNvfp4Static")
+
+
+def leave_other_integers(scheme: Any) -> None:
+    about = getattr(scheme, "quant_config", scheme)
+    bits, group = getattr(about, "weight_bits", getattr(about, "num_bits", 0)), getattr(about, "group_size", None)
+    leave_if({f"it has {bits} bits in groups of {group}": bits and (bits != 4 or group not in INT4_GROUPS)})
+    leave_if({"its activations are quantised": bits and getattr(about, "input_quant", None)})
 
 
 def _quantizes(module: Any) -> bool:
@@ -41,6 +54,7 @@ def _quantizes(module: Any) -> bool:
         if scheme.spec.weight in [getattr(quant_utils, key) for key in MODELOPT_WEIGHTS]:
             return scheme.spec.activation is not None
     elif name in SCHEMES and "Transform" not in type(method).__name__:
+        leave_other_integers(scheme)
         return SCHEMES[name] and not getattr(scheme, "use_a16", False)
     raise Left(f"its scheme is {name}")
 
@@ -53,7 +67,7 @@ def _opened_in(source: str) -> frozenset[str]:
     return frozenset(node.value.attr for node in inside if isinstance(node.value, ast.Attribute))
 
 
-def _is_read_directly(module: Any, model: nn.Module) -> bool:
+def is_read_directly(module: Any, model: nn.Module) -> bool:
     if not hasattr(model, "_wootz_opened"):
         classes = {own for each in model.modules() for own in type(each).__mro__ if issubclass(own, nn.Module)}
         sources = {
@@ -75,8 +89,9 @@ def packing_options(layer: Any, config: Any, quantizes: bool) -> dict[str, Any]:
 
 
 def checkpoint_tensors(layer: Any, options: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
-    """By their names in a checkpoint."""
-    unused = NAMES["input_scale"] if options["activations"] == "16bit" else ()
+    """By their names in a checkpoint. vLLM takes only symmetric GPTQ, and ignores its zero points."""
+    unused = NAMES["shape"] + NAMES["input_scale"] * (options["activations"] == "16bit")
+    unused += NAMES["zeros"] * ("GPTQ" in type(layer.quant_method.original).__name__)
     found = {name: getattr(layer, prefix + name, None) for name in ALL_NAMES if name not in unused}
     return {name: tensor.data for name, tensor in found.items() if tensor is not None}
 
@@ -121,7 +136,9 @@ class PackedMethod(_Dense, LinearMethodBase):  # type: ignore[misc]
         self.original.create_weights(*args, **given)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        parts = _parts(checkpoint_tensors(layer, self.options), layer.logical_widths)
+        parts = _parts(
+            checkpoint_tensors(layer, self.options), getattr(layer, "logical_widths", layer.output_partition_sizes)
+        )
         packed = wootz.pack(parts, copy=False, **self.options)
         self.spec = packed.spec
         self.names = store(layer, packed.tensors, "weight", [name for name in ALL_NAMES if hasattr(layer, name)])
@@ -163,7 +180,7 @@ def take(module: Any, model: Any, config: Any) -> Change | None:
 
     # MLA reads this weight back by multiplying with the identity.
     quantizes = _quantizes(module) and not getattr(module, "prefix", "").endswith("kv_b_proj")
-    read = _is_read_directly(module, model) or getattr(module, "_retain_weight_for_gather", False)
+    read = is_read_directly(module, model) or getattr(module, "_retain_weight_for_gather", False)
     leave_if({"the model reads its weight": read})
     packed = PackedMethod(module.quant_method, packing_options(module, config, quantizes))
     return setting(module, quant_method=packed, _input_quant_key=None)

@@ -1,8 +1,10 @@
 """Routed experts, and their routing where that is of a usual kind. Shared experts stay linear layers."""
 
 import functools
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -11,10 +13,12 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import wootz
 from wootz.formats.format import ALL_NAMES
+from wootz.formats.lossless import LOSSLESS
 from wootz.integrations.vllm.layers import exchange
-from wootz.integrations.vllm.layers.linear import checkpoint_tensors, packing_options
+from wootz.integrations.vllm.layers.linear import checkpoint_tensors, leave_other_integers, packing_options
 from wootz.integrations.vllm.layers.takeover import Change, leave_unless_multiplied, setting, store, stored
-from wootz.integrations.vllm.switch import leave_if
+from wootz.integrations.vllm.switch import MISFIT, leave_if
+from wootz.ops.experts import ExpertsSpec
 
 SCHEMES = (
     "UnquantizedFusedMoEMethod",
@@ -23,6 +27,9 @@ SCHEMES = (
     "ModelOptNvFp4FusedMoE",
     "CompressedTensorsW8A8Fp8MoEMethod",
     "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "CompressedTensorsWNA16MoEMethod",
+    "AutoAWQMoEMethod",
+    "AutoGPTQMoEMethod",
 )
 STACKS = ("w13_", "w2_")
 
@@ -44,7 +51,8 @@ def _routing(router: Any, experts: int) -> dict[str, Any] | None:
 
 
 class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    packs = True
+    packs, lossless_from = True, math.inf
+    spec: ExpertsSpec
     moe_kernel: Any
 
     def __init__(self, original: Any, options: dict[str, Any], router: Any, routing: dict[str, Any] | None) -> None:
@@ -71,7 +79,13 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
                     tensors[name] = tensor[layer.expert_map >= 0]
             return tensors if len(tensors) > 1 else tensors["weight"]
 
-        packed = wootz.pack_experts(*map(stack, STACKS), copy=False, **self.options)
+        gate_up, down = map(stack, STACKS)
+        lossless = getattr(down, "dtype", None) == torch.bfloat16 and 3 * down.numel() >= self.lossless_from
+        if reloads := hasattr(self, "spec"):
+            lossless = self.spec.down.format == LOSSLESS.code
+        packed = wootz.pack_experts(gate_up, down, LOSSLESS.names[0] if lossless else None, copy=False, **self.options)
+        if reloads and lossless and packed.spec != self.spec:
+            raise ValueError(MISFIT)
         replaced = [prefix + name for prefix in STACKS for name in ALL_NAMES if hasattr(layer, prefix + name)]
         self.spec, self.names = packed.spec, store(layer, packed.tensors, "w13_weight", replaced)
         if exchange.is_needed(self.moe) and self.moe_kernel is None:
@@ -115,6 +129,7 @@ def take(module: Any, model: Any, config: Any) -> Change | None:
             "its experts may get adapters": config.lora_config,
         }
     )
+    leave_other_integers(method)
     exchange.leave_unless_known(moe)
     options = packing_options(layer, config, quantizes=not getattr(method, "use_a16", False))
     # vLLM records the choices only of its own routers, and exchanges only those.

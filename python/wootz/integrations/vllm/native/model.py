@@ -53,16 +53,26 @@ class Decoder(nn.Module, EagleModelMixin):  # type: ignore[misc]
         c, stage, ranks = recipe.config, get_pp_group(), get_tp_group()
         split = Split(ranks.rank_in_group, ranks.world_size, config.parallel_config.enable_expert_parallel)
         device, scheme = resolve_device(config.device_config.device_type), read_scheme(recipe.quantization)
-        reader = WeightReader(HeldTensors(), device, recipe.dtype, recipe.quantize, scheme, split=split)
+        reader = WeightReader(
+            HeldTensors(),
+            device,
+            recipe.dtype,
+            recipe.quantize,
+            scheme,
+            split=split,
+            lossless_from=switch.lossless_from,
+        )
         self.eps, self.specs, self.peers = c.eps, c.cache_specs(split), tp_peers(config, switch)
         self.owners: dict[int, Any] = {}
         self.stage: dict[int, StreamedLayer] = {}
 
         def make_layer(prefix: str) -> StreamedLayer:
             index = int(prefix.rpartition(".")[2])
-            self.stage[index] = layer = StreamedLayer(c.layers[index], prefix, reader)
+            self.stage[index] = layer = StreamedLayer(c.layers[index], prefix, reader, c.interleaved)
             self.owners[index] = cache_owner(c.layers[index].mixer, split, config, f"{prefix}.self_attn.attn")
             layer.self_attn = nn.ModuleDict({"attn": self.owners[index]})
+            if getattr(self.owners[index], "has_sink", False):  # For when vLLM attends by itself.
+                layer.self_attn.sinks = self.owners[index].impl.sinks
             return layer
 
         embeds = stage.is_first_rank or (stage.is_last_rank and c.tied)
@@ -103,6 +113,8 @@ class Decoder(nn.Module, EagleModelMixin):  # type: ignore[misc]
                 continue
             elif not _OF_CACHE.search(name):
                 current.offer(name, tensor)
+                if name.endswith(".sinks"):
+                    yield name, tensor
             elif hasattr(self.owners[int(found[1])], "k_scale"):
                 yield name, tensor
         if current is not None:

@@ -10,6 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
@@ -51,6 +52,7 @@ def cache_owner(mixer: MixerConfig, split: Split, config: Any, name: str) -> nn.
     owner: Any = Attention(
         heads, mixer.head_dim, mixer.head_dim**-0.5, kv_heads, cache_config=config.cache_config,
         quant_config=config.quant_config, per_layer_sliding_window=spec.window, prefix=name,
+        **({"sinks": make_attention_sink(heads)} if mixer.sinks else {}),
     )  # fmt: skip
     if owner.query_quant:  # vLLM would leave it to its compiler.
         owner.query_quant._forward_method = owner.query_quant.forward_cuda

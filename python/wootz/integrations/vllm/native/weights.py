@@ -13,6 +13,7 @@ from wootz.checkpoint.leftovers import refuse_leftovers
 from wootz.checkpoint.tensors import HeldTensors
 from wootz.checkpoint.weights import Pending, WeightReader
 from wootz.integrations.vllm.layers.takeover import refuse_saving
+from wootz.integrations.vllm.switch import MISFIT
 from wootz.layers.transformer import Layer, LayerConfig
 
 
@@ -42,9 +43,9 @@ class StreamedLayer(nn.Module):
     _skip_layerwise_reload = True
     layer: Layer
 
-    def __init__(self, config: LayerConfig, name: str, reader: WeightReader) -> None:
+    def __init__(self, config: LayerConfig, name: str, reader: WeightReader, interleaved: bool) -> None:
         super().__init__()
-        self.name, self.awaited, self._held = name, True, HeldTensors()
+        self.name, self.awaited, self._held = name, True, HeldTensors(interleaved)
         self._reader = functools.partial(dataclasses.replace, reader, source=self._held)
         self._config, self._device = config, reader.device
         refuse_saving(self)
@@ -72,10 +73,14 @@ class StreamedLayer(nn.Module):
 
     def _pack(self, pending: Pending[Layer]) -> list[str]:
         refuse_leftovers(self._held.unused())
-        layer, is_first = pending.read(), not self._parameters
+        misfits = self._reader().misfits
+        known, layer, is_first = set(misfits), pending.read(), not self._parameters
         self._held.clear()
         if is_first:
             self.layer = layer
+        elif misfits != known:
+            misfits &= known
+            raise CheckpointError(f"{self.name}: {MISFIT}")
         elif changed := _form(layer).items() ^ _form(self.layer).items():
             path = min(own for own, _ in changed)
             raise CheckpointError(f"{self.name} is not in the format that vLLM started with: its {path} differs")
