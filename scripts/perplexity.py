@@ -45,10 +45,10 @@ def main() -> None:
     parser.add_argument("--device")
     args = parser.parse_args()
     print("| Weights | transformers | 16-bit activations | Quantised activations |\n|---|---|---|---|")
-    for format in (None, "fp8", "fp8-tensor", "fp8-block", "nvfp4"):
+    for format in (None, "fp8", "fp8-tensor", "fp8-block", "nvfp4", "mxfp4", "int4"):
         models = [
             wootz.load(args.model, device=args.device, quantize=format, activations=activations)
-            for activations in ("16bit", "quantized")[: 2 if format else 1]
+            for activations in ("16bit", "quantized")[: 1 if format in (None, "mxfp4", "int4") else 2]
         ]
         tokens = models[0].tokenizer.encode(" ".join(args.text.read_text().split()))
         windows, twin = [tokens[i : i + WINDOW] for i in range(0, len(tokens), WINDOW)], twin_of(models[0])

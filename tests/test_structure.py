@@ -65,7 +65,9 @@ def test_python_layers_only_look_down():
 
 def test_only_formats_branch_on_a_native_format():
     """Others may name one in a table's row, or to instantiate a kernel."""
-    names = re.search(r"operator\(\)<(.*)>\(\);", NATIVE[Path("formats/formats.h")])[1].split(", ")
+    names = re.findall(
+        r"[A-Z]\w+", re.search(r"}\.template operator\(\)<([^;]*);", NATIVE[Path("formats/formats.h")])[1]
+    )
     assert "Nvfp4" in names
     mention = re.compile(rf"WeightFormat::|\b({'|'.join(names)})\b")
     lines = [(path, line) for path, text in NATIVE.items() if path.parts[0] != "formats" for line in text.splitlines()]

@@ -333,6 +333,8 @@ def test_another_family_is_refused_by_name():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8, bos_token_id=0, eos_token_id=0)
     with pytest.raises(ValueError, match="type is 'gpt2', expected one of llama"):
         wootz.patch(transformers.GPT2Model(config))
+    with torch.device("meta"), pytest.raises(ValueError, match="type is 'gpt_oss'"):  # It would lose its sinks.
+        wootz.patch(transformers.GptOssModel(transformers.GptOssConfig(num_hidden_layers=1)))
 
 
 @pytest.mark.parametrize(

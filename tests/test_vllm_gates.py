@@ -47,9 +47,11 @@ def test_a_hook_that_has_changed_its_meaning_fails_the_trial(llama, records):
     assert "from the runner's" in line
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_the_tested_release_passes_the_trial(gpu, tmp_path, family):
-    command = [PYTHON, "-m", "wootz.integrations.vllm.trial", family, "native", "quantized"]
+@pytest.mark.parametrize(
+    ("family", "weights"), [("qwen3_moe", "quantized"), ("deepseek_v3", "quantized"), ("gpt_oss", "mxfp4")]
+)
+def test_the_tested_release_passes_the_trial(gpu, tmp_path, family, weights):
+    command = [PYTHON, "-m", "wootz.integrations.vllm.trial", family, "native", weights]
     assert subprocess.run(command, env=environment(tmp_path, WOOTZ_VLLM="force"), timeout=600).returncode == 0
 
 

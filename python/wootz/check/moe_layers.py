@@ -139,7 +139,7 @@ def in_precision(x: Tensor, ruler: Tensor, format: str, fixed: Tensor | None) ->
 def _gemm(inputs: Tensor, projection: Projection, format: str) -> tuple[Tensor, Tensor, Tensor]:
     """The exact sums, the most error that adding may give them, and a bound that it seldom passes."""
     weight = projection.values
-    size = inputs.abs() @ weight.abs().T + abs(projection.bias)
+    size = inputs.abs() @ weight.abs().T + torch.as_tensor(projection.bias).abs()
     worst = likely = (inputs.shape[1] ** 0.5 + 4) * FLOAT32_STEP * size
     if inputs.is_cuda and " fp8" in format:
         worst = worst + FP8_WORST_ERROR * size

@@ -197,7 +197,7 @@ class WeightReader:
         return LOSSLESS.names[0] if values >= self.lossless_from and name not in self.misfits else None
 
     def _note_misfit(self, name: str, format: str | None, packed: PackedWeight) -> None:
-        if format in LOSSLESS.names and packed.spec.format == UNQUANTIZED.code:
+        if format in LOSSLESS.names and packed.is_plain:
             self.misfits.add(name)
 
     def _options(self, layer: _Layer, format: str | None) -> dict[str, Any]:
@@ -303,10 +303,10 @@ class WeightReader:
         def read() -> PackedExperts:
             tensors = [[self._read(layer, format) for layer in expert] for expert in experts]
             gate_ups, downs = [own[:2] for own in tensors], [own[2] for own in tensors]
-            options = self._options(layers[0], format) | {"biases": read_biases() if biased else None}
+            options = self._options(layers[0], format)
             last = (gate_ups.pop(), downs.pop()) if shared else None
             with _blaming(routed):
-                packed = pack_experts(gate_ups, downs, shared=last, **options)
+                packed = pack_experts(gate_ups, downs, shared=last, biases=read_biases() if biased else None, **options)
             self._note_misfit(routed, format, packed.down)
             return packed
 

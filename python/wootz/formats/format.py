@@ -198,7 +198,7 @@ def pack_natively(
 
 def in_groups(values: Tensor, group: int) -> Tensor:
     """As float32 [N, groups, group], padded with zeros."""
-    return torch.nn.functional.pad(values.float(), (0, -values.shape[1] % group)).unflatten(1, (-1, group))
+    return torch.unflatten(torch.nn.functional.pad(values.float(), (0, -values.shape[1] % group)), 1, (-1, group))
 
 
 def two_to_a_byte(codes: Tensor) -> Tensor:

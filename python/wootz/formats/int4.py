@@ -57,7 +57,8 @@ def without_zeros(part: Part) -> Part:
 
 
 class Int4(Private):
-    code, dtypes, bits, names = 5, (torch.int32,), 4.3125, ("int4",)
+    code, dtypes, bits = 5, (torch.int32,), 4.3125
+    names: tuple[str, ...] = ("int4",)
     block, per_element, free_groups = (WORD, LEAST_GROUP), (1, WORD), True
     order: Sequence[int] = range(WORD)  # Which row each nibble of a word has, where eight rows share one.
 

@@ -48,6 +48,8 @@ class Vocabulary:
         embedding, head = _stored_names(reader, tied)
         reader.adapters.check_copies("model.embed_tokens", reader.source, embedding)
         reader.adapters.check_copies("lm_head", reader.source, head)
+        shared, table = embedding == head, reader.tensor(embedding, own, hidden)
+        format = reader.format_for(embedding, own.size * hidden, quantize=False) if shared else None
 
         def build(embedding: Tensor, head: Projection | None = None, lora: Lora | None = None) -> Vocabulary:
             rows = None
@@ -58,11 +60,8 @@ class Vocabulary:
             if head:
                 return Vocabulary(own, peers, embedding, head, rows)
             w = pack(embedding[: own.size], format, copy=False)
-            table = w if w.spec.format == LOSSLESS.code else embedding
-            return Vocabulary(own, peers, table, Projection((w,), lora=lora), rows)
+            return Vocabulary(own, peers, embedding if w.is_plain else w, Projection((w,), lora=lora), rows)
 
-        shared, table = embedding == head, reader.tensor(embedding, own, hidden)
-        format = reader.format_for(embedding, own.size * hidden, quantize=False) if shared else None
         return assemble(
             build,
             embedding=Pending(int(table.nbytes * LOSSLESS.bits / 16), table.read) if format else table,

@@ -6,7 +6,7 @@ from wootz.models.family import Family
 
 
 class DeepseekV3(Family):
-    model_type = "deepseek_v3"
+    model_type, patchable = "deepseek_v3", True
 
     def rotary_dim(self) -> int:
         return self.size("qk_rope_head_dim", most=MOST_HEAD_DIM)

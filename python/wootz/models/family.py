@@ -20,6 +20,7 @@ class Family(Fields):
     """Reads transformers' config, and says what each layer is."""
 
     model_type: ClassVar[str]
+    patchable: ClassVar[bool] = False  # Whether `wootz.patch` has all that its modules in transformers do.
     window_in_config: ClassVar[bool] = False  # Whether transformers' attention looks there, and not at itself.
     interleaved: ClassVar[bool] = False  # Whether its stacks of experts have gates and values in turn.
 

@@ -4,7 +4,7 @@ from wootz.models.family import Family
 
 
 class Llama(Family):
-    model_type = "llama"
+    model_type, patchable = "llama", True
 
     def mixer(self, layer: int) -> AttentionConfig:
         bias = bool(self.config.attention_bias)

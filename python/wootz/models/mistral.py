@@ -3,7 +3,7 @@ from wootz.models.family import Family
 
 
 class Mistral(Family):
-    model_type, window_in_config = "mistral", True
+    model_type, patchable, window_in_config = "mistral", True, True
 
     def mixer(self, layer: int) -> AttentionConfig:
         return self.gqa(window=self.windows[layer])

@@ -7,7 +7,7 @@ from wootz.models.family import Family
 
 
 class Qwen3(Family):
-    model_type = "qwen3"
+    model_type, patchable = "qwen3", True
 
     def mixer(self, layer: int) -> AttentionConfig:
         bias = bool(self.config.attention_bias)

@@ -205,9 +205,9 @@ def pack_experts(
         (as_given and packer.borrowed(given)) or packer.stack(entries[own], into) for packer, given, own, into in jobs
     )
     addends = [torch.nn.functional.pad(own.detach().to(device), (0, 0, 0, count - routed)) for own in biases or ()]
-    for held, own in zip(out.biases if out else (), addends, strict=False):
+    for held, addend in zip(out.biases if out else (), addends, strict=False):
         assert held is not None
-        held.copy_(own)
+        held.copy_(addend)
     plain.settle()
     spec = ExpertsSpec(one.spec, other.spec, count - routed, int(bool(addends)))
     return out or PackedExperts((*one.tensors, *other.tensors, *addends), spec)

@@ -101,7 +101,7 @@ class Packer:
         """Whether weights that were to be lossless do not fit, or are to overwrite some that did not."""
         if entries[0][0].format is not LOSSLESS:
             return False
-        if out is not None and out.spec.format != LOSSLESS.code:
+        if out is not None and out.is_plain:
             return True
         fits = LOSSLESS.fits([(parts, self._spec_of(parts)) for parts in entries], self.device)
         if out is not None and not fits:

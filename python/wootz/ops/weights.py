@@ -57,6 +57,11 @@ class PackedWeight:
         return PackedWeight(tuple(tensor[index] for tensor in self.tensors), self.spec)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it holds floats as they are, as one does that had too many outliers to be lossless."""
+        return not format_of(self.spec).quantized
+
+    @property
     def device(self) -> torch.device:
         return self.tensors[0].device
 

@@ -15,6 +15,7 @@ import wootz
 from wootz.models import FAMILIES
 
 NAME = "wootz"
+PATCHABLE = [name for name, family in FAMILIES.items() if family.patchable]
 
 
 def takes(dtype: torch.dtype, device: torch.device) -> bool:
@@ -33,7 +34,7 @@ def is_ranges(mask: object) -> bool:
 def _is_causal(given: dict[str, Any]) -> bool:
     """With or without a window, but with nothing laid over it."""
     config = given.get("config")
-    if config is None or config.model_type not in FAMILIES or config.attention_dropout or "q_offset" not in given:
+    if config is None or config.model_type not in PATCHABLE or config.attention_dropout or "q_offset" not in given:
         return False
     if given.get("local_size") is None:
         return given["mask_function"] is causal_mask_function

@@ -8,16 +8,15 @@ from torch import Tensor, nn
 
 from wootz.formats.quantize import FP8, FP8_RANGE
 from wootz.integrations.transformers import layers
-from wootz.integrations.transformers.attention import NAME
+from wootz.integrations.transformers.attention import NAME, PATCHABLE
 from wootz.integrations.transformers.fusion import join
-from wootz.models import FAMILIES
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def check_family(config: Any) -> None:
-    if (family := getattr(config, "model_type", None)) not in FAMILIES:
-        raise ValueError(f"patch: the model's type is {family!r}, expected one of {', '.join(FAMILIES)}")
+    if (family := getattr(config, "model_type", None)) not in PATCHABLE:
+        raise ValueError(f"patch: the model's type is {family!r}, expected one of {', '.join(PATCHABLE)}")
 
 
 def _holds_fp8_codes(weight: Tensor) -> bool:

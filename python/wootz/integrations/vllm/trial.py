@@ -35,9 +35,11 @@ TINY = {
     "num_key_value_heads": 4, "max_position_embeddings": 512, "tie_word_embeddings": False, "dtype": "bfloat16",
 }  # fmt: skip
 TINY_EXPERTS = {
-    "num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "n_group": 1,
-    "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid",
+    "num_experts": 4, "n_routed_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4, "n_group": 1,
+    "topk_group": 1, "moe_intermediate_size": 256, "first_k_dense_replace": 1, "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
 }  # fmt: skip
+WEIGHTS = {"floats": {}, "quantized": as_modelopt("NVFP4"), "mxfp4": {"quantization_config": {"quant_method": "mxfp4"}}}
 
 
 def _traits(family: str) -> tuple[bool, bool]:
@@ -73,16 +75,17 @@ def require(device: torch.device, model: Any, native: bool) -> None:
         return
     alike = (own for own in FAMILIES if _traits(own) == (model.is_moe, model.use_mla))
     family = kind if (kind := model.hf_config.model_type) in FAMILIES else next(alike, next(iter(FAMILIES)))
-    subject = [family, "native" if native else "layers", "quantized" if model.quantization else "floats"]
+    weights = "mxfp4" if family == kind and "mxfp4" in str(model.quantization) else "quantized"
+    subject = [family, "native" if native else "layers", weights if model.quantization else "floats"]
     name = re.sub(r"\W", "-", " ".join([vllm.__version__, *subject]))
     if (verdict := verdicts.remembered(device, name, lambda: _in_a_child(device, subject, native))) != verdicts.PASSED:
         kept = verdicts.path(device, name)
         raise Left(f"vLLM {vllm.__version__} failed a trial ({verdict}). Delete {kept} to try again")
 
 
-def _write(folder: Path, family: str, quantized: bool) -> None:
+def _write(folder: Path, family: str, weights: str) -> None:
     stored: dict[str, Any] = TINY | (TINY_EXPERTS if _traits(family)[0] else {})
-    stored |= {"model_type": family} | (as_modelopt("NVFP4") if quantized else {})
+    stored |= {"model_type": family} | WEIGHTS[weights]
     write_config(folder, stored)
     save_file(dict(random_checkpoint(stored, torch.device("cpu"))), folder / "model.safetensors")
 
@@ -116,5 +119,5 @@ def _run(folder: Path, native: bool) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        _write(Path(scratch), sys.argv[1], sys.argv[3] == "quantized")
+        _write(Path(scratch), sys.argv[1], sys.argv[3])
         _run(Path(scratch), sys.argv[2] == "native")

@@ -79,7 +79,7 @@ def convert(model: nn.Module, config: Any, least_values: float) -> None:
             continue
         if all(type(own.quant_method) is UnquantizedEmbeddingMethod for own in modules):  # Nothing multiplies by it.
             continue
-        if (packed := wootz.pack(parameter.data, FORMAT, copy=False)).spec.format != LOSSLESS.code:
+        if (packed := wootz.pack(parameter.data, FORMAT, copy=False)).is_plain:
             continue
         method = LosslessMethod(packed.spec)
         parameter.data = packed.tensors[0].view(torch.bfloat16)
