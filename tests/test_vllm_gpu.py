@@ -94,8 +94,8 @@ def test_the_layer_path(run, models, name):
 
 
 def test_the_producers_checkpoints(run, tmp_path_factory):
-    """vLLM fuses only like layers."""
-    kinds = [kind for kind in producers.KINDS if "mixed" not in kind]
+    """vLLM fuses only like layers, and refuses the other two from their configs."""
+    kinds = [kind for kind in producers.KINDS if kind not in ("compressed-mixed", "gptq-int4-zeros", "modelopt-mxfp4")]
     jobs = [job(producers.written(tmp_path_factory.getbasetemp(), kind)[0], "bfloat16") for kind in kinds]
     results = run(*(varied(own, enforce_eager=True) for given in jobs for own in (given, by_layers(given))))
     for natively, layered in zip(results[::2], results[1::2], strict=True):

@@ -70,7 +70,9 @@ def register():
     backend.get_impl_cls().return_value = mock.Mock(dcp_world_size=1, pcp_world_size=1)
     mock.patch(f"{mla}.get_attn_backend", return_value=backend).start()
     mock.patch(f"{mla}.get_mla_prefill_backend").start()
-    for chooser in ("fp8.select_fp8_moe_backend", "modelopt.select_nvfp4_moe_backend"):
-        mock.patch(f"{QUANTIZATION}.{chooser}", return_value=(None, None)).start()
-    for chooser in ("fp8.init_fp8_linear_kernel", "modelopt.select_linear_kernel"):
+    int4 = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16.select_wna16"
+    for chooser in ("fp8.select_fp8", "modelopt.select_nvfp4", int4):
+        mock.patch(f"{QUANTIZATION}.{chooser}_moe_backend", return_value=(None, None)).start()
+    mxfp4 = "compressed_tensors.schemes.compressed_tensors_w4a4_mxfp4.init_mxfp4_linear_kernel"
+    for chooser in ("fp8.init_fp8_linear_kernel", "modelopt.select_linear_kernel", mxfp4):
         mock.patch(f"{QUANTIZATION}.{chooser}").start()
