@@ -55,8 +55,8 @@ struct Lossless : Tiled<Lossless> {
           const Row& row = sides[byte / 2];
           const uint32_t bits = row[step * kStepColumns + 8 * j + 2 * t + byte % 2];
           const uint32_t distance = ((bits >> 8) - row.base) % kWindow, flips = (row.base + distance) ^ high_of(bits);
-          highs |= rotate_right(((bits >> 8 & 0x80) | distance) << 8 * byte, 4 * j), lows[j] |= (bits & 0xFF)
-                                                                                                << 8 * byte;
+          highs |= rotate_right(((bits >> 8 & 0x80) | distance) << 8 * byte, 4 * j);
+          lows[j] |= (bits & 0xFF) << 8 * byte;
           if (flips) tile.escapes[half][escapes++] = Escape::of(pair % 8 * 4 + t, 2 * step + j, byte, flips);
         }
         tile.highs(pair, step)[t] = highs, tile.lows[0](pair, step)[t] = lows[0], tile.lows[1](pair, step)[t] = lows[1];
@@ -129,8 +129,8 @@ struct Lossless : Tiled<Lossless> {
       for (int i = 0; i < count_; ++i) top = std::max(top, high_of(bits_[i]));
       outliers = count_;
       try_window(top);
-      for (int i = 0; i < count_ && outliers > 1; ++i)
-        try_window(high_of(bits_[i]));  // The largest may be the outlier.
+      // The largest may be the outlier.
+      for (int i = 0; i < count_ && outliers > 1; ++i) try_window(high_of(bits_[i]));
     }
 
     WOOTZ_INLINE uint32_t operator[](int i) const { return i < count_ ? bits_[i] : base << 8; }

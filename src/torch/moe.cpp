@@ -60,8 +60,7 @@ void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor
 
 #define WOOTZ_EXPERTS                                                                                                \
   "Tensor gate_up, int[] gate_up_spec, Tensor? gate_up_scales, Tensor? gate_up_input_scales, Tensor? gate_up_bias, " \
-  "Tensor down, "                                                                                                    \
-  "int[] down_spec, Tensor? down_scales, Tensor? down_input_scales, Tensor? down_bias"
+  "Tensor down, int[] down_spec, Tensor? down_scales, Tensor? down_input_scales, Tensor? down_bias"
 #define WOOTZ_MOE                                                                                  \
   "Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weights, Tensor ids, " WOOTZ_EXPERTS         \
   ", int shared, Tensor? expert_map, Tensor? residual, int activation, float alpha, float limit, " \

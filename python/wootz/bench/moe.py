@@ -57,13 +57,16 @@ def moe_layer(format: str | None, count: int, width: int, tokens: int) -> Case:
         codes, scales = wootz.quantize(rows, experts.quantizer)
         return codes.float() * scales.repeat_interleave(rows.shape[1] // scales.shape[1], 1)
 
+    def values(w: wootz.PackedWeight) -> Tensor:
+        return w.dequantize(dtype=x.dtype if format == "int4" else torch.float32).float()  # As the kernels round them.
+
     def check() -> None:
         (weights, ids), expected = routings[0], torch.zeros_like(x, dtype=torch.float32)
         for expert in ids.unique().tolist():
             own, choice = (ids == expert).nonzero().T
-            gate, up = (operand(x[own]) @ experts.gate_up[expert].dequantize().T).chunk(2, 1)
+            gate, up = (operand(x[own]) @ values(experts.gate_up[expert]).T).chunk(2, 1)
             hidden = operand((torch.nn.functional.silu(gate) * up).to(x.dtype))
-            expected[own] += weights[own, choice, None] * (hidden @ experts.down[expert].dequantize().T)
+            expected[own] += weights[own, choice, None] * (hidden @ values(experts.down[expert]).T)
         # Where a sum's last bit moves a group's scale, all its FP8 codes are rounded anew.
         expect_close(call(0), expected, 2**-5 if experts.quantizer else 2**-7)
         expect_close(out.flatten(), expected.flatten(), 2**-6)  # FP8's near ties go wrong in only a few rows.

@@ -170,8 +170,8 @@ def route() -> Cases:
 @cases_of_op
 def moe() -> Cases:
     def run(layer: moe_layers.MoeLayer, tokens: int) -> None:
-        x, residual = randn(2, tokens, 384)
-        routing = moe_layers.random_routing(tokens, 6, 2)
+        x, residual = randn(2, tokens, layer.packed.spec.down.n)
+        routing = moe_layers.random_routing(tokens, len(layer.downs) - layer.packed.spec.shared, 2)
         got = wootz.moe(x, layer.packed, *routing, residual=residual)
         moe_layers.expected(x, layer, *routing, residual=residual).check(got)
 
@@ -181,6 +181,8 @@ def moe() -> Cases:
     for format in ("mxfp4", "blocks fp8"):
         layer = moe_layers.random_moe(format, 6, 384, 128, biased=True)
         yield from (partial(run, layer, tokens) for tokens in (1, 200))
+    if torch.get_default_device().type == "cuda":  # Large experts have a row of their own there.
+        yield partial(run, moe_layers.random_moe("mxfp4", 2, 2880, 2048), 9)
 
 
 @cases_of_op

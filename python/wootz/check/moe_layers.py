@@ -86,12 +86,12 @@ def random_moe(
         for shape in ((width, hidden), (width, hidden), (hidden, width))
     )
     pairs = [[gate[0], up[0]] for gate, up in zip(gates, ups, strict=True)]
-    first, second = randn(experts, 2 * width, dtype=dtype), randn(experts, hidden, dtype=dtype)
+    biases = (randn(experts, 2 * width, dtype=dtype), randn(experts, hidden, dtype=dtype)) if biased else None
     packed = wootz.pack_experts(
         pairs[:experts],
         [layer for layer, _ in downs[:experts]],
         "lossless" if gemms.is_lossless(format, dtype) else None,
-        biases=(first, second) if biased else None,
+        biases=biases,
         shared=(pairs[-1], downs[-1][0]) if shared else None,
         activations=[*format.split(), "16bit"][1],
     )
@@ -104,10 +104,8 @@ def random_moe(
     widest = max((part.input_scale for _, part in gates + ups if part.input_scale is not None), key=float, default=None)
     gate_ups = [Projection(torch.cat([g[1].values, u[1].values]), widest) for g, u in zip(gates, ups, strict=True)]
     layer = MoeLayer(packed, format, gate_ups, [part for _, part in downs])
-    for projections, biases in ((layer.gate_ups, first), (layer.downs, second)) if biased else ():
-        projections[:experts] = [
-            own._replace(bias=bias.double()) for own, bias in zip(projections, biases, strict=False)
-        ]
+    for projections, rows in zip((layer.gate_ups, layer.downs), biases or (), strict=False):
+        projections[:experts] = [own._replace(bias=row.double()) for own, row in zip(projections, rows, strict=False)]
     return layer
 
 

@@ -72,7 +72,7 @@ class PackedWeight:
     def dequantize(
         self, *, rows: Tensor | None = None, dtype: torch.dtype = torch.float32, out: Tensor | None = None
     ) -> Tensor:
-        """The values that `linear` multiplies by.
+        """The values that `linear` multiplies by. A GPU first rounds those of INT4 to the dtype of `x`.
 
         Args:
             rows: [count] indices, as an embedding takes them. One that names no row, as -1, gives zeros.

@@ -263,12 +263,11 @@ std::optional<Sm90Config> search(const LinearArgs& args, const DeviceInfo& devic
   return best;
 }
 
-/// Weights that are dequantised are bound by the SMs from few tokens on, where a wave is a large part of the time.
+/// Weights that are dequantised are bound by the SMs from few tokens on, where a last wave costs as much as a full one.
 Sm90Plan with_any_tail(const Sm90Config& whole, const LinearArgs& args, const DeviceInfo& device) {
-  constexpr int64_t kMostTokens = 1024;
   constexpr double kLaunch = 5000;
   const FormatInfo& format = info_of(args.spec);
-  if (format.mainloop != MainloopKind::dequantize || args.x.shape[0] > kMostTokens) return {whole};
+  if (format.mainloop != MainloopKind::dequantize) return {whole};
   auto cycles = [&](const Sm90Config& config, const LinearArgs& part) {
     return estimate(config, shape_of(format, config.shape), part, device);
   };
