@@ -45,13 +45,13 @@ Overhead overhead_of(const TileShape& shape, const WeightSpec& spec) {
   return {info_of(spec).block_scales ? 1.52 : 1, 29, kLatency, kLockstep};
 }
 
-}  // namespace
-
+/// The clusters that run at once.
 int64_t places_for(int cluster, int64_t sms) {
   const int64_t unused = cluster > 2 ? std::max(sms / 26 * (cluster - 1), sms / 10) : 0;
   return std::max<int64_t>((sms - unused) / cluster, 1);
 }
 
+/// In cycles.
 double estimate(const Sm90Config& config, const TileShape& shape, const LinearArgs& args, const DeviceInfo& device) {
   const int64_t tiles = int64_t{config.token_tiles} * config.row_tiles;
   const int64_t waves = ceil_div(tiles, places_for(config.cluster(), device.sms));
@@ -96,8 +96,6 @@ double estimate(const Sm90Config& config, const TileShape& shape, const LinearAr
   if (!shape.whole_sm()) return soft_max(main + between + (config.blocks > device.sms ? 2500 : 1400), memory);
   return soft_max(main, memory) + between + (shape.small_tiles ? 1900 : shape.dequantizes() ? 2300 : 3900);
 }
-
-namespace {
 
 /// What a block fetches into L2 beyond its pipeline, before the PDL wait.
 constexpr int kPrefetchBytes = 20 * kKiB;
@@ -278,6 +276,8 @@ Sm90Plan with_any_tail(const Sm90Config& whole, const LinearArgs& args, const De
   double fewest = cycles(whole, args);
   each_config(args, device, 0, {.most = 1}, [&](int64_t, Sm90Config config, double) {
     const TileShape shape = shape_of(format, config.shape);
+    // Over many waves, the estimates flatter tiles that are not persistent by more than a tail gains.
+    if (shape_of(format, whole.shape).is_persistent() && !shape.is_persistent()) return;
     const int64_t places = device.sms / config.cluster(),
                   waves = int64_t{config.token_tiles} * config.row_tiles / places;
     part.spec.n = waves * places / config.token_tiles * shape.rows() * (config.multicast == Multicast::x ? 2 : 1);
