@@ -80,7 +80,7 @@ DAMAGE = {
     "vocab_size is -5": ("whole", config(vocab_size=-5)),
     "no tensor model.layers.2.": ("whole", config(num_hidden_layers=1000)),
     "rope type is 'other'": ("whole", config(rope_parameters={"rope_type": "other", "factor": 2.0})),
-    "method is 'awq'": ("whole", config(quantization_config={"quant_method": "awq"})),
+    "method is 'hqq'": ("whole", config(quantization_config={"quant_method": "hqq"})),
     "config.json is missing": ("whole", lambda folder: (folder / "config.json").unlink()),
     "config.json is not valid JSON": ("whole", lambda folder: (folder / "config.json").write_text("{")),
     "has no tokenizer.json": ("whole", lambda folder: (folder / "tokenizer.json").unlink()),
@@ -130,7 +130,7 @@ def test_damage_gets_one_clear_line(originals, tmp_path, capsys, message):
     [
         (["x" * 600, "--raw"], "the prompt has 600 tokens and the context is 512"),
         (["", "--raw"], "the prompt has no tokens"),
-        (["Hi", "--quantize", "int4"], "quantize is 'int4'"),
+        (["Hi", "--quantize", "int3"], "quantize is 'int3'"),
         (["Hi", "--dtype", "int8"], "dtype is int8"),
         (["Hi", "--temperature", "-1"], "temperature is -1"),
         (["Hi", "--min-p", "2"], "min_p is 2"),

@@ -194,9 +194,9 @@ def test_the_switch(monkeypatch):
         monkeypatch.setenv(SWITCH, text)
         return Switch.read()
 
-    assert read("") == (set(PARTS), False)
-    assert read("OFF") == (set(), False)
-    assert read("-moe, force,-mla") == (set(PARTS) - {"moe", "mla"}, True)
+    assert read("") == Switch(set(PARTS), False)
+    assert read("OFF") == Switch(set(), False)
+    assert read("-moe, force,-mla") == Switch(set(PARTS) - {"moe", "mla"}, True)
     with pytest.raises(ValueError, match="WOOTZ_VLLM has 'moe', expected off, force, or some of -native, -activations"):
         read("moe")
 
