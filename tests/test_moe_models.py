@@ -62,7 +62,9 @@ def assert_logits_match(model, folder):
     There rounding decides a router's near ties, which moves a few tokens far, so the others are compared.
     """
     ids = torch.tensor([TOKENS])
-    exact = reference(folder)(ids).logits[0]
+    twin = reference(folder, torch.float64)  # In float32 it can be further off than we may be.
+    twin.set_experts_implementation("eager")
+    exact = twin(ids).logits[0].float()
     errors = errors_of(model.logits(TOKENS), exact)
     if model.dtype == torch.float32:
         assert errors.max() <= 1e-5

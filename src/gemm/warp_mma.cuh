@@ -7,6 +7,10 @@
 
 namespace wootz {
 
+/// Whether a tile takes so many registers in a loader that there are none to spare beside it.
+template <class Loader>
+inline constexpr bool kIsBulky = Loader::kTiled && sizeof(Loader) > 80;
+
 /// A lane starts to copy the group scales of row `lane / 2` of side `lane % 2`, from its `first` word. Past K, where
 /// the codes are zeros, it repeats the last of its `words`.
 WOOTZ_DEVICE void copy_group_scales(SharedAddress to, const float* first, int k_block, int words) {
@@ -42,12 +46,13 @@ WOOTZ_DEVICE void mma_k_block(float (&acc)[2][kAllTiles][4], const Loader& weigh
   // Unrolled, ptxas would begin so many partial sums at once that registers spill.
 #pragma unroll(kPromotes&& kTiles > 1 ? 1 : kSlices)
   for (int slice = 0; slice < kSlices; ++slice) {
-    if (kSlices > 2 && kTiles > 4 && slice > 0) __syncwarp();  // Or it would dequantise as far ahead.
+    if ((kSlices > 2 || kIsBulky<Loader>)&&kTiles > 4 && slice > 0)
+      __syncwarp();  // Or it would dequantise as far ahead.
     uint4 a[2][2 * kVectors];
     for (int tile = 0; tile < 2; ++tile) weights.fragments(a[tile], tile, slice);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      if (kPromotes && i > 0 && i % 2 == 0) __syncwarp();  // Likewise.
+      if (i > 0 && (kPromotes ? i % 2 == 0 : kIsBulky<Loader> && kTiles > 4)) __syncwarp();  // Likewise.
       float partial[2][4] = {};
       auto add = [&](int step, uint32_t b0, uint32_t b1) {
         for (int tile = 0; tile < 2; ++tile) {

@@ -36,8 +36,12 @@ struct GroupedShapes {
   static constexpr TileShape kNarrow{AOperand::dequantized, 4, 1, 16, 64, Residency::persistent};
 
   static constexpr TileShape at(const FormatInfo& format, int index) {
-    return (format.mainloop == MainloopKind::dequantize ? (index ? kNarrow : kSwapped) : (index ? kTall : kWide))
-        .with(format);
+    if (format.mainloop != MainloopKind::dequantize) return (index ? kTall : kWide).with(format);
+    TileShape shape = (index ? kNarrow : kSwapped).with(format);
+    // Beyond 4.5 bits a weight, a small tile's scales and zero points take the registers of the last 32 tokens.
+    if (shape.small_tiles && shape.tile_bytes > kWarpTileRows * kBlockK * 9 / 16)
+      shape.width = std::min(shape.width, 128);
+    return shape;
   }
 
   static int index_for(const WeightSpec& spec, int tile_tokens) {

@@ -373,7 +373,8 @@ class SmallMGemm {
     auto take_turn = [&](SharedAddress stage, int turn) {
       const SharedAddress x = kNormalizes ? resident : stage + config.x_offset;
       // With more than a few of them, there are no registers for all the addresses.
-      constexpr bool kKept = Loader::kTiled || kTiles * kXLines <= (Loader::kFp8 ? 2 : 4);
+      constexpr bool kKept =
+          (Loader::kTiled && !kIsBulky<Loader>) || kTiles * kXLines <= (Loader::kFp8 || kIsBulky<Loader> ? 2 : 4);
       auto address = [&](int i, int bits) -> SharedAddress {
         if constexpr (kKept) return x + (x_at[turn][i] ^ bits);
         return min(x + x_at[turn][0] + i * kTileTokens * kRowBytes, x + x_at[turn][kTiles - 1]) ^ bits;
@@ -453,7 +454,7 @@ class SmallMGemm {
 /// producer of four warps.
 template <class Loader, class Producer, int kTokenTiles>
 constexpr int small_m_registers() {
-  constexpr bool kNeedy = Loader::kFp8 || Loader::kGroupScales || (Loader::kTiled && !Loader::kSmallTiles);
+  constexpr bool kNeedy = Loader::kFp8 || Loader::kGroupScales || kIsBulky<Loader>;
   if (kTokenTiles > 4) return 168;
   if (!Producer::kTma || (kNeedy && kTokenTiles > 2)) return 128;
   return kNeedy || kTokenTiles > 2 ? 96 : 88;
