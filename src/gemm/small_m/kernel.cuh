@@ -455,7 +455,7 @@ class SmallMGemm {
 template <class Loader, class Producer, int kTokenTiles>
 constexpr int small_m_registers() {
   constexpr bool kNeedy = Loader::kFp8 || Loader::kGroupScales || kIsBulky<Loader>;
-  if (kTokenTiles > 4) return 168;
+  if (kTokenTiles > (kIsBulky<Loader> && !Producer::kTma ? 2 : 4)) return 168;
   if (!Producer::kTma || (kNeedy && kTokenTiles > 2)) return 128;
   return kNeedy || kTokenTiles > 2 ? 96 : 88;
 }
