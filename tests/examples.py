@@ -33,6 +33,21 @@ def activation():
     return wootz.silu_and_mul, {"x": randn(3, 256), "out": randn(3, 128)}
 
 
+def gate():
+    return wootz.gate, {"x": randn(3, 256), "gates": randn(3, 2, 128), "weight": randn(128), "out": randn(3, 256)}
+
+
+def delta_rule(tokens):
+    """The first request checks drafts, and the second leaves a checkpoint."""
+    total = 2 + tokens
+    tensors = {name: randn(total, 2, 32) for name in "qk"} | {name: randn(total, 4) for name in "ab"}
+    tensors |= {name: randn(total, 4, 16) for name in "vz"} | {name: torch.randn(4) for name in ("a_log", "dt_bias")}
+    tensors |= {"states": torch.randn(5, 4, 16, 32), "conv_states": randn(5, 4, 192), "conv_weight": randn(192, 4)}
+    tensors |= {"slots": int32([[3, 1], [0, 4]]), "lengths": int32([9, 90]), "q_starts": int32([0, 2, total])}
+    tensors |= {"accepted": int32([2, 0]), "checkpoints": int32([[0, 0], [1, 2]])}
+    return wootz.delta_rule, tensors | {"norm_weight": randn(16, scale=0.2), "out": randn(total, 64)}
+
+
 def permute_cols():
     return wootz.permute_cols, {"x": randn(3, 256), "perm": torch.randperm(256), "out": randn(3, 256)}
 
@@ -48,6 +63,11 @@ def all_reduce():
 def rms_norm():
     tensors = {"x": randn(3, 256), "weight": randn(256), "residual": randn(3, 256), "out": randn(3, 256)}
     return partial(wootz.rms_norm, eps=1e-6), tensors
+
+
+def branch_norm():
+    call, tensors = rms_norm()
+    return call, tensors | {"x_weight": randn(256), "residual_scale": randn(1)}
 
 
 def quantizing(op, format):
@@ -141,7 +161,8 @@ def route():
         wootz.route(top_k=3, scoring="sigmoid", groups=4, top_groups=2, out=(weights, ids), **others)
 
     tensors = {"logits": randn(3, 64), "bias": torch.randn(64), "padding": torch.tensor([0, 1, 0], dtype=torch.uint8)}
-    return call, tensors | {"weights": torch.ones(3, 3), "ids": torch.ones(3, 3, dtype=torch.int32)}
+    tensors |= {"expert_scales": torch.rand(64), "shared_logits": randn(3, 1)}
+    return call, tensors | {"weights": torch.ones(3, 4), "ids": torch.ones(3, 3, dtype=torch.int32)}
 
 
 def moe(format, tokens):
@@ -231,7 +252,8 @@ for format in (None, "nvfp4", "fp8", "fp8-block", "mxfp4"):
     EXAMPLES[f"moe_batched-{format}"] = partial(moe_batched, format)
 EXAMPLES |= {f"linear_per_head-{format}": partial(linear_per_head, format) for format in ("plain", None, "nvfp4")}
 EXAMPLES |= {make.__name__: make for make in (attention_plan, merge_attn_states, gather_cache, lora, all_reduce)}
-EXAMPLES |= {"penalize": penalize}
+EXAMPLES |= {"penalize": penalize, "gate": gate, "rms_norm-branch": branch_norm}
+EXAMPLES |= {f"delta_rule-{tokens}": partial(delta_rule, tokens) for tokens in (1, 70)}
 EXAMPLES |= {"rope-write_cache": write_cache, "rope-mla": mla_rope, "linear-norm": linear_with_norm}
 for make in attention, mla_attention:
     EXAMPLES |= {f"{make.__name__}-{queries}": partial(make, queries) for queries in (1, 3, 30)}

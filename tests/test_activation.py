@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -7,7 +9,7 @@ from torch.nn import functional as F
 import wootz
 from support import assert_surroundings_untouched, layouts
 from wootz.check import oracles
-from wootz.check.rowwise import check_activation
+from wootz.check.rowwise import check_activation, check_gate
 from wootz.check.tensors import FLOATS, assert_same_bits, nans, randn
 
 
@@ -60,3 +62,23 @@ def test_permutes_columns(device, tokens, width, dtype, layout):
     x, perm = randn(tokens, width, dtype=dtype, layout=layout), torch.randperm(width, dtype=torch.int32)
     assert_same_bits(wootz.permute_cols(x, perm), x[:, perm])
     assert wootz.permute_cols(x, torch.tensor([-1, width, 2**40])).eq(0).all()
+
+
+@given(st.integers(0, 5), st.integers(1, 40), st.sampled_from([1, 8, 21, 24, 128, 256, 512]), layouts, st.data())
+def test_gate(device, tokens, heads, dim, layout, data):
+    functions = st.sampled_from(["sigmoid", "silu", "gelu", "gelu_tanh"])
+    dtype, function, normed, apart = data.draw(
+        st.tuples(st.sampled_from(FLOATS), functions, st.booleans(), st.booleans())
+    )
+    x, out = (make(tokens, heads * dim, dtype=dtype, layout=layout) for make in (randn, nans))
+    gates = randn(tokens, *((heads, dim) if apart else (heads * dim,)), dtype=dtype, layout=layout, scale=3)
+    check_gate(x, gates, function, randn(dim, dtype=dtype) if normed else None, out)
+    assert_surroundings_untouched(out)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize(("heads", "dim"), [(3, 128), (80, 128), (5, 21)])
+def test_gate_quantises_its_rounded_result(device, format, heads, dim):
+    gate = functools.partial(wootz.gate, randn(7, heads * dim), randn(7, heads, dim), "silu", weight=randn(dim))
+    for got, expected in zip(gate(quantize=format), wootz.quantize(gate(), format), strict=True):
+        assert_same_bits(got, expected)

@@ -43,7 +43,9 @@ def check_with_any_options(batch, pick):
 def test_matches_float64(device, batches, fp8, data):
     pick = picker(data)
     kv_heads = pick(1, 2, 3)
-    dim, value_dim = pick(*((d, d) for d in (64, 128, 128, 256, 80, 104, 8, 37)), (192, 128), (64, 136))
+    dim, value_dim = pick(
+        *((d, d) for d in (64, 128, 128, 256, 80, 104, 8, 37, 512)), (192, 128), (64, 136), (320, 400)
+    )
     batch = Paged(
         data.draw(BATCHES[batches]), kv_heads * pick(1, 4, 5, 8, 20), kv_heads, dim, pick(16, 1, 7, 8, 64, 256),
         pick(*matrix_dtypes(device)), data.draw(layouts), pick(False, True), value_dim, fp8,
@@ -66,7 +68,7 @@ def test_mla_matches_float64(device, batches, fp8, data):
 
 @both_caches
 def test_every_head_size(device, fp8):
-    for dim in range(64, 257, 8):
+    for dim in [*range(64, 257, 8), 264, 384, 504, 512]:
         Paged([(1, 150), (20, 140)], dim=dim, fp8=fp8).check()
 
 
@@ -95,7 +97,7 @@ def test_the_longest_context_in_unaligned_rows(gpu, make):
 
 @pytest.mark.slow
 @both_caches
-@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)])
 @pytest.mark.parametrize("page", [16, 1])
 def test_more_tiles_than_the_card_has_room_for(gpu, dim, value_dim, page, fp8):
     requests = [(700, 700), (1, 5000), (333, 2100), (4, 90), (1025, 1025)]

@@ -47,7 +47,12 @@ def test_adds_normalises_and_quantises(device, count, one_shot_bytes, dtype, tok
     quantizer = [*collectives.quantizers(), None][index] if width % 16 == 0 else None
     parts = randn(count, tokens, width, dtype=dtype, layout=layout)
     collectives.check_finish(
-        ranks_of(count, one_shot_bytes), parts, normalizes=normalizes, quantizer=quantizer, layout=layout
+        ranks_of(count, one_shot_bytes),
+        parts,
+        normalizes=normalizes,
+        offset=index % 2,
+        quantizer=quantizer,
+        layout=layout,
     )
 
 

@@ -208,6 +208,20 @@ def test_out_may_be_strided_and_the_residual(device, layout):
         assert_surroundings_untouched(out)
 
 
+@pytest.mark.parametrize("tokens", [1, 11, 200])
+def test_a_further_column_weighs_the_shared_expert(device, tokens):
+    gate_up, down, x = randn(5, 256, 128, scale=0.1), randn(5, 128, 128, scale=0.1), randn(tokens, 128)
+    (weights, ids), last = random_routing(tokens, 4, 2), torch.full((tokens, 1), 4, dtype=torch.int32)
+    weights = torch.cat([weights, torch.rand(tokens, 1)], 1)
+    shared, plain = (
+        wootz.pack_experts(gate_up[:4], down[:4], shared=(gate_up[4], down[4])),
+        wootz.pack_experts(gate_up, down),
+    )
+    routed = on_every_kernel(lambda: wootz.moe(x, plain, weights, torch.cat([ids, last], 1)))
+    for kernel, out in on_every_kernel(lambda: wootz.moe(x, shared, weights, ids)).items():
+        assert_same_bits(out, routed[kernel])
+
+
 def test_leading_dimensions_and_nothing_to_add(device):
     mixture, x, (weights, ids) = random_moe("dense", 4, 64, 32), randn(6, 64), random_routing(6, 4, 2)
     flat = wootz.moe(x, mixture.packed, weights, ids)

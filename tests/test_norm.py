@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -5,7 +6,7 @@ from hypothesis import strategies as st
 import wootz
 from support import assert_surroundings_untouched, layouts
 from wootz.check import oracles
-from wootz.check.rowwise import check_norm
+from wootz.check.rowwise import check_branch_norm, check_norm
 from wootz.check.tensors import FLOATS, HALVES, assert_rounded, assert_same_bits, nans, randn
 
 
@@ -18,6 +19,21 @@ def test_matches_float64(device, tokens, width, dtype, layout, weighted, add):
     out = nans(tokens, width, dtype=dtype, layout=layout)
     check_norm(x, randn(width, dtype=dtype, layout=layout) if weighted else None, residual if add else None, out)
     assert_surroundings_untouched(out)
+
+
+def test_adds_its_offset_before_any_rounding(device):
+    check_norm(randn(3, 512), randn(512, scale=0.01), offset=1)
+    with pytest.raises(ValueError, match="rms_norm: offset is 1, expected 0 without a weight"):
+        wootz.rms_norm(randn(3, 512), None, 1e-6, 1)
+
+
+@given(st.integers(0, 5), st.integers(1, 2100), st.sampled_from(FLOATS), layouts, st.booleans(), st.booleans())
+@example(2, 5376, torch.bfloat16, "dense", True, False)
+@example(2, 40_000, torch.bfloat16, "dense", False, True)
+def test_normalises_a_branch_before_it_adds_it(device, tokens, width, dtype, layout, scaled, offset):
+    x, residual = (randn(tokens, width, dtype=dtype, layout=layout) for _ in range(2))
+    check_branch_norm(x, residual, randn(2, width, dtype=dtype), randn(1, dtype=dtype) if scaled else None, offset)
+    assert_surroundings_untouched(residual)
 
 
 @given(st.sampled_from([(300, 77), (9, 4096), (2, 20_001)]), st.sampled_from(HALVES), layouts, st.booleans())

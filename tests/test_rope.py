@@ -20,7 +20,18 @@ def test_matches_float64(device, data, tokens, dim, dtype, layout):
     interleaved, wide, normed = (data.draw(st.booleans()) for _ in range(3))
     cos_sin = table(50, data.draw(st.integers(1, dim // 2)) * 2, torch.float32 if wide else dtype)
     positions = torch.randint(0, 50, (tokens,), dtype=data.draw(st.sampled_from([torch.int32, torch.int64])))
-    check_rope(positions, cos_sin, dim, dtype, layout, interleaved, normed)
+    check_rope(positions, cos_sin, dim, dtype, layout, interleaved, normed, normed * data.draw(st.integers(0, 1)))
+
+
+@pytest.mark.parametrize(("dim", "rotated"), [(128, 0), (256, 64), (512, 512)])
+def test_normalises_values_for_the_cache_alone(device, dim, rotated):
+    check_rope(torch.arange(5), table(5, rotated), dim, torch.bfloat16, "dense", False, True, 1)
+    (q, k, v), weight, caches = randn(5, 6, dim).chunk(3, 1), randn(dim), nans(2, 1, 5, 2, dim)
+    before, slots = v.clone(), torch.arange(5)
+    wootz.rope(slots, q, k, table(5, rotated), v=v, k_cache=caches[0], v_cache=caches[1], slots=slots, v_weight=weight)
+    exact = oracles.rms_norm(v, weight, 1e-6)
+    assert_rounded(caches[1, 0], exact, 8 * FLOAT32_STEP * exact.abs())
+    assert_same_bits(v, before)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

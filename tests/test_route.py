@@ -67,6 +67,14 @@ def test_padding_gets_no_expert(device):
         assert torch.equal(got, unpadded.masked_fill(padding[..., None], filler))
 
 
+def test_scales_of_experts_and_the_shared_experts_gate(device):
+    (logits, shared), scales = torch.randn(5, 41).split([40, 1], 1), torch.rand(40)
+    padding, (plain, ids) = torch.arange(5) == 2, wootz.route(logits, 3)
+    weights, _ = wootz.route(logits, 3, expert_scales=scales, shared_logits=shared, padding=padding)
+    expected = torch.cat([plain * scales[ids], shared.sigmoid()], 1).masked_fill(padding[:, None], 0)
+    torch.testing.assert_close(weights, expected, atol=0, rtol=2**-21)
+
+
 def test_bad_arguments(device):
     for experts, top_k, options, message in (
         (1025, 2, {}, "logits has width 1025"),

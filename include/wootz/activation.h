@@ -17,6 +17,7 @@ enum class Activation : int64_t {
   gelu_new,    ///< Not gated: the tanh form.
   gelu_fast,   ///< The same function.
   gelu_quick,  ///< Not gated: x * sigmoid(1.702 x).
+  sigmoid,     ///< Only for `gate`.
 };
 
 struct ActivationArgs {
@@ -29,5 +30,19 @@ struct ActivationArgs {
 };
 
 WOOTZ_API void activate(Context& context, const ActivationArgs& args);
+
+struct GateArgs {
+  Tensor out;    ///< [tokens, width], or as `quantizer` says.
+  Tensor x;      ///< [tokens, width]: float32, float16 or bfloat16.
+  Tensor gates;  ///< [tokens, runs, width / runs], in the dtype of `x`. Runs may lie apart, as heads often do.
+  Activation activation = Activation::sigmoid;  ///< Or silu, gelu or gelu_tanh.
+  Tensor
+      weight;  ///< Optional [dim], a divisor of the width. Each so many values of `x` first go through that RMS norm.
+  double eps = 1e-6;
+  Quantizer quantizer;
+};
+
+/// out = x * activation(gates), rounded once.
+WOOTZ_API void gate(Context& context, const GateArgs& args);
 
 }  // namespace wootz

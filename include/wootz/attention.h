@@ -7,9 +7,9 @@ namespace wootz {
 struct AttentionArgs {
   Tensor out;      ///< [tokens, heads, value_dim]. A query with no keys, or of no request, gets 0.
   Tensor lse;      ///< Optional out: [heads, tokens] float32, the log-sum-exp in base e. No keys give -inf.
-  Tensor q;        ///< [tokens, heads, dim], dim <= 256: float16 or bfloat16; on the CPU, float32 too.
+  Tensor q;        ///< [tokens, heads, dim], dim <= 512: float16 or bfloat16; on the CPU, float32 too.
   Tensor k_cache;  ///< [pages, page_size, kv_heads, dim], in the dtype of `q` or float8_e4m3.
-  Tensor v_cache;  ///< [pages, page_size, kv_heads, value_dim], value_dim <= 256, in the dtype of `k_cache`.
+  Tensor v_cache;  ///< [pages, page_size, kv_heads, value_dim], value_dim <= 512, in the dtype of `k_cache`.
   /// [batch, pages per request] int32. If absent, request i has page i, or with `kv_starts` a part of the only page.
   /// If a page in use is outside the cache, a GPU reads zeros and the CPU throws.
   Tensor page_table;

@@ -38,6 +38,7 @@ struct AllReduceArgs {
   Tensor weight;  ///< Optional [width], of the norm.
   double eps = 1e-6;
   Quantizer quantizer;
+  double offset = 0;  ///< Added to `weight`, as in `rms_norm`.
 };
 
 /// sum = residual + all the ranks' x, which are added in float32 in the order of ranks, and rounded before the residual

@@ -106,6 +106,8 @@ struct LinearArgs {
   /// Optional. The result is this rank's part of that all-reduce, whose `x` is ignored. A kernel that can hands its
   /// finished tiles to the peers while it computes the rest, so `out` is then only scratch.
   const AllReduceArgs* reduce = nullptr;
+
+  double norm_offset = 0;  ///< Added to `norm_weight`, as in `rms_norm`.
 };
 
 /// The bytes that `linear` can use for these arguments, and for the same with fewer tokens. Before Blackwell it is 0,

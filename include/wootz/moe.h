@@ -22,12 +22,12 @@ struct MoeArgs {
   /// `x_scales`. Then both are as for `linear`.
   Tensor x;
   Tensor x_scales;
-  Tensor weights;  ///< [tokens, top_k] float32.
+  Tensor weights;  ///< [tokens, top_k] float32. One column more is the weight of any shared experts.
   Tensor ids;      ///< [tokens, top_k] int32 or int64. One that names no expert, as -1, adds nothing.
   /// Gated, [2 * width, hidden] each. All experts share `x`, so only the first of its `input_scales` is used.
   ExpertWeights gate_up;
   ExpertWeights down;  ///< [hidden, width] each, in the same format and precision.
-  int64_t shared = 0;  ///< So many experts at the end take every token, with weight 1, and have no id.
+  int64_t shared = 0;  ///< So many experts at the end take every token, by default with weight 1, and have no id.
   Tensor expert_map;   ///< Optional [ids] int32: each id's place among these experts, or -1 if it is elsewhere.
   Tensor residual;     ///< Optional, as `out`. May be `out`.
   Activation activation =

@@ -26,6 +26,8 @@ struct RopeArgs {
 
   Tensor k_scale;  ///< Optional float32 [1] or [kv_heads]. The cache gets the rounded `k` divided by this.
   Tensor v_scale;  ///< Likewise.
+
+  double offset = 0;  ///< Added to the norms' weights, as in `rms_norm`.
 };
 
 /// Rotates the first rotary_dim values of each head of `q` and `k` in place, and copies `k` and `v` into the cache.

@@ -7,7 +7,7 @@ namespace wootz {
 enum class Scoring : int64_t { softmax, sigmoid };
 
 struct RouteArgs {
-  Tensor weights;  ///< Out: [tokens, top_k] float32.
+  Tensor weights;  ///< Out: [tokens, top_k] float32, and one column more with `shared_logits`.
   Tensor ids;      ///< Out: [tokens, top_k] int32, best first.
   Tensor logits;   ///< [tokens, experts]: float32, float16 or bfloat16. At most 1,024 experts.
   Scoring scoring = Scoring::softmax;
@@ -19,6 +19,9 @@ struct RouteArgs {
   int64_t renormalize = 1;  ///< Whether a token's weights are divided by their sum.
   double scale = 1;         ///< Multiplies them last.
   Tensor padding;           ///< Optional [tokens] uint8. Where it is not 0, ids are -1 and weights are 0.
+  Tensor expert_scales;     ///< Optional [experts] float32. Each multiplies its expert's weights last.
+  /// Optional [tokens, 1], in any of those dtypes. Their sigmoids follow the weights, for `moe`'s shared experts.
+  Tensor shared_logits;
 };
 
 /// Chooses each token's experts. Ties go to the lower id, and NaN comes last, so a token's ids always differ.

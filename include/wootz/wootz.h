@@ -7,6 +7,7 @@
 #include "wootz/cache.h"
 #include "wootz/collective.h"
 #include "wootz/context.h"
+#include "wootz/delta.h"
 #include "wootz/linear.h"
 #include "wootz/lora.h"
 #include "wootz/mla.h"

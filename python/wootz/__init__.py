@@ -8,6 +8,7 @@ from wootz.formats.quantize import Quantized, Quantizer, quantize
 from wootz.memory import free_memory
 from wootz.ops.activation import (
     fatrelu_and_mul,
+    gate,
     gelu_and_mul,
     gelu_fast,
     gelu_new,
@@ -20,6 +21,7 @@ from wootz.ops.activation import (
 from wootz.ops.attention import attention, attention_plan, merge_attn_states, mla_attention
 from wootz.ops.cache import gather_cache, write_cache
 from wootz.ops.collective import Reduction, all_reduce
+from wootz.ops.delta import delta_rule
 from wootz.ops.experts import ExpertsSpec, PackedExperts, pack_experts
 from wootz.ops.linear import linear
 from wootz.ops.lora import lora
@@ -53,9 +55,11 @@ __all__ = [
     "all_reduce",
     "attention",
     "attention_plan",
+    "delta_rule",
     "fatrelu_and_mul",
     "fence",
     "free_memory",
+    "gate",
     "gather_cache",
     "gelu_and_mul",
     "gelu_fast",

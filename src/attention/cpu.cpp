@@ -9,12 +9,7 @@ namespace {
 /// What a GPU can only bound, the CPU refuses.
 void check_indices(const Attention& a) {
   const Check check(a.q_rope ? "mla_attention" : "attention", Device::cpu());
-  const auto* starts = data_of<const int32_t>(a.q_starts);
-  for (int64_t i = 0, least = 0; starts && i <= a.requests(); least = starts[i++]) {
-    check.that(least <= starts[i] && starts[i] <= a.tokens(), "q_starts has ", starts[i], " at ", i, ", expected ",
-               least, " to ", a.tokens());
-  }
-
+  check.rising("q_starts", a.q_starts, a.tokens());
   const Batch batch(a);
   const PageTable pages = a.pages();
   for (int request = 0; request < batch.count(); ++request) {

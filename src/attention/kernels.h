@@ -22,7 +22,8 @@ void with_padded_dims(const Attention& a, Body&& body) {
   if (a.dim() <= 64 && a.value_dim() <= 64) return body.template operator()<64, 64>();
   if (a.dim() <= 128 && a.value_dim() <= 128) return body.template operator()<128, 128>();
   if (a.dim() <= 192 && a.value_dim() <= 128) return body.template operator()<192, 128>();
-  body.template operator()<256, 256>();
+  if (a.dim() <= 256 && a.value_dim() <= 256) return body.template operator()<256, 256>();
+  body.template operator()<512, 512>();
 }
 
 void cuda_attention_plan(Context& context, const AttentionPlanArgs& args);

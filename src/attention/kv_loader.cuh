@@ -1,5 +1,4 @@
-// How keys and values reach shared memory. A tile there is made of panels, which have a `swizzled` line of each row.
-// Both `ldmatrix` and `wgmma` read that, by rows or by columns.
+// How keys and values reach shared memory.
 #pragma once
 
 #include <numeric>
@@ -7,49 +6,10 @@
 #include "attention/params.cuh"
 #include "attention/problem.h"
 #include "device/copy.cuh"
+#include "device/row_tile.cuh"
 #include "device/tma.cuh"
 
 namespace wootz {
-
-inline constexpr int kLineBytes = 128, kLineVectors = kLineBytes / kVectorBytes;
-
-/// The rows that a warp copies at once, with a lane for each vector of a line.
-inline constexpr int kCopiedRows = kWarp / kLineVectors;
-
-WOOTZ_DEVICE int copied_row() { return lane_index() / kLineVectors; }
-WOOTZ_DEVICE int copied_vector() { return lane_index() % kLineVectors; }
-
-template <int kRows>
-struct RowTile {
-  static constexpr int kPanelBytes = kRows * kLineBytes;
-  SharedAddress address;
-
-  static constexpr int bytes(int row_bytes) { return ceil_div(row_bytes, kLineBytes) * kPanelBytes; }
-
-  /// Where the i-th sixteen of 16-bit columns begins, for `wgmma`.
-  static constexpr int depth(int i) { return i / 4 * kPanelBytes + i % 4 * 32; }
-
-  WOOTZ_DEVICE SharedAddress at(int row, unsigned vector) const {
-    return address + vector / kLineVectors * kPanelBytes + swizzled(row, vector % kLineVectors);
-  }
-
-  /// The same as `at(row, vector + vectors)`, if those have no bits in common. A tile begins at a multiple of a line.
-  WOOTZ_DEVICE static SharedAddress beside(SharedAddress vector, unsigned vectors) {
-    return (vector ^ vectors % kLineVectors * kVectorBytes) + vectors / kLineVectors * kPanelBytes;
-  }
-
-  /// Where a lane copies its first vector of the rows from `first` on. It is no sum, for `copy_or_zero`'s sake.
-  WOOTZ_DEVICE SharedAddress copy_target(int first, unsigned vector = copied_vector()) const {
-    const int row = first + copied_row();
-    return (address + vector / kLineVectors * kPanelBytes + row * kLineBytes) ^
-           (vector ^ row) % kLineVectors * kVectorBytes;
-  }
-};
-
-/// The same vector of a later row. Its number and `rows` have no bits in common.
-WOOTZ_DEVICE SharedAddress rows_below(SharedAddress vector, int rows) {
-  return (vector ^ rows % 8 * kVectorBytes) + rows * kLineBytes;
-}
 
 /// A warp starts to copy kCount rows, padded with zeros to kBytes. Lanes from `first_lane` on have their indices, and
 /// kNone gives zeros, so unused slots are never read. A lane's first vector goes `to`, and its next kApart further.
@@ -140,6 +100,9 @@ class KvLoader {
   /// TMA makes L2 fetch two lines at a time, which slows shorter rows.
   static constexpr bool kSuitsTma = kKeyBytes >= 2 * kLineBytes;
 
+  /// Two stages of the widest heads are too much for some cards.
+  static constexpr int kFewestStages = kKeys * (kKeyBytes + kValueBytes) < 48 * 1024 ? 2 : 1;
+
   /// The barriers come last.
   static constexpr int bytes(int stages) { return stages * (kStageBytes + Barrier::kBytes); }
 
@@ -173,6 +136,7 @@ class KvLoader {
 
   /// For the threads' copies, up to those of the present stage.
   WOOTZ_DEVICE void await_threads() const {
+    if (kFewestStages == 1 && count == 1) await_copies<0>();
     count > 2 ? await_copies<2>() : await_copies<1>();
     cta.sync();
   }

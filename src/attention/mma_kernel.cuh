@@ -21,15 +21,15 @@ template <class T, class Cached, int kDim, int kValueDim, int kSlices, Order kSp
 class MmaBlock {
  public:
   static constexpr Order kOrder = kSplitOrder;
-  /// Only a latent cache, whose values are the beginnings of its keys, is wide enough to slice.
-  static constexpr bool kLatent = kSlices > 1, kFp8 = sizeof(Cached) == 1;
-  static constexpr int kMostWarps = kLatent ? 2 * kSlices : 4, kFewestWarps = kBands > 1 ? kMostWarps : kSlices;
+  /// A latent cache's values are the beginnings of its keys.
+  static constexpr bool kSliced = kSlices > 1, kLatent = kSliced && kDim > kValueDim, kFp8 = sizeof(Cached) == 1;
+  static constexpr int kMostWarps = kSliced ? 2 * kSlices : 4, kFewestWarps = kBands > 1 ? kMostWarps : kSlices;
   static constexpr bool kDecodes = kBands == 1;
-  static constexpr int kMostStages = kLatent || kBands > 1 ? 3 : 2;
+  static constexpr int kMostStages = kSliced || kBands > 1 ? 3 : 2;
   using Loader = KvLoader<Cta, kDim * sizeof(Cached), kLatent ? 0 : kValueDim * sizeof(Cached), kFp8, kFewestWarps,
                           kMostWarps, kMostStages>;
   static constexpr int kKeys = Loader::kKeys;
-  static_assert(kKeys == kFixedStepKeys && (kBands == 1 || (!kLatent && !kFp8 && kOrder == Order::free)));
+  static_assert(kKeys == kFixedStepKeys && (kBands == 1 || (!kSliced && !kFp8 && kOrder == Order::free)));
 
  private:
   using Tile = typename Loader::Tile;
@@ -42,7 +42,7 @@ class MmaBlock {
   static constexpr int kDepth = kDim / kSlices / 16, kWidth = kValueDim / kSlices / 16;
 
   /// Unless registers would spill.
-  static constexpr bool kHoldsQueries = kLatent || kBands * (kDepth + kWidth) < (kOrder == Order::free ? 32 : 16);
+  static constexpr bool kHoldsQueries = kSliced || kBands * (kDepth + kWidth) < (kOrder == Order::free ? 32 : 16);
   static constexpr int kHeld = kHoldsQueries ? kBands * kDepth : 1;
   static constexpr int kUnrolledDepth = kBands > 1 && kDepth > 8 ? 4 : kDepth;
 
@@ -80,12 +80,12 @@ class MmaBlock {
     [[maybe_unused]] FixedAccumulator<T, kWidth * 8> fixed(p, work);
     Accumulators acc[kBands] = {};
     // Slices meet at a barrier of all warps, and two bands leave no register for the test.
-    const bool works = kLatent || kBands > 1 || warp_row < uniform(work.rows);
+    const bool works = kSliced || kBands > 1 || warp_row < uniform(work.rows);
     if (steps > 0) loader.await_threads();
     if (kHoldsQueries && steps > 0) {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) queries[i] = load_query(i / kBands, i % kBands);
-      if (kLatent) cta.sync();
+      if (kSliced) cta.sync();
     }
 
     auto step_until = [&](int left) {
@@ -96,7 +96,7 @@ class MmaBlock {
         if (works) {
           Scores scores[kBands] = {};
           multiply_keys(scores, loader.keys());
-          if constexpr (kLatent) add_slices(scores[0]);
+          if constexpr (kSliced) add_slices(scores[0]);
 #pragma unroll
           for (int band = 0; band < kBands; ++band)
             softmax[band].admit(scores[band], loader.first_key(), [&](RowFactors shrink) { shrink.apply(acc[band]); });
@@ -140,7 +140,7 @@ class MmaBlock {
   WOOTZ_DEVICE int to_lower_queries() const { return kBands > 1 || p.schedule.config.rows > 8 ? kQueryBytes : 0; }
 
   WOOTZ_DEVICE void fetch_queries() const {
-    constexpr int kCount = kLatent ? kWarpRows / kSlices : 8, kFirst = kLatent ? kValueDim : kDim;
+    constexpr int kCount = kSliced ? kWarpRows / kSlices : 8, kFirst = kLatent ? kValueDim : kDim;
     const int end = min((slice + 1) * kBands * kWarpRows / kSlices, p.schedule.config.rows);
 #pragma unroll 1
     for (int first = slice * kCount; first < end; first += kCount) {
@@ -299,14 +299,15 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
     rows *= 2;
   }
   const int64_t sm_blocks = std::max<int64_t>(mma_blocks_of_sm<Block>(device, rows), 1);
-  const int stages = mma_blocks_of_sm<Block>(device, rows, Block::kMostStages) == sm_blocks ? Block::kMostStages : 2;
+  int stages = mma_blocks_of_sm<Block>(device, rows, Block::kMostStages) == sm_blocks ? Block::kMostStages : 2;
+  if (Block::shared_memory(rows) > device.shared_memory) stages = Block::Loader::kFewestStages;
   const int least_memory = pass.balanced ? shared_memory_to_admit(sm_blocks, device) : 0;
   const KernelConfig config{.rows = rows,
                             .keys = Block::kKeys,
                             .blocks = static_cast<int>(sm_blocks * device.sms),
                             .overhead = 1,
                             .split_cost = 2,
-                            .least = pass.balanced ? 1 + Block::kLatent : 8,
+                            .least = pass.balanced ? 1 + Block::kSliced : 8,
                             .interleaves = Block::kFp8,
                             .order = Block::kOrder};
   const bool uses_tma = Block::Loader::kSuitsTma && (device.features & feature::bulk_copy);
@@ -318,8 +319,9 @@ void launch_mma_blocks(Context& context, const Attention& a, const Pass& pass) {
   launch_pass<mma_attention_kernel<T, Block>>(context, a, grid, params);
 }
 
-template <Order kOrder, int kDim, int kValueDim, int kSlices = 1>
+template <Order kOrder, int kDim, int kValueDim>
 void launch_mma_pass(Context& context, const Attention& a, const Pass& pass) {
+  constexpr int kSlices = kValueDim > 256 ? 4 : 1;
   with_16bit_type(a.q.dtype, [&]<class T>() {
     with_cached_type<T>(a.k_cache, [&]<class Cached>() {
       if constexpr (kOrder == Order::free && std::is_same_v<T, Cached> && kValueDim <= 128) {

@@ -133,7 +133,7 @@ class SoftmaxWarpgroup {
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
       const uint4 w = probs_operand<T>(scores + 8 * i);
-      wgmma::store_matrices(own_vector(keys, kLatentDim / 8 + 2 * i), {w.x, w.y, w.z, w.w});
+      store_matrices(own_vector(keys, kLatentDim / 8 + 2 * i), {w.x, w.y, w.z, w.w});
     }
   }
 

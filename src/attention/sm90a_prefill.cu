@@ -20,12 +20,12 @@ class Prefill {
   static constexpr bool kFixed = kOrder == Order::fixed;
 
  public:
-  static constexpr int kKeys = kFixed ? kFixedStepKeys : (kValueDim > 128 ? 64 : 128);
+  static constexpr int kKeys = kFixed ? kFixedStepKeys : (kDim > 256 ? 32 : (kValueDim > 128 ? 64 : 128));
 
   using QueryPipeline = WorkPipeline::Next<(kDim > 128 ? 1 : 2), RowTile<kRows>::bytes(2 * kDim)>;
   using KeyPipeline = QueryPipeline::template Next<(kFixed ? 4 : 2), RowTile<kKeys>::bytes(2 * kDim)>;
   using ValuePipeline =
-      KeyPipeline::template Next<(kFixed ? 4 : (kDim == 192 ? 2 : 3)), RowTile<kKeys>::bytes(2 * kValueDim)>;
+      KeyPipeline::template Next<(kFixed ? 4 : (kDim == kValueDim ? 3 : 2)), RowTile<kKeys>::bytes(2 * kValueDim)>;
 
   WOOTZ_DEVICE Prefill(const Sm90Params<T>& params, PipelineMemory memory)
       : p(params), memory(memory), queries(memory), keys(memory), values(memory) {}
@@ -177,11 +177,22 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
   }
 }
 
+/// The widest accumulators that a thread has room for.
+constexpr int kMostValues = 256;
+
 /// False if the card has too little shared memory, or a thread too few registers for two sets of accumulators.
 template <class T, int kDim, int kValueDim, Order kOrder>
 bool launch_prefill(Context& context, const Attention& a, const Pass& pass) {
   if constexpr (kOrder == Order::fixed && kValueDim > 128) {
     return false;
+  } else if constexpr (kValueDim > kMostValues) {
+    // Each launch works out the scores anew.
+    for (int64_t first = 0; first < a.value_dim(); first += kMostValues) {
+      Attention part = a;
+      part.out = columns_from(a.out, first, kMostValues), part.v_cache = columns_from(a.v_cache, first, kMostValues);
+      if (!launch_prefill<T, kDim, kMostValues, kOrder>(context, part, pass)) return false;
+    }
+    return true;
   } else {
     using Block = Prefill<T, kDim, kValueDim, kOrder>;
     constexpr int bytes = Block::ValuePipeline::kEnd;

@@ -54,7 +54,7 @@ void check_reduce(const Check& check, const AllReduceArgs& args) {
   check.that(args.normalize || !args.weight, "weight is given, expected it only with a norm");
   check.optional("weight", args.weight, args.x.dtype, {width});
   check.writes("sum", {"x", "residual", "out"}), check.writes("out", {"x", "sum"}), check.writes("scales");
-  check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
+  check.norm(args.eps, args.offset, bool(args.weight));
   check_peers(check, args.peers, args.x);
   check_health(args.peers);
 }
@@ -104,7 +104,12 @@ void finish_reduce(Context& context, AllReduceArgs args, bool sent) {
   const Tensor out = std::exchange(args.out, {});
   if (args.sum.elements()) kKernels.run(context, args);
   if (args.normalize) {
-    rms_norm(context, {.out = out, .x = args.sum, .weight = args.weight, .eps = args.eps, .quantizer = args.quantizer});
+    rms_norm(context, {.out = out,
+                       .x = args.sum,
+                       .weight = args.weight,
+                       .eps = args.eps,
+                       .quantizer = args.quantizer,
+                       .offset = args.offset});
   } else if (out) {
     quantize(context, {.out = out, .x = args.sum, .quantizer = args.quantizer});
   }

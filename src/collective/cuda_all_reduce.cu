@@ -117,7 +117,7 @@ struct FinishParams {
   Recipe recipe;
   const T* weight;
   bool normalizes;
-  float inverse_width, eps;
+  float inverse_width, eps, offset;
 };
 
 template <class Values, class T = typename Values::Value>
@@ -232,7 +232,8 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
       Values values = kept, weight = first_weight;
       if (column != reducer.first_column)
         values = Values::load(p.sum.row(token), column, p.width), weight = weight_at(column);
-      for (int i = 0; i < kCount; ++i) values[i] = T(float(values[i]) * scale * (f.weight ? float(weight[i]) : 1));
+      for (int i = 0; i < kCount; ++i)
+        values[i] = T(float(values[i]) * scale * (f.weight ? float(weight[i]) + f.offset : 1));
       return values;
     };
     if (writer.measures()) {
@@ -259,8 +260,12 @@ void run(Context& context, const AllReduceArgs& args, void* multicast) {
   Grid grid{.blocks = shape.cta_groups * shape.group_ctas, .threads = shape.threads};
   if constexpr (sizeof(T) == 2) {
     if (args.out) {
-      const FinishParams<T> f{Recipe(args.out, args.quantizer, tokens, width), data_of<const T>(args.weight),
-                              args.normalize != 0, 1.0f / width, static_cast<float>(args.eps)};
+      const FinishParams<T> f{Recipe(args.out, args.quantizer, tokens, width),
+                              data_of<const T>(args.weight),
+                              args.normalize != 0,
+                              1.0f / width,
+                              static_cast<float>(args.eps),
+                              static_cast<float>(args.offset)};
       grid.shared_memory = ClusterReducer::shared_memory(shape.warp_turns()), grid.cluster = shape.group_ctas;
       return with_writes(
           f.recipe, [&]<Writes kWrites>() { launch<fused_all_reduce_kernel<Aligned, kWrites>>(context, grid, p, f); });

@@ -55,6 +55,13 @@ void Check::tensor(const char* name, const Tensor& tensor, DTypes dtypes, Shape 
   note(name, tensor);
 }
 
+void Check::rising(const char* name, const Tensor& starts, int64_t most) const {
+  const auto* values = static_cast<const int32_t*>(starts.data);
+  for (int64_t i = 0, least = 0; i < starts.shape[0]; least = values[i++])
+    that(least <= values[i] && values[i] <= most, name, " has ", values[i], " at ", i, ", expected ", least, " to ",
+         most);
+}
+
 void Check::note(const char* name, const Tensor& tensor) const {
   if (!tensor || tensor.elements() == 0) return;
   seen_.reserve(8);

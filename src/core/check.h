@@ -1,6 +1,7 @@
 // Argument checks. A message names the op, the argument, what came and what was expected.
 #pragma once
 
+#include <cmath>
 #include <string_view>
 #include <vector>
 
@@ -56,6 +57,16 @@ class Check {
 
   void cache_scale(const char* name, const Tensor& scale, int64_t heads) const {
     optional(name, scale, DType::float32, {scale.shape[0] == 1 ? 1 : heads});
+  }
+
+  /// The values of an optional int32 vector on the CPU.
+  void rising(const char* name, const Tensor& starts, int64_t most) const;
+
+  /// The numbers of an RMS norm.
+  void norm(double eps, double offset, bool has_weight) const {
+    that(eps >= 0, "eps is ", eps, ", expected 0 or more");
+    that(has_weight ? std::isfinite(offset) : offset == 0, "offset is ", offset, ", expected ",
+         has_weight ? "a finite number" : "0 without a weight");
   }
 
   /// For the buffers that only the library reads.

@@ -1,6 +1,7 @@
 // Typed views of tensors, which is what kernels take, and the step from a run-time dtype to a template argument.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "core/numbers.h"
@@ -83,6 +84,13 @@ inline Tensor select(Tensor tensor, int dimension, int64_t index) {
     tensor.shape[d] = tensor.shape[d + 1], tensor.strides[d] = tensor.strides[d + 1];
   }
   --tensor.dims;
+  return tensor;
+}
+
+/// At most `count` entries of the last dimension.
+inline Tensor columns_from(Tensor tensor, int64_t first, int64_t count) {
+  int64_t& width = tensor.shape[tensor.dims - 1];
+  tensor.data = static_cast<char*>(tensor.data) + first * size_of(tensor.dtype), width = std::min(count, width - first);
   return tensor;
 }
 

@@ -12,7 +12,7 @@ namespace {
 __global__ void empty_kernel() {}
 
 struct Copies {
-  static constexpr int kMax = 16;
+  static constexpr int kMax = 24;
   struct {
     char* to;
     const char* from;

@@ -52,6 +52,35 @@ WOOTZ_DEVICE uint4 load_matrices_transposed(SharedAddress row) {
   return m;
 }
 
+/// An 8 x 8 matrix, which lies as a quarter of A does.
+WOOTZ_DEVICE uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+/// The inverse of `load_matrices`, or of `load_matrices_transposed`.
+template <bool kTransposed = false>
+WOOTZ_DEVICE void store_matrices(SharedAddress row, const uint32_t (&m)[4]) {
+#if __CUDA_ARCH__ >= 900
+#define WOOTZ_STORE(how)                                                                 \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :                                                                         \
+               : "r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])                    \
+               : "memory")
+  if constexpr (kTransposed) {
+    WOOTZ_STORE(".trans");
+  } else {
+    WOOTZ_STORE("");
+  }
+#undef WOOTZ_STORE
+#else
+  for (int i = 0; i < 4; ++i) {
+    const SharedAddress own_row = __shfl_sync(~0U, row, 8 * i + lane_index() / 4);
+    shared<uint32_t>(own_row + lane_index() % 4 * 4) = kTransposed ? transposed(m[i]) : m[i];
+  }
+#endif
+}
+
 template <class T>
 WOOTZ_DEVICE uint32_t make_pair(float low, float high) {
   uint32_t pair;

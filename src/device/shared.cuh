@@ -66,4 +66,6 @@ WOOTZ_DEVICE void pin(T& value) {
   }
 }
 
+WOOTZ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
+
 }  // namespace wootz

@@ -58,14 +58,6 @@ WOOTZ_DEVICE void hold(float (&acc)[kCount]) {
   for (float& sum : acc) asm volatile("" : "+f"(sum)::"memory");
 }
 
-/// The inverse of `load_matrices`.
-WOOTZ_DEVICE void store_matrices(SharedAddress row, const uint32_t (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :
-               : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
-}
-
 /// Hands registers from one warpgroup of a block to the others.
 template <int kRegisters>
 WOOTZ_DEVICE void shrink_to() {

@@ -49,6 +49,7 @@ WOOTZ_INLINE void with_activation(Activation activation, float alpha, float limi
     case Activation::gelu_new:
     case Activation::gelu_fast: return body([](float x, float) { return gelu_tanh(x); });
     case Activation::gelu_quick: return body([](float x, float) { return x / (1 + expf(-1.702f * x)); });
+    case Activation::sigmoid: return;
   }
 }
 

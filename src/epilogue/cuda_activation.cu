@@ -1,23 +1,16 @@
-// Every activation and every quantiser. Bound by memory, or for few tokens by the launch, so a thread takes one vector
-// and even one row spreads over SMs. Only a scale for a whole token makes a block take all of its row, twice over.
+// Every activation and every quantiser.
 
-#include "core/divisor.h"
-#include "device/launch.cuh"
-#include "device/pdl.cuh"
 #include "epilogue/activation.h"
-#include "epilogue/row_writer.cuh"
+#include "epilogue/row_spread.cuh"
 
 namespace wootz {
 namespace {
 
-constexpr int kThreads = 256, kRowThreads = 1024;
-
 struct Params {
-  Recipe recipe;
+  RowSpread rows;
   View<const char> x;
   Activation activation;
   float alpha, limit;
-  Divisor row_blocks;
 };
 
 /// silu_and_mul of 16-bit values, with a division that has no branch and so overlaps the others. It rounds to the same
@@ -49,7 +42,7 @@ WOOTZ_DEVICE Values compute(const Params& p, const typename Values::Value* x, in
   using T = typename Values::Value;
   constexpr int kCount = Values::kCount;
 
-  const int64_t width = p.recipe.width;
+  const int64_t width = p.rows.recipe.width;
   // With no branch between them, both loads are under way together.
   const Inputs inputs = inputs_of(p.activation);
   const int scale = inputs == Inputs::neighbours ? 2 : 1;
@@ -71,30 +64,11 @@ WOOTZ_DEVICE Values compute(const Params& p, const typename Values::Value* x, in
 }
 
 template <class Values, Writes kWrites>
-__global__ void __launch_bounds__(kWrites == Writes::anything ? kRowThreads : kThreads)
+__global__ void __launch_bounds__(RowSpread::most_threads(kWrites))
     activation_kernel(const __grid_constant__ Params p) {
-  const int64_t token = blockIdx.x / p.row_blocks, step = blockDim.x * Values::kCount;
-  const int64_t first = blockIdx.x % p.row_blocks * step, own = threadIdx.x * Values::kCount;
-  const auto* x = reinterpret_cast<const typename Values::Value*>(p.x.row(token));
+  const auto* x = reinterpret_cast<const typename Values::Value*>(p.x.row(p.rows.token()));
   pin(x);
-  pdl::release_and_wait();
-  if (kWrites == Writes::anything && token >= p.recipe.tokens)
-    return first == 0 ? write_padding(p.recipe, token) : void();
-
-  RowWriter<Values, kWrites> writer(p.recipe, token);
-  if (kWrites != Writes::anything) return writer.write(compute<Values>(p, x, first + own), first + own);
-  const int64_t end = writer.measures() ? p.recipe.width : first + 1;
-  Values values;
-#pragma unroll 1
-  for (int pass = writer.measures() ? 0 : 1; pass < 2; ++pass) {
-    const bool kept = pass == 1 && writer.measures() && end <= step;
-#pragma unroll 1
-    for (int64_t column = first; column < end; column += step) {
-      if (!kept) values = compute<Values>(p, x, column + own);
-      pass == 0 ? writer.measure(values) : writer.write(values, column + own);
-    }
-    if (pass == 0) writer.settle();
-  }
+  p.rows.write<Values, kWrites>([&](int64_t column) { return compute<Values>(p, x, column); });
 }
 
 }  // namespace
@@ -102,18 +76,9 @@ __global__ void __launch_bounds__(kWrites == Writes::anything ? kRowThreads : kT
 void cuda_activate(Context& context, const ActivationArgs& args) {
   const Recipe recipe(args.out, args.quantizer, args.x.shape[0], result_width(args));
   auto run = [&]<class Values, Writes kWrites>() {
-    const bool whole_rows = recipe.format == Quantization::fp8_token;
-    const int64_t vectors = std::max<int64_t>(ceil_div(recipe.width, Values::kCount), 1);
-    const int64_t threads = whole_rows ? std::min<int64_t>(round_up(vectors, kWarp), kRowThreads) : kThreads;
-    const int64_t row_blocks = whole_rows ? 1 : ceil_div(vectors, threads);
-    const Params params{recipe,
-                        bytes_of(args.x),
-                        args.activation,
-                        static_cast<float>(args.alpha),
-                        static_cast<float>(args.limit),
-                        Divisor(row_blocks)};
-    launch<activation_kernel<Values, kWrites>>(context, {.blocks = recipe.scale_rows * row_blocks, .threads = threads},
-                                               params);
+    const Params params{RowSpread(recipe, Values::kCount), bytes_of(args.x), args.activation,
+                        static_cast<float>(args.alpha), static_cast<float>(args.limit)};
+    launch<activation_kernel<Values, kWrites>>(context, params.rows.grid(), params);
   };
   with_writer_type(context, recipe, run, args.x, args.out);
 }

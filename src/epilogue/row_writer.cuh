@@ -107,8 +107,9 @@ WOOTZ_DEVICE void write_padding(const Recipe& r, int64_t row) {
 }
 
 /// Calls `body.operator()<kWrites>()`.
+#pragma nv_exec_check_disable
 template <class Body>
-void with_writes(const Recipe& recipe, Body&& body) {
+WOOTZ_INLINE void with_writes(const Recipe& recipe, Body&& body) {
   if (recipe.format == Quantization::none) return body.template operator()<Writes::values>();
   if (recipe.format == Quantization::fp8_static && recipe.one_given) return body.template operator()<Writes::codes>();
   body.template operator()<Writes::anything>();

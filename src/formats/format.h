@@ -46,6 +46,8 @@ struct FormatInfo {
   constexpr bool promotes() const { return mainloop == MainloopKind::fp8; }
   /// Whether its tiles are so small that dequantising them takes a good part of the time to read them.
   constexpr bool small_tiles() const { return tiled && bits == 4; }
+  /// Whether its tiles are so large that unpacking one takes registers from the sums.
+  constexpr bool large_tiles() const { return tiled && !small_tiles(); }
   constexpr bool has_group_scales() const { return group_scale_bytes > 0; }
   constexpr bool scales_in_mainloop() const { return block_scales || has_group_scales(); }
 };
@@ -110,11 +112,11 @@ struct PackJob {
 template <class Format, class T>
 struct LoaderTraits {
   using Operand = T;
-  static constexpr bool kTiled = Format::kInfo.tiled, kSmallTiles = Format::kInfo.small_tiles();
-  static constexpr bool kFp8 = Format::kInfo.promotes();
-  static constexpr bool kRowScales = Format::kInfo.row_scales, kGroupScales = Format::kInfo.has_group_scales();
-  static constexpr int kBlockK = Format::kInfo.block_k, kTileBytes = Format::kInfo.tile_bytes;
-  static constexpr int kGroupScaleBytes = Format::kInfo.group_scale_bytes;
+  static constexpr FormatInfo kInfo = Format::kInfo;
+  static constexpr bool kTiled = kInfo.tiled, kSmallTiles = kInfo.small_tiles(), kFp8 = kInfo.promotes();
+  static constexpr bool kRowScales = kInfo.row_scales, kGroupScales = kInfo.has_group_scales();
+  static constexpr int kBlockK = kInfo.block_k, kTileBytes = kInfo.tile_bytes,
+                       kGroupScaleBytes = kInfo.group_scale_bytes;
   static constexpr int kXLines = kBlockK * sizeof(T) / kRowBytes;
 
   /// Whether each instruction takes the next columns, as `wgmma` does, and in 16 bits gives the same sums. Otherwise K

@@ -25,12 +25,8 @@ void cpu_linear(Context& context, const LinearArgs& args);
 void cuda_linear_per_head(Context& context, const LinearArgs& args);
 void cpu_linear_per_head(Context& context, const LinearArgs& args);
 
-/// The tokens of a wide tile in `cuda_batched_gemm`. Unpacking a large tile of weights leaves registers for fewer.
-constexpr int wide_batched_tokens(bool unpacks_large_tiles) { return kManyTokens / (unpacks_large_tiles ? 2 : 1); }
-
-inline int wide_batched_tokens(const WeightSpec& spec) {
-  return wide_batched_tokens(info_of(spec).tiled && !info_of(spec).small_tiles());
-}
+/// The tokens of a wide tile in `cuda_batched_gemm`.
+constexpr int wide_batched_tokens(const FormatInfo& format) { return kManyTokens / (format.large_tiles() ? 2 : 1); }
 
 /// On any card. No tile has more than `tile_tokens`, which is kFewTokens or `wide_batched_tokens`.
 void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_tokens);

@@ -1,6 +1,8 @@
 // A token has a slot for each of its ids, and then one for each shared expert. Slots are numbered token by token.
 #pragma once
 
+#include <algorithm>
+
 #include "core/divisor.h"
 #include "core/view.h"
 #include "epilogue/activation.h"
@@ -26,6 +28,7 @@ struct Routing {
   int64_t ids_stride, known_ids;
   int tokens, top_k, token_slots, slots;
   int experts, routed;
+  int weighted;  ///< A token's slots whose weight is given. The shared ones have one among them.
   Divisor by_token;
 
   explicit Routing(const MoeArgs& args)
@@ -40,6 +43,7 @@ struct Routing {
         slots(tokens * token_slots),
         experts(static_cast<int>(experts_of(args))),
         routed(static_cast<int>(experts - args.shared)),
+        weighted(args.weights.shape[1] > top_k ? token_slots : top_k),
         by_token(std::max(token_slots, 1)) {}
 
   WOOTZ_INLINE int token_of(int slot) const { return slot / by_token; }
@@ -56,7 +60,7 @@ struct Routing {
   }
 
   WOOTZ_INLINE float weight_of(int token, int choice) const {
-    return choice < top_k ? load(weights.row(token) + choice) : 1;
+    return choice < weighted ? load(weights.row(token) + std::min(choice, top_k)) : 1;
   }
 
  private:

@@ -3,41 +3,33 @@
 namespace wootz::binding {
 namespace {
 
-template <class Args>
-void run(void (*op)(Context&, const Args&), const TorchTensor& q, Args args) {
-  Context& context = context_of(q);
-  const MaybeTensor scratch = workspace(q, workspace_size(context, args));
-  args.workspace = view(scratch);
-  op(context, args);
-}
-
 void attention(const TorchTensor& out, const MaybeTensor& lse, const TorchTensor& q, const TorchTensor& k_cache,
                const TorchTensor& v_cache, const MaybeTensor& page_table, const TorchTensor& kv_lens,
                const MaybeTensor& q_starts, double scale, bool causal, int64_t window, double softcap,
                int64_t max_q_len, int64_t split_len, const MaybeTensor& k_scale, const MaybeTensor& v_scale,
                const MaybeTensor& sinks, const MaybeTensor& kv_starts, const MaybeTensor& plan,
                const MaybeTensor& out_scale) {
-  run(wootz::attention, q,
-      {.out = view(out),
-       .lse = view(lse),
-       .q = view(q),
-       .k_cache = view(k_cache),
-       .v_cache = view(v_cache),
-       .page_table = view(page_table),
-       .kv_lens = view(kv_lens),
-       .q_starts = view(q_starts),
-       .scale = scale,
-       .causal = causal,
-       .window = window,
-       .softcap = softcap,
-       .max_q_len = max_q_len,
-       .split_len = split_len,
-       .k_scale = view(k_scale),
-       .v_scale = view(v_scale),
-       .sinks = view(sinks),
-       .kv_starts = view(kv_starts),
-       .plan = view(plan),
-       .out_scale = view(out_scale)});
+  run_with_workspace(wootz::attention, q,
+                     {.out = view(out),
+                      .lse = view(lse),
+                      .q = view(q),
+                      .k_cache = view(k_cache),
+                      .v_cache = view(v_cache),
+                      .page_table = view(page_table),
+                      .kv_lens = view(kv_lens),
+                      .q_starts = view(q_starts),
+                      .scale = scale,
+                      .causal = causal,
+                      .window = window,
+                      .softcap = softcap,
+                      .max_q_len = max_q_len,
+                      .split_len = split_len,
+                      .k_scale = view(k_scale),
+                      .v_scale = view(v_scale),
+                      .sinks = view(sinks),
+                      .kv_starts = view(kv_starts),
+                      .plan = view(plan),
+                      .out_scale = view(out_scale)});
 }
 
 void mla_attention(const TorchTensor& out, const MaybeTensor& lse, const TorchTensor& q, const TorchTensor& q_rope,
@@ -45,24 +37,24 @@ void mla_attention(const TorchTensor& out, const MaybeTensor& lse, const TorchTe
                    const MaybeTensor& q_starts, double scale, bool causal, int64_t window, double softcap,
                    int64_t max_q_len, int64_t split_len, const MaybeTensor& cache_scale, const MaybeTensor& sinks,
                    const MaybeTensor& plan) {
-  run(wootz::mla_attention, q,
-      {.out = view(out),
-       .lse = view(lse),
-       .q = view(q),
-       .q_rope = view(q_rope),
-       .cache = view(cache),
-       .page_table = view(page_table),
-       .kv_lens = view(kv_lens),
-       .q_starts = view(q_starts),
-       .scale = scale,
-       .causal = causal,
-       .window = window,
-       .softcap = softcap,
-       .max_q_len = max_q_len,
-       .split_len = split_len,
-       .cache_scale = view(cache_scale),
-       .sinks = view(sinks),
-       .plan = view(plan)});
+  run_with_workspace(wootz::mla_attention, q,
+                     {.out = view(out),
+                      .lse = view(lse),
+                      .q = view(q),
+                      .q_rope = view(q_rope),
+                      .cache = view(cache),
+                      .page_table = view(page_table),
+                      .kv_lens = view(kv_lens),
+                      .q_starts = view(q_starts),
+                      .scale = scale,
+                      .causal = causal,
+                      .window = window,
+                      .softcap = softcap,
+                      .max_q_len = max_q_len,
+                      .split_len = split_len,
+                      .cache_scale = view(cache_scale),
+                      .sinks = view(sinks),
+                      .plan = view(plan)});
 }
 
 void attention_plan(const TorchTensor& plan, const TorchTensor& kv_lens, const MaybeTensor& q_starts, int64_t window) {

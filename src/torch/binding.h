@@ -41,6 +41,14 @@ decltype(Settings::observe) observer();
 /// Memory from torch's allocator, which is safe to free as soon as the op has been launched. Absent if `bytes` is 0.
 MaybeTensor workspace(const TorchTensor& beside, int64_t bytes);
 
+template <class Args>
+void run_with_workspace(void (*op)(Context&, const Args&), const TorchTensor& beside, Args args) {
+  Context& context = context_of(beside);
+  const MaybeTensor scratch = workspace(beside, workspace_size(context, args));
+  args.workspace = view(scratch);
+  op(context, args);
+}
+
 using Boxed = void (*)(StableIValue* stack, uint64_t arguments, uint64_t results);
 
 /// Has torch throw any error anew, because a wheel's C++ runtime is not the one that would catch it. Argument errors
@@ -55,7 +63,7 @@ void marking_errors(StableIValue* stack, uint64_t arguments, uint64_t results) {
 /// The arguments that end the schema of an op with an all-reduce.
 #define WOOTZ_REDUCTION                                                                                         \
   "int[] peers, Tensor(s!) sum, bool accumulate, Tensor(f!)? finished, bool normalize, Tensor? finish_weight, " \
-  "float finish_eps, int[] recipe, Tensor(q!)? scales, Tensor? scale"
+  "float finish_eps, float finish_offset, int[] recipe, Tensor(q!)? scales, Tensor? scale"
 
 /// From its integers and addresses, in their order, with a buffer for each rank.
 Peers peers_of(const Integers& fields);
@@ -69,7 +77,7 @@ struct Reducible<kOp> {
   static void alone(Own... own) { kOp(nullptr, own...); }
 
   static void reduced(Own... own, const Integers& peers, const TorchTensor& sum, bool accumulate,
-                      const MaybeTensor& out, bool normalize, const MaybeTensor& weight, double eps,
+                      const MaybeTensor& out, bool normalize, const MaybeTensor& weight, double eps, double offset,
                       const Integers& recipe, const MaybeTensor& scales, const MaybeTensor& scale) {
     const AllReduceArgs args{.peers = peers_of(peers),
                              .sum = view(sum),
@@ -78,7 +86,8 @@ struct Reducible<kOp> {
                              .normalize = normalize,
                              .weight = view(weight),
                              .eps = eps,
-                             .quantizer = quantizer_of(recipe, scales, scale)};
+                             .quantizer = quantizer_of(recipe, scales, scale),
+                             .offset = offset};
     kOp(&args, own...);
   }
 };

@@ -28,7 +28,7 @@ void dequantize(const TorchTensor& out, const TorchTensor& weight, const Integer
 void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor& x, const TorchTensor& weight,
             const Integers& spec, const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation,
             const MaybeTensor& weight_scales, const MaybeTensor& x_scales, const MaybeTensor& out_scale,
-            const MaybeTensor& normalized, const MaybeTensor& norm_weight, double eps,
+            const MaybeTensor& normalized, const MaybeTensor& norm_weight, double eps, double norm_offset,
             const MaybeTensor& x_group_scales, bool x_swizzled) {
   LinearArgs args{.out = view(out),
                   .x = view(x),
@@ -45,7 +45,8 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
                   .eps = eps,
                   .x_group_scales = view(x_group_scales),
                   .x_swizzled = x_swizzled,
-                  .reduce = reduce};
+                  .reduce = reduce,
+                  .norm_offset = norm_offset};
   Context& context = context_of(x);
   const MaybeTensor scratch = workspace(x, workspace_size(context, args));
   args.workspace = view(scratch);
@@ -55,7 +56,7 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
 #define WOOTZ_LINEAR                                                                                          \
   "Tensor(a!) out, Tensor x, Tensor weight, int[] spec, Tensor? bias, Tensor? residual, int activation, "     \
   "Tensor? weight_scales, Tensor? x_scales, Tensor? out_scale, Tensor(b!)? normalized, Tensor? norm_weight, " \
-  "float eps, Tensor? x_group_scales, bool x_swizzled"
+  "float eps, float norm_offset, Tensor? x_group_scales, bool x_swizzled"
 
 void lora(const TorchTensor& y, const TorchTensor& x, const std::vector<TorchTensor>& a,
           const std::vector<TorchTensor>& b, const TorchTensor& ids) {

@@ -68,7 +68,7 @@ void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor
 
 void route(const TorchTensor& weights, const TorchTensor& ids, const TorchTensor& logits, int64_t scoring,
            const MaybeTensor& bias, int64_t groups, int64_t top_groups, bool renormalize, double scale,
-           const MaybeTensor& padding) {
+           const MaybeTensor& padding, const MaybeTensor& expert_scales, const MaybeTensor& shared_logits) {
   wootz::route(context_of(logits), {.weights = view(weights),
                                     .ids = view(ids),
                                     .logits = view(logits),
@@ -78,7 +78,9 @@ void route(const TorchTensor& weights, const TorchTensor& ids, const TorchTensor
                                     .top_groups = top_groups,
                                     .renormalize = renormalize,
                                     .scale = scale,
-                                    .padding = view(padding)});
+                                    .padding = view(padding),
+                                    .expert_scales = view(expert_scales),
+                                    .shared_logits = view(shared_logits)});
 }
 
 const Op kOps[] = {
@@ -88,7 +90,7 @@ const Op kOps[] = {
      ", int max_rows, int expected_rows, int activation, float alpha, float limit) -> ()",
      WOOTZ_BOX(moe_batched)},
     {"route(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int scoring, Tensor? bias, int groups, int top_groups, "
-     "bool renormalize, float scale, Tensor? padding) -> ()",
+     "bool renormalize, float scale, Tensor? padding, Tensor? expert_scales, Tensor? shared_logits) -> ()",
      WOOTZ_BOX(route)}};
 
 }  // namespace

@@ -13,8 +13,21 @@ void activation(const TorchTensor& out, const TorchTensor& x, int64_t function, 
                            .quantizer = quantizer_of(recipe, scales, scale)});
 }
 
-void rms_norm(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& weight, double eps,
-              const MaybeTensor& residual, bool round_before_weight, const Integers& recipe, const MaybeTensor& scales,
+void gate(const TorchTensor& out, const TorchTensor& x, const TorchTensor& gates, int64_t function,
+          const MaybeTensor& weight, double eps, const Integers& recipe, const MaybeTensor& scales,
+          const MaybeTensor& scale) {
+  wootz::gate(context_of(x), {.out = view(out),
+                              .x = view(x),
+                              .gates = view(gates),
+                              .activation = static_cast<Activation>(function),
+                              .weight = view(weight),
+                              .eps = eps,
+                              .quantizer = quantizer_of(recipe, scales, scale)});
+}
+
+void rms_norm(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& weight, double eps, double offset,
+              const MaybeTensor& residual, bool round_before_weight, const MaybeTensor& x_weight,
+              const MaybeTensor& residual_scale, const Integers& recipe, const MaybeTensor& scales,
               const MaybeTensor& scale) {
   wootz::rms_norm(context_of(x), {.out = view(out),
                                   .x = view(x),
@@ -22,7 +35,10 @@ void rms_norm(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& w
                                   .residual = view(residual),
                                   .eps = eps,
                                   .quantizer = quantizer_of(recipe, scales, scale),
-                                  .round_before_weight = round_before_weight});
+                                  .round_before_weight = round_before_weight,
+                                  .offset = offset,
+                                  .x_weight = view(x_weight),
+                                  .residual_scale = view(residual_scale)});
 }
 
 void quantize(const TorchTensor& out, const TorchTensor& x, const Integers& recipe, const MaybeTensor& scales,
@@ -47,8 +63,12 @@ const Op kOps[] = {
     {"activation(Tensor(a!) out, Tensor x, int function, float alpha, float limit, int[] recipe, Tensor(b!)? scales, "
      "Tensor? scale) -> ()",
      WOOTZ_BOX(activation)},
-    {"rms_norm(Tensor(a!) out, Tensor x, Tensor? weight, float eps, Tensor(b!)? residual, bool round_before_weight, "
-     "int[] recipe, Tensor(c!)? scales, Tensor? scale) -> ()",
+    {"gate(Tensor(a!) out, Tensor x, Tensor gates, int function, Tensor? weight, float eps, int[] recipe, "
+     "Tensor(b!)? scales, Tensor? scale) -> ()",
+     WOOTZ_BOX(gate)},
+    {"rms_norm(Tensor(a!) out, Tensor x, Tensor? weight, float eps, float offset, Tensor(b!)? residual, "
+     "bool round_before_weight, Tensor? x_weight, Tensor? residual_scale, int[] recipe, Tensor(c!)? scales, Tensor? "
+     "scale) -> ()",
      WOOTZ_BOX(rms_norm)},
     {"quantize(Tensor(a!) out, Tensor x, int[] recipe, Tensor(b!)? scales, Tensor? scale) -> ()", WOOTZ_BOX(quantize)},
     {"tensor_scale(Tensor(a!) out, Tensor x, float range) -> ()", WOOTZ_BOX(tensor_scale)},

@@ -5,8 +5,9 @@ namespace {
 
 void rope(const TorchTensor& positions, const TorchTensor& q, const MaybeTensor& k, const TorchTensor& cos_sin,
           bool interleaved, const MaybeTensor& v, const MaybeTensor& k_cache, const MaybeTensor& v_cache,
-          const MaybeTensor& slots, const MaybeTensor& q_weight, const MaybeTensor& k_weight, double eps,
-          const MaybeTensor& k_scale, const MaybeTensor& v_scale) {
+          const MaybeTensor& slots, const MaybeTensor& q_weight, const MaybeTensor& k_weight,
+          const MaybeTensor& v_weight, double eps, double offset, const MaybeTensor& k_scale,
+          const MaybeTensor& v_scale) {
   wootz::rope(context_of(q), {.positions = view(positions),
                               .q = view(q),
                               .k = view(k),
@@ -19,8 +20,10 @@ void rope(const TorchTensor& positions, const TorchTensor& q, const MaybeTensor&
                               .q_weight = view(q_weight),
                               .k_weight = view(k_weight),
                               .eps = eps,
+                              .v_weight = view(v_weight),
                               .k_scale = view(k_scale),
-                              .v_scale = view(v_scale)});
+                              .v_scale = view(v_scale),
+                              .offset = offset});
 }
 
 void write_cache(const TorchTensor& k, const TorchTensor& v, const TorchTensor& k_cache, const TorchTensor& v_cache,
@@ -62,8 +65,8 @@ void gather_cache(const TorchTensor& out, const TorchTensor& cache, const TorchT
 
 const Op kOps[] = {
     {"rope(Tensor positions, Tensor(a!) q, Tensor(b!)? k, Tensor cos_sin, bool interleaved, Tensor? v, "
-     "Tensor(c!)? k_cache, Tensor(d!)? v_cache, Tensor? slots, Tensor? q_weight, Tensor? k_weight, float eps, "
-     "Tensor? k_scale, Tensor? v_scale) -> ()",
+     "Tensor(c!)? k_cache, Tensor(d!)? v_cache, Tensor? slots, Tensor? q_weight, Tensor? k_weight, Tensor? v_weight, "
+     "float eps, float offset, Tensor? k_scale, Tensor? v_scale) -> ()",
      WOOTZ_BOX(rope)},
     {"write_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, "
      "Tensor? v_scale) -> ()",

@@ -21,7 +21,7 @@ class Workload {
   /// Gives the contents of all its tensors.
   std::deque<Bytes> run() {
     pointwise(), products(), experts();
-    for (const bool wild : {false, true}) attend(wild), attend_latent(wild), penalize_logits(wild);
+    for (const bool wild : {false, true}) attend(wild), attend_latent(wild), recur(wild), penalize_logits(wild);
     return std::move(memory_);
   }
 
@@ -77,6 +77,7 @@ class Workload {
     const Quantizer fp8{.format = Quantization::fp8_token, .scales = reals({tokens_, 1})};
     const Tensor codes = empty(DType::float8_e4m3, {tokens_, width_});
     rms_norm(context_, {.out = codes, .x = rows(), .weight = reals({width_}), .residual = rows(), .quantizer = fp8});
+    gate(context_, {.out = rows(), .x = rows(), .gates = reals({tokens_, 1, width_}), .weight = reals({width_})});
     permute_columns(context_, {.out = rows(), .x = reals({tokens_, 5}), .columns = indices({width_}, 5)});
     sample(context_, {.out = empty(DType::int64, {tokens_}),
                       .logits = rows(),
@@ -177,6 +178,28 @@ class Workload {
                                                   .page_table = checked_indices({tokens_, 2}, 5, wild),
                                                   .kv_lens = checked_indices({tokens_}, 8, wild),
                                                   .scale = 0.3}));
+  }
+
+  void recur(bool wild) {
+    const Tensor q = reals({tokens_, 2, 6}), v = reals({tokens_, 2, 15}), gates = reals({tokens_, 2, 3});
+    run_or_refuse(
+        wild, delta_rule,
+        with_workspace(DeltaRuleArgs{.out = reals({tokens_, 30}),
+                                     .q = q,
+                                     .k = q,
+                                     .v = v,
+                                     .a = gates,
+                                     .b = gates,
+                                     .states = reals({7, 6, 5, 6}),
+                                     .slots = checked_indices({3, 7}, 7, wild),
+                                     .lengths = indices({3}, 12),
+                                     .q_starts = checked_indices({4}, static_cast<int32_t>(tokens_) + 1, wild),
+                                     .accepted = checked_indices({3}, 3, wild),
+                                     .checkpoints = wild ? indices({3, 2}, 7) : Tensor{},
+                                     .conv_weight = reals({54, 4}),
+                                     .conv_states = reals({7, 9, 54}),
+                                     .z = v,
+                                     .norm_weight = reals({5})}));
   }
 
   Context context_;

@@ -13,6 +13,7 @@ import torch
 import wootz
 from wootz.check import adapters, collectives, gemms, moe_layers, oracles, rowwise
 from wootz.check.paged import Latent, Paged
+from wootz.check.recurrences import Heads, Recurrence
 from wootz.check.tensors import FLOAT32_STEP, FLOATS, HALVES, assert_rounded, assert_same_bits, int32, nans, randn
 from wootz.formats.quantize import widen_nvfp4 as widen
 from wootz.ranks.local import LocalRanks
@@ -56,6 +57,29 @@ def rms_norm() -> Cases:
     for dtype, (width, layout) in itertools.product(FLOATS, (*WIDTHS, (40_000, "dense"))):
         x, residual = randn(2, 9, width, dtype=dtype, layout=layout)
         yield partial(rowwise.check_norm, x, randn(width, dtype=dtype), residual)
+        weights, scale = randn(2, width, dtype=dtype), randn(1, dtype=dtype)
+        x, residual = randn(2, 9, width, dtype=dtype, layout=layout)
+        yield partial(rowwise.check_branch_norm, x, residual, weights, scale, 1)
+
+
+@cases_of_op
+def gate() -> Cases:
+    for dtype, (dim, layout) in itertools.product(FLOATS, ((128, "padded"), (21, "odd"))):
+        x, gates = randn(9, 17 * dim, dtype=dtype, layout=layout), randn(9, 17, dim, dtype=dtype, layout=layout)
+        yield partial(rowwise.check_gate, x, gates, "sigmoid")
+        yield partial(rowwise.check_gate, x, gates, "silu", randn(dim, dtype=dtype))
+
+
+@cases_of_op
+def delta_rule() -> Cases:
+    def run(counts: tuple[int, ...], *args: Any, **options: Any) -> None:
+        batch = Recurrence(len(counts), *args, **options)
+        for own in counts, counts[::-1]:
+            batch.check(own)
+
+    for counts in (1, 1, 1), (150, 3, 0, 70):
+        yield partial(run, counts, Heads(2, 3))
+        yield partial(run, counts, Heads(1, 2, 40, 72), torch.float16, fused=False, wide=False)
 
 
 @cases_of_op
@@ -111,8 +135,8 @@ def linear() -> Cases:
     def behind_a_norm(x: torch.Tensor, w: gemms.Weight, values: torch.Tensor) -> None:
         weight, normalized = randn(x.shape[1]), nans(*x.shape)
         got, exact = (
-            wootz.linear(x, w, norm=wootz.Norm(weight, 1e-6), normalized=normalized),
-            oracles.rms_norm(x, weight, 1e-6),
+            wootz.linear(x, w, norm=wootz.Norm(weight, 1e-6, 1), normalized=normalized),
+            oracles.rms_norm(x, weight.double() + 1, 1e-6),
         )
         assert_rounded(normalized, exact, 8 * FLOAT32_STEP * exact.abs())
         assert_rounded(got, *gemms.expected(normalized, w, values))
@@ -195,7 +219,9 @@ def moe_batched() -> Cases:
 @cases_of_op
 def rope() -> Cases:
     for dtype, (dim, layout), other in itertools.product(FLOATS, ((128, "dense"), (78, "odd")), (False, True)):
-        yield partial(rowwise.check_rope, torch.randint(50, (9,)), torch.rand(50, 64), dim, dtype, layout, other, other)
+        yield partial(
+            rowwise.check_rope, torch.randint(50, (9,)), torch.rand(50, 64), dim, dtype, layout, other, other, other
+        )
 
 
 @cases_of_op
@@ -204,6 +230,7 @@ def attention() -> Cases:
         yield Paged(requests, heads=8, dim=128, fp8=fp8).check
         yield partial(Paged(requests, dim=256, page=1, dtype=torch.float16, fp8=fp8).check, window=200, softcap=30)
         yield partial(Paged(requests, dim=64, page=64, fp8=fp8).check, split_len=256, sinks=randn(4))
+        yield Paged(requests, heads=16, dim=512, fp8=fp8).check
 
 
 @cases_of_op

@@ -32,12 +32,13 @@ def check_finish(
     reduce: Callable[[wootz.Reduction], Any] | None = None,
     *,
     normalizes: bool = True,
+    offset: float = 0,
     quantizer: wootz.Quantizer | None = None,
     layout: str = "dense",
 ) -> None:
     """With a residual. `reduce` makes a rank's part itself, with the bits that `parts` has."""
     residual, weight = randn(*parts.shape[1:], dtype=parts.dtype), randn(parts.shape[-1], dtype=parts.dtype)
-    norm, summed = wootz.Norm(weight, EPS) if normalizes else None, residual + ordered_sum(parts)
+    norm, summed = wootz.Norm(weight, EPS, offset) if normalizes else None, residual + ordered_sum(parts)
 
     def finish(quantize: wootz.Quantizer | None) -> list[Any]:
         residuals = {own.rank: laid_out(residual, layout) for own in ranks.peers}
@@ -51,7 +52,7 @@ def check_finish(
             assert_same_bits(own, summed)
         return results
 
-    exact = oracles.rms_norm(summed, weight, EPS) if norm else summed.double()
+    exact = oracles.rms_norm(summed, weight.double() + offset, EPS) if norm else summed.double()
     for got in (floats := finish(None)):
         assert_rounded(got, exact, 8 * FLOAT32_STEP * exact.abs())
         assert_same_bits(got, floats[0])

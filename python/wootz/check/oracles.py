@@ -255,3 +255,27 @@ def penalized(
     seen, times = torch.isin(tokens, torch.cat([prompt, new])), (tokens[:, None] == new).sum(1).double()
     logits = torch.where(seen, logits * repetition ** -logits.sign(), logits)
     return logits - frequency * times - presence * times.sign()
+
+
+def convolved(x: Tensor, weight: Tensor) -> Tensor:
+    """Causally, each of [tokens, channels] by its own taps, in float64."""
+    return (F.pad(x.double(), (0, 0, weight.shape[1] - 1, 0)).unfold(0, weight.shape[1], 1) * weight).sum(2)
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, betas: Tensor, state: Tensor, kept: int = 1
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """o, how long its rows would be at random, and the last `kept` states. A state is [heads, value_dim, key_dim]."""
+    dim, decays = q.shape[2], log_decays.double().exp()[..., None, None]
+    q, k = (own.repeat_interleave(v.shape[1] // own.shape[1], 1)[..., None] for own in (q * dim**-0.5, k))
+    results, lengths, states = [], [], list[Tensor]()
+    for own_q, own_k, own_v, decay, beta in zip(
+        q, k, v[..., None], decays, betas.double()[..., None, None], strict=True
+    ):
+        state = state * decay
+        state = torch.baddbmm(state, beta * (own_v - state @ own_k), own_k.mT)
+        results.append(state @ own_q)
+        lengths.append(state.norm(dim=(1, 2)))
+        states = [*states, state][-kept:]
+    o = torch.stack(results)[..., 0]
+    return o, o.norm(dim=2) + torch.stack(lengths) * q.norm(dim=(2, 3)) * dim**-0.5, states

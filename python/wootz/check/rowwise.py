@@ -25,28 +25,64 @@ def check_activation(name: str, x: Tensor, out: Tensor | None = None) -> None:
     )
 
 
-def check_norm(x: Tensor, weight: Tensor | None, residual: Tensor | None = None, out: Tensor | None = None) -> None:
+def check_gate(
+    x: Tensor, gates: Tensor, activation: str, weight: Tensor | None = None, out: Tensor | None = None
+) -> None:
+    unit = (
+        x.double() if weight is None else oracles.rms_norm(x.unflatten(-1, (-1, len(weight))), weight, 1e-5).flatten(-2)
+    )
+    wide = gates.double().reshape(x.shape)
+    both = torch.cat([wide, unit], -1)
+    exact = unit * wide.sigmoid() if activation == "sigmoid" else oracles.ACTIVATIONS[f"{activation}_and_mul"](both)
+    got = wootz.gate(x, gates, activation, weight=weight, eps=1e-5, out=out)
+    assert_rounded(got, exact, 16 * FLOAT32_STEP * (wide.abs() + 1) * unit.abs())
+
+
+def check_norm(
+    x: Tensor, weight: Tensor | None, residual: Tensor | None = None, out: Tensor | None = None, offset: float = 0
+) -> None:
     summed = x.clone() if residual is None else residual + x
-    exact = oracles.rms_norm(summed, weight, 1e-5)
-    assert_rounded(wootz.rms_norm(x, weight, 1e-5, residual=residual, out=out), exact, 8 * FLOAT32_STEP * exact.abs())
+    exact = oracles.rms_norm(summed, None if weight is None else weight.double() + offset, 1e-5)
+    got = wootz.rms_norm(x, weight, 1e-5, offset, residual=residual, out=out)
+    assert_rounded(got, exact, 8 * FLOAT32_STEP * exact.abs())
     if residual is not None:
         assert_same_bits(residual, summed)
 
 
+def check_branch_norm(x: Tensor, residual: Tensor, weights: Tensor, scale: Tensor | None, offset: float) -> None:
+    """`weights` has the branch's, and then the sum's."""
+    factor, wide = torch.ones(()) if scale is None else scale.double(), weights.double() + offset
+    branch = oracles.rms_norm(x, wide[0], 1e-5)
+    summed, step = (residual + branch) * factor, torch.finfo(x.dtype).eps / 2 + 8 * FLOAT32_STEP
+    got = wootz.rms_norm(x, weights[1], 1e-5, offset, residual=residual, x_weight=weights[0], residual_scale=scale)
+    assert_rounded(residual, summed, step * (branch.abs() * abs(factor) + 2**-14), roundings=1 + (scale is not None))
+    exact = oracles.rms_norm(residual, wide[1], 1e-5)
+    assert_rounded(got, exact, 8 * FLOAT32_STEP * exact.abs())
+
+
 def check_rope(
-    positions: Tensor, cos_sin: Tensor, dim: int, dtype: torch.dtype, layout: str, interleaved: bool, normed: bool
+    positions: Tensor,
+    cos_sin: Tensor,
+    dim: int,
+    dtype: torch.dtype,
+    layout: str,
+    interleaved: bool,
+    normed: bool,
+    offset: float = 0,
 ) -> None:
     """With the cache write, for up to 12 tokens."""
     q, k, v = randn(len(positions), 7, dim, dtype=dtype, layout=layout).split([3, 2, 2], 1)
     weights = [randn(dim, dtype=dtype) if normed else None for _ in range(2)]
     k_cache, v_cache = (nans(4, 2, 3, dim, dtype=dtype, layout=layout).transpose(1, 2) for _ in range(2))
     slots = torch.randperm(12)[: len(positions)]
-    inputs = [oracles.rms_norm(x, w, 1e-5) if normed else x for x, w in zip((q, k), weights, strict=True)]
+    inputs = [
+        x if w is None else oracles.rms_norm(x, w.double() + offset, 1e-5) for x, w in zip((q, k), weights, strict=True)
+    ]
     expected = [oracles.rope(x, cos_sin[positions], interleaved) for x in inputs]
 
     wootz.rope(
         positions, q, k, cos_sin, interleaved=interleaved, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots,
-        q_weight=weights[0], k_weight=weights[1], eps=1e-5,
+        q_weight=weights[0], k_weight=weights[1], eps=1e-5, offset=offset,
     )  # fmt: skip
     for got, (exact, size) in zip((q, k), expected, strict=True):
         assert_rounded(got, exact, 8 * FLOAT32_STEP * size)

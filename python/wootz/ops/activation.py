@@ -4,13 +4,14 @@ The gated ones take [..., 2 * width] and round after the function and after the 
 `quantize=` and `scale=`, as in `wootz.quantize`, and then give a `Quantized` of their rounded result.
 """
 
+import math
 from typing import Any, TypedDict
 
 from torch import Tensor
 from typing_extensions import Unpack
 
 from wootz._library import call, native
-from wootz._tensors import expect_rows, rows
+from wootz._tensors import dense, expect_rows, rows
 from wootz.formats.quantize import Quantized, Quantizer, emit
 
 # wootz::Activation
@@ -18,6 +19,7 @@ FUNCTIONS = {
     "silu_and_mul": 1, "gelu_and_mul": 2, "gelu_tanh_and_mul": 3, "fatrelu_and_mul": 4, "mul_and_silu": 5,
     "swigluoai_and_mul": 6, "gelu_new": 7, "gelu_fast": 8, "gelu_quick": 9,
 }  # fmt: skip
+_GATES = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "sigmoid": 10}
 ALPHA = 1.702  # swigluoai's default. No other activation takes another.
 
 
@@ -87,3 +89,36 @@ def gelu_fast(x: Tensor, **output: Unpack[Output]) -> Any:
 def gelu_quick(x: Tensor, **output: Unpack[Output]) -> Any:
     """x * sigmoid(1.702 * x), rounded once."""
     return _activate("gelu_quick", x, **output)
+
+
+def gate(
+    x: Tensor,
+    gates: Tensor,
+    activation: str = "sigmoid",
+    *,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    quantize: str | Quantizer | None = None,
+    scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Any:
+    """x * activation(gates), rounded once.
+
+    Args:
+        x: [..., width].
+        gates: Shaped as `x`, or [..., heads, width / heads], whose heads may lie apart.
+        activation: "sigmoid", "silu", "gelu" or "gelu_tanh".
+        weight, eps: [dim]. Each so many values of `x` first go through that RMS norm.
+    """
+    expect_rows("gate", x)
+    if activation not in _GATES:
+        raise ValueError(f"gate: activation is {activation!r}, expected one of {list(_GATES)}")
+    heads = gates if gates.dim() > x.dim() else gates.unsqueeze(-min(2, gates.dim() + 1))
+    if heads.dim() != x.dim() + 1 or heads.shape[:-2] != x.shape[:-1]:
+        raise ValueError(f"gate: gates has shape {list(gates.shape)}, expected {list(x.shape)}, or that in heads")
+    heads = dense(heads.reshape(math.prod(x.shape[:-1]), *heads.shape[-2:]))
+
+    def kernel(written: Tensor, *quantizer: Any) -> None:
+        call(native.gate, written, rows(x), heads, _GATES[activation], dense(weight), eps, *quantizer)
+
+    return emit("gate", kernel, x, x.shape, quantize, scale, out)

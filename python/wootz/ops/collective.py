@@ -57,10 +57,10 @@ class Reduction(NamedTuple):
                 if finished is not None
                 else written
             )
-            weight, eps = norm or (None, 0.0)
+            weight, eps, offset = Norm(*norm or (None, 0.0))
             make(
                 peers.fields, total, residual is not None, finished, norm is not None,
-                dense(weight), eps, recipe, *scales,
+                dense(weight), eps, offset, recipe, *scales,
             )  # fmt: skip
             if residual is not None:
                 write_back(residual, total)
@@ -96,7 +96,7 @@ def all_reduce(
         x: float32, float16 or bfloat16.
         peers: By default all the ranks of `torch.distributed`. The first such call must not be captured.
         residual: The rounded sum is added to it in place, and the result is made from that.
-        norm: (weight, eps). The result goes through that `rms_norm`.
+        norm: (weight, eps), or a `Norm`. The result goes through that `rms_norm`.
         quantize: With `scale`, as in `wootz.quantize`. The result is then a `Quantized`.
         out: It may be `x`.
     """

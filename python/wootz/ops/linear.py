@@ -75,7 +75,7 @@ def linear(
         residual: Shaped as the result. It may be `out`.
         activation: "silu", "gelu" or "gelu_tanh" gives f(gate) * values, [..., N / 2]. A packed weight must be gated.
         out_dtype: float32, or by default the dtype of `x`.
-        norm: (weight, eps). `x` goes through that `rms_norm` first. One or two tokens often need no launch for it.
+        norm: (weight, eps), or a `Norm`. `x` goes through that first. One or two tokens often need no launch for it.
         normalized: Shaped as `x`. It gets the result of `norm`.
         quantize: As in `wootz.quantize`, and the result is a `Quantized`. FP8 by one given scale takes no launch of its
             own, and is rounded only once.
@@ -108,14 +108,14 @@ def linear(
     if len(w.shape) == 3 and (norm or quantize):
         raise ValueError("linear: norm or quantize is given, expected neither for a weight per head")
     x, normed = _plan_norm(x, w, norm, normalized)
-    norm_weight, eps = norm if norm and normed is not None else (None, 0.0)
+    fused = Norm(*norm) if norm and normed is not None else Norm(None, 0.0)
 
     def run(written: Tensor, operand: Operand, addend: Tensor | None, *reduction: Any) -> Tensor:
         call(
             native.linear_all_reduce if reduction else native.linear,
             written, operand.rows, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation],
-            scales, operand.scales, out_scale, normed, dense(norm_weight), eps, operand.group_scales, operand.swizzled,
-            *reduction,
+            scales, operand.scales, out_scale, normed, dense(fused.weight), *fused[1:], operand.group_scales,
+            operand.swizzled, *reduction,
         )  # fmt: skip
         return written
 

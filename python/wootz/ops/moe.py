@@ -38,6 +38,8 @@ def route(
     renormalize: bool = True,
     scale: float = 1.0,
     padding: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    shared_logits: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's experts, best first: float32 weights and int32 ids, both [..., top_k].
@@ -53,6 +55,8 @@ def route(
         renormalize: Divide a token's weights by their sum.
         scale: Multiplies them last.
         padding: bool [...]. Such rows, which only fill a captured graph's batch, get id -1 and weight 0.
+        expert_scales: [experts] float32. Each multiplies its expert's weights.
+        shared_logits: [..., 1]. Their sigmoids become one column more of the weights, for `moe`'s shared experts.
     """
     if scoring not in _SCORINGS:
         raise ValueError(f"route: scoring is {scoring!r}, expected 'softmax' or 'sigmoid'")
@@ -61,14 +65,17 @@ def route(
             f"route: top_k is {top_k} of logits {list(logits.shape)}, expected 1 or more of [..., experts]"
         )
     shape = (*logits.shape[:-1], top_k)
-    weights = result("route", out[0] if out else None, logits, shape, torch.float32)
+    if shared_logits is not None:
+        shared_logits = rows(expect_shape("route", "shared_logits", shared_logits, (*shape[:-1], 1)))
+    weighted = (*shape[:-1], top_k + (shared_logits is not None))
+    weights = result("route", out[0] if out else None, logits, weighted, torch.float32)
     ids = result("route", out[1] if out else None, logits, shape, torch.int32)
     if padding is not None:
         padding = dense(expect_shape("route", "padding", padding, shape[:-1]).reshape(-1))
         padding = padding.view(torch.uint8) if padding.dtype == torch.bool else padding
     call(
         native.route, first := writable_rows(weights), second := writable_rows(ids), rows(logits), _SCORINGS[scoring],
-        dense(bias), groups, top_groups, renormalize, scale, padding,
+        dense(bias), groups, top_groups, renormalize, scale, padding, dense(expert_scales), shared_logits,
     )  # fmt: skip
     return write_back(weights, first), write_back(ids, second)
 
@@ -106,7 +113,7 @@ def moe(
         x: [..., hidden] in float16 or bfloat16; on the CPU, float32 too. It goes through the experts' `quantizer` on
             the way, unless it is `Quantized` already.
         experts: From `pack_experts`.
-        weights: [..., top_k] float32.
+        weights: [..., top_k] float32. One column more is the weight of the shared experts, which is otherwise 1.
         ids: [..., top_k] int32 or int64. One that names no expert, as -1, adds nothing.
         activation: "silu", "gelu", "gelu_tanh", "fatrelu", "swigluoai" or "mul_and_silu".
         alpha: swigluoai's.
@@ -121,7 +128,8 @@ def moe(
     gate = _gate("moe", activation, alpha, limit)
     first, shape = experts.gate_up, (*data.shape[:-1], experts.spec.down.n)
     expect_shape("moe", "ids", ids, (*shape[:-1], ids.shape[-1] if ids.dim() else 1))
-    expect_shape("moe", "weights", weights, ids.shape)
+    gates_shared = 1 if experts.spec.shared > 0 and weights.shape[-1:] == (ids.shape[-1] + 1,) else 0
+    expect_shape("moe", "weights", weights, (*ids.shape[:-1], ids.shape[-1] + gates_shared))
     if residual is not None:
         residual = rows(expect_shape("moe", "residual", residual, shape))
     if reduce:

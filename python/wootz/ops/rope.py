@@ -17,7 +17,9 @@ def rope(
     slots: Tensor | None = None,
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
+    v_weight: Tensor | None = None,
     eps: float = 1e-6,
+    offset: float = 0.0,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> None:
@@ -31,14 +33,15 @@ def rope(
         v, k_cache, v_cache, slots: All or none. The rotated `k`, and `v`, are copied to the caches
             [pages, page_size, kv_heads, dim] at `slots` (page * page_size + offset). A slot outside them is skipped.
             The caches are in the dtype of `k`, or in FP8, which saturates.
-        q_weight, k_weight, eps: An RMS norm of each head, before the rotation.
+        q_weight, k_weight, v_weight, eps, offset: An `rms_norm` of each head, before the rotation. Only the cache gets
+            that of `v`.
         k_scale, v_scale: What is stored is divided by these: float32, one or one for each KV head.
     """
     dense_q, dense_k = dense(q), dense(k)
     call(
         native.rope,
         dense(positions), dense_q, dense_k, dense(cos_sin), interleaved, dense(v), stored(k_cache), stored(v_cache),
-        dense(slots), dense(q_weight), dense(k_weight), eps, flat(k_scale), flat(v_scale),
+        dense(slots), dense(q_weight), dense(k_weight), dense(v_weight), eps, offset, flat(k_scale), flat(v_scale),
     )  # fmt: skip
     copy_back(q, dense_q)
     copy_back(k, dense_k)

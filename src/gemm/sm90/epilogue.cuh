@@ -165,7 +165,7 @@ class TmaEpilogue {
     } else {
       const SharedAddress own = staging() + swizzled(mainloop.token / 16 * 16 + lane_index() % 16, lane_index() / 16);
       mainloop.template for_each_square<T>([&](int token, int pair, const uint32_t(&square)[4]) {
-        wgmma::store_matrices(further(own, token, 4 * pair), square);
+        store_matrices(further(own, token, 4 * pair), square);
       });
     }
   }

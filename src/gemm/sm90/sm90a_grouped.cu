@@ -506,7 +506,7 @@ class GroupedEpilogue {
     } else {
       const SharedAddress own = staged_row(16 * warp + lane_index() % 16, 4) + lane_index() / 16 * kVectorBytes;
       mainloop.template for_each_square<T>(
-          [&](int, int pair, const uint32_t(&square)[4]) { wgmma::store_matrices(own + 4 * pair, square); });
+          [&](int, int pair, const uint32_t(&square)[4]) { store_matrices(own + 4 * pair, square); });
     }
   }
 

@@ -65,7 +65,7 @@ void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_token
       launch<batched_kernel<Loader, kTokens / kTileTokens>>(context, params.grid(tiles), params, Steps(gemm.args),
                                                             gemm.tiles, Divisor(config.groups), Divisor(token_blocks));
     };
-    constexpr int kWide = wide_batched_tokens(Loader::kTiled && !Loader::kSmallTiles);
+    constexpr int kWide = wide_batched_tokens(Loader::kInfo);
     tile_tokens == kFewTokens ? run.template operator()<kFewTokens>() : run.template operator()<kWide>();
   });
 }
@@ -73,7 +73,7 @@ void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_token
 void cuda_linear_per_head(Context& context, const LinearArgs& args) {
   // Small tiles leave half the SM to the next kernel, which is worth reading a weight a few times from L2.
   const bool few = args.x.shape[0] <= kManyTokens;
-  cuda_batched_gemm(context, {args, {args.activation}}, few ? kFewTokens : wide_batched_tokens(args.spec));
+  cuda_batched_gemm(context, {args, {args.activation}}, few ? kFewTokens : wide_batched_tokens(info_of(args.spec)));
 }
 
 }  // namespace wootz

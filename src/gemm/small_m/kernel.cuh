@@ -35,7 +35,7 @@ struct NormParams {
   View<char> normalized;
   const char* weight;
   int vectors;  ///< Of a row.
-  float inverse_width, eps;
+  float inverse_width, eps, offset;
   Divisor split_lines, stage_lines;  ///< Unless warps have splits of their own, all of K counts as one.
 
   NormParams(const LinearArgs& args, const SmallMConfig& config)
@@ -45,6 +45,7 @@ struct NormParams {
         vectors(static_cast<int>(args.spec.k / 8)),
         inverse_width(1.0f / args.spec.k),
         eps(static_cast<float>(args.eps)),
+        offset(static_cast<float>(args.norm_offset)),
         split_lines(config.split_k_blocks ? config.split_k_blocks : kMostNormalizedColumns),
         stage_lines(config.depth * x_lines_of(args.spec) / (config.split_k_blocks ? config.k_warps : 1)) {}
 };
@@ -92,7 +93,8 @@ class NormThread {
       for (int i = 0; i < kKept; ++i) {
         if (!places_[i]) continue;
         const auto values = bit_cast<Values>(vectors[i]), scales = bit_cast<Values>(weights[i]);
-        const uint4 result = make_vector<T>([&](int j) { return float(values[j]) * scale * float(scales[j]); });
+        const uint4 result =
+            make_vector<T>([&](int j) { return float(values[j]) * scale * (float(scales[j]) + p.offset); });
         // A second token's rows are the odd ones.
         shared<uint4>(places_[i] ^ token * (kRowBytes + kVectorBytes)) = result;
         char* to = p.normalized.row(token) + thread_ * kVectorBytes + i * kStride;

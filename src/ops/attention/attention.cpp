@@ -5,7 +5,7 @@
 namespace wootz {
 namespace {
 
-constexpr int64_t kMaxDim = 256;
+constexpr int64_t kMaxDim = 512;
 
 bool prefills(const Attention& a) { return in_eights(a) && !passes_of(a).front().balanced; }
 

@@ -160,7 +160,7 @@ const Tensor& check_norm(const Check& check, const LinearArgs& args) {
                {args.x.shape[0], args.spec.k});
   if (codes) check.tensor("x_scales", args.x_scales, DType::float32, {1, 1});
   check.optional("norm_weight", args.norm_weight, args.x.dtype, {args.spec.k});
-  check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
+  check.norm(args.eps, args.norm_offset, bool(args.norm_weight));
   return args.normalized;
 }
 
@@ -249,9 +249,12 @@ void linear(Context& context, const LinearArgs& given) {
   if (args.normalized && !fuses_norm(context, args)) {
     const Quantizer quantizer{.format = args.x_scales ? Quantization::fp8_static : Quantization::none,
                               .scale = args.x_scales};
-    rms_norm(
-        context,
-        {.out = args.normalized, .x = args.x, .weight = args.norm_weight, .eps = args.eps, .quantizer = quantizer});
+    rms_norm(context, {.out = args.normalized,
+                       .x = args.x,
+                       .weight = args.norm_weight,
+                       .eps = args.eps,
+                       .quantizer = quantizer,
+                       .offset = args.norm_offset});
     args.x = args.normalized;
   }
   args.reduce = reduce && takes_peer_stores(*reduce) && sends_to_peers(context, args) ? &*reduce : nullptr;

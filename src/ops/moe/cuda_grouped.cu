@@ -60,7 +60,8 @@ void run(Context& context, const BatchedMoeArgs& args, const GroupedKernel& kern
 }
 
 GroupedKernel portable_kernel(const MoeArgs& args) {
-  const int tokens = slots_of(args) <= kFewTokens * experts_of(args) ? kFewTokens : wide_batched_tokens(args.down.spec);
+  const int tokens =
+      slots_of(args) <= kFewTokens * experts_of(args) ? kFewTokens : wide_batched_tokens(info_of(args.down.spec));
   auto multiply = [](Context& on, const GroupedGemm& gemm) { cuda_batched_gemm(on, gemm, gemm.tile_tokens); };
   const TileRule rule{8, tokens};
   return {.rules = {rule, rule}, .gathers = false, .quantizes = false, .multiply = multiply};

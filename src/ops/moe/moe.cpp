@@ -71,7 +71,9 @@ MoeArgs checked(const Check& check, const MoeArgs& given) {
   check.tensor("out", args.out, size_of(args.x.dtype) == 1 ? check.matrix_dtypes() : args.x.dtype, {tokens, hidden});
   check_experts(check, args);
   check.tensor("ids", args.ids, kIndices, {tokens, kAny});
-  check.tensor("weights", args.weights, DType::float32, {tokens, args.ids.shape[1]});
+  const int64_t top_k = args.ids.shape[1];
+  check.tensor("weights", args.weights, DType::float32,
+               {tokens, top_k + (args.shared && args.weights.shape[1] > top_k)});
   check.that(std::max(tokens, slots_of(args)) <= kMaxExtent, "tokens go to ", slots_of(args),
              " experts in all, expected at most 2^30");
   check.optional("expert_map", args.expert_map, DType::int32, {kAny});

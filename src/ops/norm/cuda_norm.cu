@@ -21,12 +21,18 @@ struct Params {
   Recipe recipe;
   View<T> residual;
   View<const T> x;
-  const T* weight;
-  float inverse_width, eps;
+  const T *weight, *x_weight, *residual_scale;
+  float inverse_width, eps, offset;
+
+  WOOTZ_DEVICE float factor(T stored) const { return weight ? float(stored) + offset : 1; }
 };
 
-template <class Values, Writes kWrites, class T = typename Values::Value>
-__global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_constant__ Params<T> p) {
+/// Its own type gives it its own shared memory in `block_reduce`.
+struct BranchSum : Sum {};
+
+/// With kBranch, x has a norm of its own.
+template <class Values, Writes kWrites, bool kBranch, class T = typename Values::Value>
+__global__ void __launch_bounds__(kMaxThreads, kBranch ? 1 : 2) rms_norm_kernel(const __grid_constant__ Params<T> p) {
   constexpr int kCount = Values::kCount, kTurns = kKept<Values>;
   const T* x = p.x.row(blockIdx.x);
   T* residual = p.residual.row(blockIdx.x);
@@ -43,25 +49,37 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rms_norm_kernel(const __grid_c
 
   RowWriter<Values, kWrites> writer(p.recipe, blockIdx.x);
   Squares squares;
-  auto accumulate = [&](Values& values, const Values& earlier, int64_t column) {
+  float x_scale = 1;
+  const float residual_scale = kBranch && p.residual_scale ? float(*p.residual_scale) : 1;
+  auto accumulate = [&](Values& values, const Values& earlier, const Values& x_weight, int64_t column) {
+    for (int j = 0; kBranch && j < kCount; ++j)
+      values[j] = T(float(values[j]) * x_scale * (float(x_weight[j]) + p.offset));
     if (residual) {
       for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) + float(earlier[j]));
+      for (int j = 0; kBranch && j < kCount; ++j) values[j] = T(float(values[j]) * residual_scale);
       values.store(residual, column + own, width);
     }
     squares.add<kCount>(values);
   };
-  Values kept[kTurns], earlier[kTurns], weights[kTurns];
+  Values kept[kTurns], earlier[kTurns], weights[kTurns], x_weights[kTurns];
   for (int k = 0; k < kTurns; ++k)
     kept[k] = load(x, k * step), earlier[k] = load(residual, k * step), weights[k] = load(p.weight, k * step);
-  for (int k = 0; k < kTurns; ++k) accumulate(kept[k], earlier[k], k * step);
+  if constexpr (kBranch) {
+    Squares of_x;
+    for (int k = 0; k < kTurns; ++k) x_weights[k] = load(p.x_weight, k * step);
+    for (const Values& values : kept) of_x.add<kCount>(values);
+    for_the_rest([&](int64_t column) { of_x.add<kCount>(load(x, column)); });
+    x_scale = rsqrtf(block_reduce(of_x.sum(), BranchSum{}) * p.inverse_width + p.eps);
+  }
+  for (int k = 0; k < kTurns; ++k) accumulate(kept[k], earlier[k], x_weights[k], k * step);
   for_the_rest([&](int64_t column) {
     Values values = load(x, column);
-    accumulate(values, load(residual, column), column);
+    accumulate(values, load(residual, column), load(kBranch ? p.x_weight : nullptr, column), column);
   });
 
   const float scale = rsqrtf(block_reduce(squares.sum(), Sum{}) * p.inverse_width + p.eps);
   auto normalised = [&](Values values, const Values& weight) {
-    for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) * scale * (p.weight ? float(weight[j]) : 1));
+    for (int j = 0; j < kCount; ++j) values[j] = T(float(values[j]) * scale * p.factor(weight[j]));
     return values;
   };
   auto again = [&](int64_t column) {
@@ -104,7 +122,7 @@ __global__ void __launch_bounds__(kMaxThreads) rereading_norm_kernel(const __gri
   const float scale = rsqrtf(__fmul_rn(block_reduce(squares.sum(), Sum{}), p.inverse_width) + p.eps);
   auto normalised = [&](const float* sums, int64_t column) {
     Values values = Values::load(p.weight, column, p.weight ? width : 0);
-    for (int j = 0; j < kCount; ++j) values[j] = T(rounded<T>(sums[j] * scale) * (p.weight ? float(values[j]) : 1));
+    for (int j = 0; j < kCount; ++j) values[j] = T(rounded<T>(sums[j] * scale) * p.factor(values[j]));
     return values;
   };
   if (writer.measures()) {
@@ -132,17 +150,21 @@ void cuda_rms_norm(Context& context, const RmsNormArgs& args) {
                            args.residual,
                            args.x,
                            data_of<const T>(args.weight),
+                           data_of<const T>(args.x_weight),
+                           data_of<const T>(args.residual_scale),
                            1.0f / recipe.width,
-                           static_cast<float>(args.eps)};
+                           static_cast<float>(args.eps),
+                           static_cast<float>(args.offset)};
     const int64_t threads = round_up(ceil_div(recipe.width, kKept<Values> * Values::kCount), kWarp);
     const Grid grid{.blocks = recipe.scale_rows,
                     .threads = as_in_linear ? kNormWarps * kWarp : clamp<int64_t>(threads, kWarp, kMaxThreads)};
     if constexpr (sizeof(T) < sizeof(float)) {
       if (args.round_before_weight) return launch<rereading_norm_kernel<Values, kWrites>>(context, grid, params);
     }
-    launch<rms_norm_kernel<Values, kWrites>>(context, grid, params);
+    args.x_weight ? launch<rms_norm_kernel<Values, kWrites, true>>(context, grid, params)
+                  : launch<rms_norm_kernel<Values, kWrites, false>>(context, grid, params);
   };
-  with_writer_type(context, recipe, run, args.x, args.out, args.residual, args.weight);
+  with_writer_type(context, recipe, run, args.x, args.out, args.residual, args.weight, args.x_weight);
 }
 
 }  // namespace wootz

@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads)
     const float scale = rsqrtf(sum * inverse_dim + p.eps);
     for (int i = 0; weight && i <= kEights; ++i) {
       const Eight factors = upcast_eight<T>(weights[i]);
-      for (int j = 0; j < 8; ++j) values[i][j] = values[i][j] * scale * factors[j];
+      for (int j = 0; j < 8; ++j) values[i][j] = values[i][j] * scale * (factors[j] + p.offset);
       vectors[i] = narrowed<T>(values[i]);
     }
   }

@@ -35,7 +35,7 @@ struct RopeParams {
   int64_t last_position, cache_slots, page_size;
   int half;
   bool interleaved;
-  float eps;
+  float eps, offset;
 
   explicit RopeParams(const RopeArgs& args)
       : q(args.q, args.q_weight),
@@ -50,7 +50,8 @@ struct RopeParams {
         page_size(args.k_cache.shape[1]),
         half(static_cast<int>(args.cos_sin.shape[1] / 2)),
         interleaved(args.interleaved != 0),
-        eps(static_cast<float>(args.eps)) {}
+        eps(static_cast<float>(args.eps)),
+        offset(static_cast<float>(args.offset)) {}
 
   WOOTZ_INLINE int heads() const { return q.heads + k.heads + v.heads; }
 
@@ -88,7 +89,9 @@ struct RopeParams {
       for (int i = lane; i < kind.dim; i += lanes) squares += float(x[i]) * float(x[i]);
       scale = 1 / sqrtf(total(squares) / static_cast<float>(kind.dim) + eps);
     }
-    auto load = [&](int i) { return kind.weight ? float(x[i]) * scale * float(kind.weight[i]) : float(x[i]); };
+    auto load = [&](int i) {
+      return kind.weight ? float(x[i]) * scale * (float(kind.weight[i]) + offset) : float(x[i]);
+    };
     auto table = [&](int i) { return wide_cos_sin ? wide_cos_sin.row(position)[i] : float(cos_sin.row(position)[i]); };
 
     for (int i = lane; i < pairs; i += lanes) {

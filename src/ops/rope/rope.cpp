@@ -73,7 +73,7 @@ void rope(Context& context, const RopeArgs& args) {
   const Tensor& first = rotates ? args.q : args.k;
   check.optional("q_weight", args.q_weight, first.dtype, {first.shape[2]});
   check.optional("k_weight", args.k_weight, first.dtype, {first.shape[2]});
-  check.that(args.eps >= 0, "eps is ", args.eps, ", expected 0 or more");
+  check.norm(args.eps, args.offset, args.q_weight || args.k_weight || args.v_weight);
   if (rotates) check.writes("q"), check.writes("k");
   check.writes("k_cache"), check.writes("v_cache");
   if (tokens_of(args)) kKernels.run(context, args);

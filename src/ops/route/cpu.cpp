@@ -17,7 +17,9 @@ std::vector<int> order_of(const std::vector<uint32_t>& ranks) {
 }
 
 void route_token(const Router& r, int64_t token) {
-  if (r.padding && r.padding[token]) {
+  const bool padding = r.padding && r.padding[token];
+  r.weigh_shared(token, r.shared_logit(token), padding);
+  if (padding) {
     std::fill_n(r.ids.row(token), r.top_k, -1);
     std::fill_n(r.weights.row(token), r.top_k, 0.0f);
     return;
@@ -49,7 +51,7 @@ void route_token(const Router& r, int64_t token) {
   for (int i = 0; i < r.top_k; ++i) sum += score(experts[i]);
   for (int i = 0; i < r.top_k; ++i) {
     r.ids.row(token)[i] = experts[i];
-    r.weights.row(token)[i] = score(experts[i]) * r.factor(static_cast<float>(sum));
+    r.weights.row(token)[i] = score(experts[i]) * r.factor(static_cast<float>(sum)) * r.expert_scale(experts[i]);
   }
 }
 

@@ -24,6 +24,7 @@ class TokenRouter {
 
   WOOTZ_DEVICE void run(int64_t token, const Divisor& group_size) {
     const bool padding = r.padding && r.padding[token];
+    const float shared_logit = r.shared_logit(token);
     score(token);
     if (r.top_groups < r.groups) exclude_groups(group_size);
     __syncwarp();
@@ -35,8 +36,9 @@ class TokenRouter {
     __syncwarp();
     for (int i = lane; i < r.top_k; i += kWarp) {
       r.ids.row(token)[i] = padding ? -1 : static_cast<int>(chosen[i]);
-      r.weights.row(token)[i] = padding ? 0 : scratch.scores[chosen[i]] * r.factor(sum);
+      r.weights.row(token)[i] = padding ? 0 : scratch.scores[chosen[i]] * r.factor(sum) * r.expert_scale(chosen[i]);
     }
+    if (lane == 0) r.weigh_shared(token, shared_logit, padding);
   }
 
  private:

@@ -35,9 +35,10 @@ struct BestTwo {
 struct Router {
   View<float> weights;
   View<int32_t> ids;
-  Floats logits, bias;
+  Floats logits, bias, shared_logits;
+  const float* expert_scales;
   const uint8_t* padding;
-  int64_t tokens, logits_stride;
+  int64_t tokens, logits_stride, shared_stride;
   int experts, top_k, groups, top_groups, group_size;
   bool softmax, renormalize;
   float scale;
@@ -47,9 +48,12 @@ struct Router {
         ids(args.ids),
         logits(args.logits),
         bias(args.bias),
+        shared_logits(args.shared_logits),
+        expert_scales(data_of<const float>(args.expert_scales)),
         padding(data_of<const uint8_t>(args.padding)),
         tokens(args.logits.shape[0]),
         logits_stride(args.logits.strides[0]),
+        shared_stride(args.shared_logits.strides[0]),
         experts(static_cast<int>(args.logits.shape[1])),
         top_k(static_cast<int>(args.ids.shape[1])),
         groups(static_cast<int>(args.groups)),
@@ -70,6 +74,16 @@ struct Router {
 
   /// What makes weights of the chosen scores.
   WOOTZ_INLINE float factor(float their_sum) const { return renormalize ? scale / (their_sum + 1e-20f) : scale; }
+
+  WOOTZ_INLINE float expert_scale(int expert) const { return expert_scales ? expert_scales[expert] : 1; }
+
+  WOOTZ_INLINE float shared_logit(int64_t token) const {
+    return shared_logits ? shared_logits[token * shared_stride] : 0;
+  }
+
+  WOOTZ_INLINE void weigh_shared(int64_t token, float logit, bool is_padding) const {
+    if (shared_logits) weights.row(token)[top_k] = is_padding ? 0 : 1 / (1 + expf(-logit));
+  }
 };
 
 }  // namespace wootz

@@ -25,9 +25,11 @@ void route(Context& context, const RouteArgs& args) {
   check.tensor("ids", args.ids, DType::int32, {tokens, kAny});
   const int64_t top_k = args.ids.shape[1], candidates = experts / args.groups * args.top_groups;
   check.that(top_k > 0 && top_k <= candidates, "top_k is ", top_k, ", expected 1 to ", candidates);
-  check.tensor("weights", args.weights, DType::float32, {tokens, top_k});
+  check.tensor("weights", args.weights, DType::float32, {tokens, top_k + bool(args.shared_logits)});
   check.optional("bias", args.bias, kFloats, {experts});
   check.optional("padding", args.padding, DType::uint8, {tokens});
+  check.optional("expert_scales", args.expert_scales, DType::float32, {experts});
+  check.optional("shared_logits", args.shared_logits, kFloats, {tokens, 1});
   check.writes("ids"), check.writes("weights");
   if (tokens) kKernels.run(context, args);
 }

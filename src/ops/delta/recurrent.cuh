@@ -1,0 +1,276 @@
+// The recurrence itself, for decoding and drafts. It is bound by reading and writing the states, or for few requests by
+// latency. A block holds a head's state in registers, and does all else while that is on its way: the convolution and
+// the gates before, and the gated norm after. Eight lanes share a row, so that no step needs a barrier.
+//
+// The heads of a group read the same history of q and k, which must outlast them. So either a block takes them in turn,
+// or they are a cluster.
+#pragma once
+
+#include "device/cluster.cuh"
+#include "device/copy.cuh"
+#include "epilogue/activation.h"
+#include "epilogue/row_writer.cuh"
+#include "ops/delta/problem.h"
+
+namespace wootz::delta {
+
+template <class T, class State>
+struct RecurrentParams {
+  Batch batch;
+  Inputs<T> in;
+  Gates<T> gates;
+  View<State, 4> states;
+  View<const T, 3> z;
+  const T* norm_weight;
+  Recipe recipe;
+  Divisor key_heads, cluster;
+  float scale, eps;
+  bool only_short;
+};
+
+/// States and inputs move by fours if they are kAligned.
+template <class Cta, class T, class State, bool kAligned>
+class RecurrentBlock {
+  static constexpr int kTokens = 8;  ///< That are prepared at once.
+
+  static constexpr int kKinds = 3;
+
+  struct Shared {
+    float mixed[kTokens][kKinds][kMaxDim];
+    float o[kTokens][kMaxDim];
+    float2 gates[kTokens];  ///< The decay and beta.
+  };
+
+ public:
+  static constexpr int kThreads = 2 * kMaxDim, kSharedMemory = sizeof(Shared);
+
+  WOOTZ_DEVICE RecurrentBlock(Cta cta, const RecurrentParams<T, State>& params)
+      : cta(cta),
+        p(params),
+        heads(p.in.heads),
+        memory(shared<Shared>(cta.shared_memory())),
+        key_head(cta.index() / p.cluster % p.key_heads) {}
+
+  WOOTZ_DEVICE void run() {
+    cta.wait();
+    r = p.batch.request(cta.index() / p.cluster / p.key_heads);
+    if (p.only_short && r.is_chunked()) return;
+    member = cta.index() % p.cluster;
+    prefetch_state(value_head());
+#pragma unroll 1
+    for (; member < heads.group; member += p.cluster.value()) run_head();
+  }
+
+ private:
+  static constexpr int kLanes = 8, kRows = 4, kFours = kMaxDim / kLanes / 4;  // A row's lanes, and a lane's share.
+  using Four = Vector<State, 4, kAligned ? 4 * int{sizeof(State)} : 0>;
+  using FourInputs = typename Four::template Of<T>;
+  using Eight = Vector<T, 8, kVectorBytes>;
+  using Columns = float[4 * kFours];
+
+  WOOTZ_DEVICE int value_head() const { return key_head * heads.group + member; }
+  WOOTZ_DEVICE static int own_row(int i) { return threadIdx.x / kLanes + i * (kThreads / kLanes); }
+  WOOTZ_DEVICE static int own_column(int j) { return (j * kLanes + threadIdx.x % kLanes) * 4; }
+
+  WOOTZ_DEVICE void run_head() {
+#pragma unroll 1
+    for (int first = 0; first < r.tokens.size(); first += kTokens) {
+      const int count = min(r.tokens.size() - first, kTokens);
+      const Ending ending(*this, first, count);
+      if (!r.is_padding()) prepare(first, count);
+      if (first == 0) load_state();
+      cta.sync();
+      if (first == 0 && member + p.cluster.value() < heads.group) prefetch_state(value_head() + 1);
+      if constexpr (kHasClusters) {
+        if (first == 0 && is_clustered()) cluster::arrive();
+      }
+#pragma unroll 1
+      for (int i = 0; i < count && !r.is_padding(); ++i) {
+        step(i);
+        p.batch.for_slots_after(r, first + i + 1, [&](int slot) { store_state(slot); });
+      }
+      cta.sync();
+      ending.write();
+    }
+    if constexpr (kHasClusters) {
+      if (is_clustered()) cluster::wait();
+    }
+    const bool saves = warp / kKinds == 1 && (warp % kKinds == Column::v || member == heads.group - 1);
+    if (saves && !r.is_padding()) {  // Not the first warps, which have the last results.
+      history().save([&](const T* from) { return load_inputs(from); },
+                     [&](T* to, const FourInputs& row) { row.store(to, 4 * lane_index(), own_width()); });
+    }
+  }
+
+  WOOTZ_DEVICE bool is_clustered() const { return p.cluster.value() > 1 && !r.is_padding(); }
+
+  /// So that memory has work while this block computes. Two threads have a row.
+  WOOTZ_DEVICE void prefetch_state(int head) const {
+    const int row = threadIdx.x / 2;
+    if (r.is_padding() || r.fresh || row >= heads.value_dim) return;
+    constexpr int kLine = 128 / sizeof(State);
+    const State* from = p.states.row(r.source, head, row);
+    for (int i = 0; i < kMaxDim / kLine; i += 2) {
+      if (const int column = (i + threadIdx.x % 2) * kLine; column < heads.key_dim) prefetch_line(from + column);
+    }
+  }
+
+  /// Calls `visit(i, j, row, width)` for this thread's share of a state.
+  template <class Visit>
+  WOOTZ_DEVICE void for_fours(int slot, bool wanted, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      State* row = p.states.row(slot, value_head(), own_row(i));
+#pragma unroll
+      for (int j = 0; j < kFours; ++j) visit(i, j, row, wanted && own_row(i) < heads.value_dim ? heads.key_dim : 0);
+    }
+  }
+
+  WOOTZ_DEVICE void load_state() {
+    Four loaded[kRows][kFours];
+    for_fours(r.source, !r.is_padding() && !r.fresh,
+              [&](int i, int j, const State* row, int width) { loaded[i][j] = Four::load(row, own_column(j), width); });
+    for (int i = 0; i < kRows * 4 * kFours; ++i) state[i / 16][i % 16] = float(loaded[i / 16][i % 16 / 4][i % 4]);
+  }
+
+  WOOTZ_DEVICE void store_state(int slot) const {
+    for_fours(slot, true, [&](int i, int j, State* row, int width) {
+      const float* own = state[i] + 4 * j;
+      const Four four{State(own[0]), State(own[1]), State(own[2]), State(own[3])};
+      if constexpr (kAligned) {  // The compiler would take some plain stores apart.
+        using Word = std::conditional_t<sizeof(State) == 4, float4, uint2>;
+        store_if(own_column(j) < width, reinterpret_cast<Word*>(row + own_column(j)), bit_cast<Word>(four));
+      } else {
+        four.store(row, own_column(j), width);
+      }
+    });
+  }
+
+  // Six warps prepare tokens. Each has q, k or v of every other one, and a lane four columns of that.
+
+  WOOTZ_DEVICE int own_width() const { return warp % kKinds == Column::v ? heads.value_dim : heads.key_dim; }
+
+  WOOTZ_DEVICE History<T> history() const {
+    return {p.in, r, {warp % kKinds, key_head, warp % kKinds == Column::v ? member * heads.value_dim : 0}};
+  }
+
+  WOOTZ_DEVICE FourInputs load_inputs(const T* from) const {
+    return FourInputs::load(from, 4 * lane_index(), from ? own_width() : 0);
+  }
+
+  WOOTZ_DEVICE void prepare(int first, int count) const {
+    if (warp >= 2 * kKinds) {
+      if (warp > 2 * kKinds || lane_index() >= count) return;
+      const auto raw = p.gates.load(r.tokens.begin + first + lane_index(), key_head, member);
+      memory.gates[lane_index()] = {expf(p.gates.log_decay(raw, p.gates.rates(value_head()))), p.gates.beta(raw)};
+      return;
+    }
+    if (warp / kKinds >= count) return;
+    const History<T> inputs = history();
+    const int column = 4 * lane_index(), width = p.in.weight ? own_width() : 0;
+    Vector<T, 4 * kMaxTaps, kVectorBytes> taps;
+    if constexpr (kAligned) {
+      taps = taps.load(p.in.weight.row(inputs.channel), kMaxTaps * column, kMaxTaps * width);
+    } else {
+      for (int i = 0; i < 4 * kMaxTaps; ++i)
+        taps[i] = column + i / kMaxTaps < width ? p.in.tap(inputs.channel + column + i / kMaxTaps, i % kMaxTaps) : T{};
+    }
+#pragma unroll 1
+    for (int token = warp / kKinds; token < count; token += 2) {
+      FourInputs window[kMaxTaps];
+      for (int i = 0; i < kMaxTaps; ++i) window[i] = load_inputs(inputs[first + token + i + 1 - kMaxTaps]);
+      float x[4], squares = 0;
+      for (int c = 0; c < 4; ++c) {
+        float sum = 0;
+        for (int i = 0; i < kMaxTaps; ++i) sum = fmaf(float(taps[c * kMaxTaps + i]), float(window[i][c]), sum);
+        x[c] = p.in.weight ? times_sigmoid(sum, sum) : float(window[kMaxTaps - 1][c]),
+        squares = fmaf(x[c], x[c], squares);
+      }
+      const float scale =
+          p.in.weight && warp % kKinds != Column::v ? rsqrtf(warp_reduce(squares, Sum{}) + kUnitEps) : 1;
+      *reinterpret_cast<float4*>(memory.mixed[token][warp % kKinds] + column) = {x[0] * scale, x[1] * scale,
+                                                                                 x[2] * scale, x[3] * scale};
+    }
+  }
+
+  WOOTZ_DEVICE static float dot(const Columns& a, const Columns& b) {
+    float sums[2] = {};
+    for (int j = 0; j < 4 * kFours; ++j) sums[j % 2] = fmaf(a[j], b[j], sums[j % 2]);
+    return warp_reduce<kLanes>(sums[0] + sums[1], Sum{});
+  }
+
+  WOOTZ_DEVICE static void load_columns(Columns& columns, const float* from) {
+    for (int j = 0; j < kFours; ++j)
+      reinterpret_cast<float4*>(columns)[j] = *reinterpret_cast<const float4*>(from + own_column(j));
+  }
+
+  WOOTZ_DEVICE void step(int token) {
+    const auto [decay, beta] = memory.gates[token];
+    alignas(16) Columns columns;
+    load_columns(columns, memory.mixed[token][Column::k]);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float change = fmaf(-decay, dot(state[i], columns), memory.mixed[token][Column::v][own_row(i)]) * beta;
+      for (int j = 0; j < 4 * kFours; ++j) state[i][j] = rounded<State>(fmaf(change, columns[j], decay * state[i][j]));
+    }
+    load_columns(columns, memory.mixed[token][Column::q]);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float o = dot(state[i], columns) * p.scale;
+      if (threadIdx.x % kLanes == 0) memory.o[token][own_row(i)] = rounded<T>(o);
+    }
+  }
+
+  /// The way out for some tokens' results. Half a warp has a token, and asks for its z early.
+  class Ending {
+    static constexpr int kTokenLanes = kMaxDim / Eight::kCount;
+
+   public:
+    WOOTZ_DEVICE Ending(const RecurrentBlock& block, int first, int count)
+        : b(block),
+          p(block.p),
+          token(b.r.tokens.begin + first + threadIdx.x / kTokenLanes),
+          width(threadIdx.x / kTokenLanes < count ? b.heads.value_dim : 0),
+          z(Eight::load(p.z.row(token, b.key_head) + b.member * b.heads.value_dim, column(), p.z ? width : 0)),
+          weights(Eight::load(p.norm_weight, column(), p.z ? width : 0)) {}
+
+    WOOTZ_DEVICE void write() const {
+      if (__all_sync(~0U, width == 0)) return;
+      float o[Eight::kCount], squares = 0;
+      for (int i = 0; i < Eight::kCount; ++i) {
+        o[i] = column() + i < width && !b.r.is_padding() ? b.memory.o[threadIdx.x / kTokenLanes][column() + i] : 0;
+        squares = fmaf(o[i], o[i], squares);
+      }
+      const int first = b.value_head() * b.heads.value_dim;
+      if (!p.z) {
+        T* to = reinterpret_cast<T*>(p.recipe.out.row(token)) + first;
+        for (int i = 0; i < Eight::kCount && column() + i < width; ++i) to[column() + i] = T(o[i]);
+        return;
+      }
+      const float scale = rsqrtf(warp_reduce<kTokenLanes>(squares, Sum{}) / b.heads.value_dim + p.eps);
+      const auto results = bit_cast<Eight>(make_vector<T>(
+          [&](int i) { return times_sigmoid(float(z[i]), float(z[i])) * (o[i] * (scale * float(weights[i]))); }));
+      const int64_t at = column() < width ? first + column() : p.recipe.width;
+      with_writes(p.recipe, [&]<Writes kWrites>() { RowWriter<Eight, kWrites>(p.recipe, token).write(results, at); });
+    }
+
+   private:
+    WOOTZ_DEVICE static int column() { return threadIdx.x % kTokenLanes * Eight::kCount; }
+
+    const RecurrentBlock& b;
+    const RecurrentParams<T, State>& p;
+    const int token, width;
+    const Eight z, weights;
+  };
+
+  const Cta cta;
+  const RecurrentParams<T, State>& p;
+  const Heads& heads;
+  Shared& memory;
+  const int key_head, warp = warp_index();
+  int member;
+  Request r;
+  Columns state[kRows];
+};
+
+}  // namespace wootz::delta
