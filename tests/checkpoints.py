@@ -1,10 +1,13 @@
 """Writes checkpoints as transformers and ModelOpt do."""
 
+import copy
 import functools
 import json
 import os
+import re
 import shutil
 from functools import partial
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -60,21 +63,67 @@ def write_tokenizer(folder, size=260):
     ).save_pretrained(folder)
 
 
+def _fill(model):
+    """With values that are exact in both 16-bit dtypes."""
+    for name, own in [*model.named_parameters(), *model.named_buffers()]:
+        if name.endswith("A_log"):
+            own.uniform_(-6, -1)  # A head that forgets all is ill-conditioned wherever q is square to k.
+        elif name.endswith("correction_bias"):
+            own.normal_(0, 0.1)
+        elif name.endswith("layer_scalar"):
+            own.uniform_(0.5, 1.5)
+        elif isinstance(own, torch.nn.Parameter):
+            spread = 1 if name.endswith("sinks") else 0.5 if "conv1d" in name else 0.1 if own.shape[-1] < 256 else 0.03
+            # transformers starts a norm's weight at 0 if it adds 1. Scores that are not scaled need short queries.
+            mean = float(("norm" in name or name.endswith("scale")) and own.eq(1).all())
+            own.normal_(mean, spread).mul_(1 / 8 if "q_norm" in name and "Gemma4" in type(model).__name__ else 1)
+        else:
+            continue
+        own.copy_(own.bfloat16().half())
+    return model
+
+
+def known_as(model_type):
+    """By transformers."""
+    return "deepseek_v3" if model_type == "kimi_k2" else model_type
+
+
 def write_tiny(folder, model_type="llama", shard="1GB", seed=1, **config):
-    """Its values are exact in both 16-bit dtypes."""
     torch.manual_seed(seed)
     with torch.device("cpu"), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(model_type, **TINY | config)
-        )
-        for name, parameter in model.named_parameters():
-            spread = 1 if name.endswith("sinks") else 0.1 if parameter.shape[-1] < 256 else 0.03
-            parameter.copy_(parameter.normal_("norm" in name, spread).bfloat16().half())
-        for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
-                buffer.copy_(buffer.normal_(0, 0.1).bfloat16().half())
-    model.save_pretrained(folder, max_shard_size=shard)
+        whole = transformers.AutoConfig.for_model(known_as(model_type), **copy.deepcopy(TINY | config))
+        _fill(transformers.AutoModelForCausalLM.from_config(whole)).save_pretrained(folder, max_shard_size=shard)
+    edit_json(folder / "config.json", model_type=model_type)
     write_tokenizer(folder)
+    return folder
+
+
+def write_multimodal(folder, model_type, text, others):
+    torch.manual_seed(1)
+    with torch.device("cpu"), torch.no_grad():
+        whole = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(others | {"text_config": TINY | text}))
+        _fill(transformers.AutoModelForImageTextToText.from_config(whole)).save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_seeing(folder, model_type, text, others, special, processor):
+    """With a processor, and special tokens that follow the tokenizer's others."""
+    write_multimodal(folder, model_type, text | {"vocab_size": TINY["vocab_size"] + len(special)}, others)
+    named = {name: token for token, (name, _) in special.items()}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=named, pad_token="<end>")
+    tokenizer.save_pretrained(folder)
+    edit_json(
+        folder / "config.json", **{key: tokenizer.convert_tokens_to_ids(own) for own, (_, key) in special.items()}
+    )
+    (folder / "processor_config.json").write_text(json.dumps(processor))
+
+    def as_published(tensors):
+        for name in list(tensors):
+            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+    if model_type == "gemma3":  # vLLM cannot read its tower as transformers saves it.
+        edit_tensors(folder, as_published)
     return folder
 
 
@@ -98,12 +147,26 @@ def write_predicting(folder, **config):
 
         def add(tensors):
             tensors.update({name: tensor.bfloat16().float() for name, tensor in parts.items()})
-            for copy, name in ("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head"):
-                tensors[f"{own}.{copy}.weight"] = tensors[f"{name}.weight"].clone()
+            for own_name, name in ("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head"):
+                tensors[f"{own}.{own_name}.weight"] = tensors[f"{name}.weight"].clone()
 
         edit_tensors(folder, add)
     edit_json(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
     return folder
+
+
+def add_qwens_predictor(folder, layer, **config):
+    """Its weights are those of a model of one layer that attends, which is written to `layer`. Gives the tensors."""
+    alone = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": [], "seed": 2}
+    tensors = load_file(write_tiny(layer, **config | alone) / "model.safetensors")
+    with torch.device("cpu"):
+        added = {f"mtp.pre_fc_norm_{own}.weight": torch.randn(128) / 4 for own in ("embedding", "hidden")}
+        added["mtp.fc.weight"] = torch.randn(128, 256) / 16
+    added = {name: own.bfloat16().float() for name, own in added.items()}
+    added |= {f"mtp{name[5:]}": own for name, own in tensors.items() if re.match("model.(layers|norm)", name)}
+    edit_tensors(folder, lambda own: own.update(added))
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+    return added
 
 
 def declare_nvfp4(folder, ignored=()):
@@ -120,7 +183,7 @@ def _write_quantized(source, folder, plain_folder, ignored, quantize):
     """`quantize(weight)` gives a layer's tensors and their values. `plain_folder` gets those, for transformers."""
 
     def convert(tensors, plain):
-        for name in [name for name in tensors if name.endswith(("_proj.weight", "_with_mqa.weight"))]:
+        for name in [name for name in tensors if re.search(r"(_proj\w*|\.w[123])\.weight$", name)]:
             if not any(part in name for part in (*ignored, "eh_proj")):
                 layer, values = quantize(tensors.pop(name))
                 stored = {"weight": values.float()} if plain else layer
@@ -209,7 +272,13 @@ def let_modelopt_import():
 
 def reference(folder, dtype=torch.float32):
     with torch.device("cpu"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        stored = json.loads((Path(folder) / "config.json").read_text())
+        auto = (
+            transformers.AutoModelForImageTextToText if "text_config" in stored else transformers.AutoModelForCausalLM
+        )
+        renamed = (kind := known_as(stored["model_type"])) != stored["model_type"]
+        config = transformers.AutoConfig.for_model(**stored | {"model_type": kind}) if renamed else None
+        model = auto.from_pretrained(folder, dtype=dtype, config=config)
     return model.requires_grad_(False).to(torch.get_default_device())
 
 
@@ -234,6 +303,32 @@ def assert_logits_match(model, folder, tokens):
 
     allowed = 1e-5 if model.dtype == torch.float32 else 1.25 * error(reference(folder, model.dtype)(ids).logits[0])
     assert error(model.logits(tokens)) <= allowed
+
+
+def dtypes_on(device):
+    return [torch.float32, torch.bfloat16] if device.type == "cpu" else [torch.float16, torch.bfloat16]
+
+
+def errors_of(logits, exact):
+    return (logits.float() - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def assert_tokens_match(model, folder, tokens, logits_of=None, roundings=1):
+    """As `assert_logits_match`, token by token.
+
+    In 16 bits, rounding decides a router's near ties, which moves a few tokens far, so the others are compared.
+    """
+    ids = torch.tensor([tokens])
+    twin = reference(folder, torch.float64)  # In float32 it can be further off than we may be.
+    twin.set_experts_implementation("eager")
+    exact = twin(ids).logits[0].float()
+    errors = errors_of((logits_of or model.logits)(tokens), exact) / roundings**0.5
+    if model.dtype == torch.float32:
+        assert errors.max() <= 1e-5
+    else:
+        theirs = errors_of(reference(folder, model.dtype)(ids).logits[0], exact)
+        assert errors.median() <= 1.25 * theirs.median()
+        assert errors.quantile(0.75) <= 2 * theirs.quantile(0.75)
 
 
 def tiny_by_kind(tmp_path_factory, options_of):

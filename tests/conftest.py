@@ -37,6 +37,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["WOOTZ_CACHE"] = os.devnull  # Whatever the user has checked or tuned stays out of the tests.
+    os.environ["USE_HUB_KERNELS"] = "0"  # On a GPU, transformers would download some in place of its own code.
     reserve_queues()
     hypothesis.settings.load_profile("brief" if config.getoption("--brief") else "seeded")
 

@@ -131,6 +131,7 @@ def auto_round(source, folder, format, **options):
         scheme="W4A16",
         iters=0,
         disable_opt_rtn=True,
+        amp=False,  # Or it would round through bfloat16 on CPUs that have that.
         device_map="cpu",
         **options,
     )

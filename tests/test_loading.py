@@ -54,7 +54,7 @@ DAMAGE = {
     "model type is 'custom'": ("whole", config(model_type="custom", auto_map={"AutoConfig": "code.Config"})),
     "hidden_act is 'relu'": ("whole", config(hidden_act="relu")),
     "is_causal is False": ("whole", config(is_causal=False)),
-    "per_layer_config is set": ("whole", config(per_layer_config={"1": {"rms_norm_eps": 0.1}})),
+    "per_layer_config sets rms_norm_eps": ("whole", config(per_layer_config={"1": {"rms_norm_eps": 0.1}})),
     "layer_types is ['chunked": ("whole", config(model_type="qwen3", layer_types=["chunked_attention"] * 2)),
     "sliding_window is None": ("whole", config(model_type="qwen3", layer_types=["sliding_attention"] * 2)),
     "transformers_weights is 'a.bin'": ("whole", config(transformers_weights="a.bin")),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import wootz
-from checkpoints import assert_logits_match, edit_json, reference, write_nvfp4, write_tiny
+from checkpoints import assert_logits_match, dtypes_on, edit_json, reference, write_nvfp4, write_tiny
 from wootz.runner import generation
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -36,10 +36,6 @@ PROMPTS = ["Hello", "The quick brown fox jumps over the lazy dog, twice over.", 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("tiny"))
-
-
-def dtypes_on(device):
-    return [torch.float32, torch.bfloat16] if device.type == "cpu" else [torch.float16, torch.bfloat16]
 
 
 @pytest.mark.parametrize("kind", KINDS)

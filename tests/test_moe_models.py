@@ -12,8 +12,11 @@ from checkpoints import (
     DEEPSEEK,
     GPT_OSS,
     QWEN3_MOE,
+    assert_tokens_match,
+    dtypes_on,
     edit_json,
     edit_tensors,
+    errors_of,
     reference,
     tiny_by_kind,
     write_block_fp8,
@@ -48,32 +51,6 @@ def written(tmp_path_factory):
     return tiny_by_kind(tmp_path_factory, KINDS.get)
 
 
-def dtypes_on(device):
-    return [torch.float32, torch.bfloat16] if device.type == "cpu" else [torch.float16, torch.bfloat16]
-
-
-def errors_of(logits, exact):
-    return (logits.float() - exact).norm(dim=1) / exact.norm(dim=1)
-
-
-def assert_logits_match(model, folder):
-    """In float32, to rounding. In 16 bits, as closely as transformers in that dtype matches itself in float32.
-
-    There rounding decides a router's near ties, which moves a few tokens far, so the others are compared.
-    """
-    ids = torch.tensor([TOKENS])
-    twin = reference(folder, torch.float64)  # In float32 it can be further off than we may be.
-    twin.set_experts_implementation("eager")
-    exact = twin(ids).logits[0].float()
-    errors = errors_of(model.logits(TOKENS), exact)
-    if model.dtype == torch.float32:
-        assert errors.max() <= 1e-5
-    else:
-        theirs = errors_of(reference(folder, model.dtype)(ids).logits[0], exact)
-        assert errors.median() <= 1.25 * theirs.median()
-        assert errors.quantile(0.75) <= 2 * theirs.quantile(0.75)
-
-
 def with_quantised_inputs(model, format, ignored):
     def rounded(x):
         rows, scale = x.flatten(0, -2), torch.tensor(0.01) if "nvfp4" in format else None
@@ -101,7 +78,7 @@ def test_logits_match_transformers(device, written, kind, monkeypatch):
     monkeypatch.setattr(expansion, "EXPANDING_QUERIES", 20)
     monkeypatch.setattr(expansion, "EXPANDED_BYTES", 400_000)
     for dtype in dtypes_on(device):
-        assert_logits_match(wootz.load(written(kind), device=device, dtype=dtype), written(kind))
+        assert_tokens_match(wootz.load(written(kind), device=device, dtype=dtype), written(kind), TOKENS)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek", "deepseek, lite"])
@@ -111,7 +88,9 @@ def test_logits_match_transformers(device, written, kind, monkeypatch):
 )
 def test_quantised_checkpoints_match_transformers_on_the_same_values(device, written, kind, write, ignored, tmp_path):
     folder, plain = write(written(kind), tmp_path / "stored", tmp_path / "plain", ignored)
-    assert_logits_match(wootz.load(folder, device=device, dtype=dtypes_on(device)[0], activations="16bit"), plain)
+    assert_tokens_match(
+        wootz.load(folder, device=device, dtype=dtypes_on(device)[0], activations="16bit"), plain, TOKENS
+    )
 
     model = wootz.load(folder, device=device, activations="quantized")
     assert model.network.layers[2].mlp.experts.quantizer.format == ("nvfp4" if write is write_nvfp4 else "fp8-block")
@@ -127,7 +106,7 @@ def test_4_bit_checkpoints_match_transformers_on_the_same_values(device, written
     write = write_gpt_oss_mxfp4 if kind == "gpt_oss" else write_int4
     folder, plain = write(written(kind), tmp_path / "stored", tmp_path / "plain")
     for dtype in dtypes_on(device):
-        assert_logits_match(wootz.load(folder, device=device, dtype=dtype), plain)
+        assert_tokens_match(wootz.load(folder, device=device, dtype=dtype), plain, TOKENS)
 
 
 @pytest.mark.parametrize(("format", "write"), [("nvfp4", write_nvfp4), ("fp8-block", write_block_fp8)])
@@ -136,7 +115,7 @@ def test_experts_are_quantised_while_loading(device, written, format, write, tmp
     model = wootz.load(
         written("deepseek"), device=device, dtype=dtypes_on(device)[0], quantize=format, activations="16bit"
     )
-    assert_logits_match(model, plain)
+    assert_tokens_match(model, plain, TOKENS)
 
 
 @pytest.mark.graphs

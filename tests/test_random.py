@@ -9,7 +9,8 @@ from wootz.formats.schemes import read_declarations
 from wootz.models import FAMILIES, model_config
 from wootz.models.random import RandomTensors, as_modelopt, random_checkpoint, write_config
 
-SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "pad_token_id": None}
+SIZES |= {"tie_word_embeddings": False}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64}
 EXPERTS = {
     "num_experts": 4,
@@ -19,6 +20,7 @@ EXPERTS = {
     "moe_intermediate_size": 128,
 }
 EXPERTS |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 0}
+EXPERTS |= {"shared_expert_intermediate_size": 128, "vocab_size_per_layer_input": 64}
 SCHEMES = {
     None: None,
     "nvfp4": as_modelopt("NVFP4")["quantization_config"],
@@ -38,6 +40,9 @@ def random(config, scheme):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_they_open_as_their_config_says(tmp_path, family, format):
     config = SIZES | EXPERTS | {"model_type": family, "quantization_config": SCHEMES[format]}
+    if "linear_attention" in FAMILIES[family].layer_types:
+        config |= {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
+        config |= {"linear_num_key_heads": 1, "linear_num_value_heads": 8}
     write_config(tmp_path, config)
     save_file(tensors := dict(random_checkpoint(config, torch.device("cpu"))), tmp_path / "model.safetensors")
     stored = {None: torch.bfloat16, "mxfp4": torch.bfloat16, "nvfp4": torch.uint8}.get(format, torch.float8_e4m3fn)

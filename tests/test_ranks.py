@@ -23,6 +23,7 @@ from checkpoints import (
     write_predicting,
     write_tiny,
 )
+from families import CONFIGS
 from support import launcher
 from wootz import cli
 from wootz.checkpoint.files import CheckpointError
@@ -36,6 +37,12 @@ NAMES = [
     "deepseek, whole experts", "deepseek, fp8", "deepseek, nvfp4", "1856 columns", "drafts", "sampled", "int4",
     "int4 experts", "gpt_oss", "gpt_oss, whole experts", "lossless",
 ]  # fmt: skip
+FOUR_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "intermediate_size": 512}
+FAMILIES = [
+    "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gemma4_text", "gemma4_text, experts", "gemma4_text, shared",
+    "minimax_m2", "olmo3", "phi3", "granite",
+]  # fmt: skip
+NAMES += [*FAMILIES, "hybrid, nvfp4"]
 
 
 def torchrun(count, *arguments, **options):
@@ -60,7 +67,10 @@ def jobs(tmp_path_factory):
     deepseek = write_tiny(root / "deepseek", **DEEPSEEK | pairs | wide)
     odd = write_tiny(root / "odd", **QWEN3_MOE | {"num_hidden_layers": 1, "moe_intermediate_size": 1856})
     fp8, nvfp4 = stored(write_block_fp8, llama), stored(write_nvfp4, llama)
-    return {
+    others = {name: write_tiny(root / name, **CONFIGS[name] | FOUR_HEADS) for name in FAMILIES}
+    hybrid = write_tiny(root / "hybrid", **CONFIGS["qwen3_5_text, usual heads"] | FOUR_HEADS)
+    return {name: job(folder) for name, folder in others.items()} | {
+        "hybrid, nvfp4": job(stored(write_nvfp4, hybrid)),
         "llama": job(llama),
         "qwen2": job(qwen2),
         "lora": job(llama, {"adapter": "a"}, adapters={"a": str(adapter)}),

@@ -82,13 +82,10 @@ def test_only_formats_branch_on_a_python_format():
     assert not [path for path, text in outside.items() if branch.search(text)]
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_a_family_is_named_by_its_own_file_and_the_list(model_type):
-    family = FAMILIES[model_type]
-    own = Path(family.__module__.removeprefix("wootz.").replace(".", "/") + ".py")
-    naming = re.compile(rf"\b({model_type}|{family.__name__})\b")
-    found = {path for path, text in PYTHON.items() if path.parts[0] != "bench" and naming.search(text)}
-    assert found == {own, Path("models/__init__.py")}
+def test_only_models_name_a_family():
+    """But for the benchmark, which has shapes of some."""
+    naming = re.compile(rf"\b({'|'.join(f'{name}|{own.__name__}' for name, own in FAMILIES.items())})\b")
+    assert {path.parts[0] for path, text in PYTHON.items() if naming.search(text)} == {"models", "bench"}
 
 
 @pytest.mark.parametrize("folder", ["gemm/small_m", "gemm/decode_moe", "attention"])

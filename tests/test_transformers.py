@@ -96,11 +96,13 @@ def test_logits_match(device, tiny, kind, mask):
 
 def generated_logits(model, forced, **options):
     """Of each step of a left-padded batch that is made to choose the same tokens."""
-    out = model.generate(
-        tokens(), attention_mask=MASKS["left"].to(model.device), max_new_tokens=forced.shape[1], do_sample=False,
-        pad_token_id=0, return_dict_in_generate=True, output_logits=True,
-        prefix_allowed_tokens_fn=lambda request, so_far: [int(forced[request, len(so_far) - 45])], **options,
-    )  # fmt: skip
+    prompts = tokens()
+    with torch.device("cpu"):  # transformers makes its pinned buffers on the default device.
+        out = model.generate(
+            prompts, attention_mask=MASKS["left"].to(model.device), max_new_tokens=forced.shape[1], do_sample=False,
+            pad_token_id=0, return_dict_in_generate=True, output_logits=True,
+            prefix_allowed_tokens_fn=lambda request, so_far: [int(forced[request, len(so_far) - 45])], **options,
+        )  # fmt: skip
     return torch.stack(out.logits)
 
 

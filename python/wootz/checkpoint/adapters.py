@@ -1,7 +1,7 @@
 """PEFT's LoRA adapters, stacked as `wootz.lora` takes them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,16 +9,17 @@ from torch import Tensor
 
 from wootz.checkpoint.adapter_config import CONFIG, AdapterConfig
 from wootz.checkpoint.files import CheckpointError, Repository, Source
-from wootz.checkpoint.split import Share
+from wootz.checkpoint.split import Pieces, Share
 from wootz.checkpoint.tensors import SafetensorsFolder, TensorSource, same_values
 from wootz.formats.format import FLOATS
+from wootz.formats.spellings import canonical
 
 MAX_RANK = 256
 RANK_STEP = 8  # Ranks are padded to what the kernel loads at once.
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # PEFT saves the base's own weights of these beside an adapter of either.
-_COPY = re.compile(r"base_model\.model\.(lm_head|model\.embed_tokens)(\.base_layer)?\.weight")
+_COPY = re.compile(r"base_model\.model\.(.*lm_head|.*\.embed_tokens)(\.base_layer)?\.weight")
 
 
 class Lora(NamedTuple):
@@ -31,13 +32,13 @@ class Adapter:
         repository = Repository(source, first=CONFIG)
         self.folder, self._config = repository.folder, AdapterConfig(repository.file(CONFIG))
         self._tensors = SafetensorsFolder(repository, "adapter_model.safetensors")
-        self.layers: set[str] = set()
+        self.layers: dict[str, str] = {}  # With its own spelling of each.
         self._copies: dict[str, str] = {}
         for name in self._tensors:
             if match := _TENSOR.fullmatch(name):
-                self.layers.add(match[1])
+                self.layers[canonical(match[1])] = match[1]
             elif match := _COPY.fullmatch(name):
-                self._copies[match[1]] = name
+                self._copies[canonical(match[1])] = name
             else:
                 raise CheckpointError(
                     f"{self.folder} has the tensor {name}, expected only lora_A and lora_B of linear layers"
@@ -60,7 +61,7 @@ class Adapter:
             raise CheckpointError(f"{self.folder} has {found} for {layer}, expected floats [rank, {k}] and [{n}, rank]")
         if rank > MAX_RANK:
             raise CheckpointError(f"{self.folder} has rank {rank} for {layer}, expected at most {MAX_RANK}")
-        self._config.check_layer(layer, rank)
+        self._config.check_layer(self.layers[layer], rank)
         return rank
 
     def copy_to(self, a_stack: Tensor, b_stack: Tensor, layer: str, n: Share, k: Share) -> None:
@@ -68,10 +69,10 @@ class Adapter:
         a, b = k.cut(a, 1), n.cut(b)
         if rank := len(a):
             a_stack[:rank] = a
-            b_stack[:, :rank] = b.float() * self._config.scaling(layer, rank)
+            b_stack[:, :rank] = b.float() * self._config.scaling(self.layers[layer], rank)
 
     def _names(self, layer: str) -> list[str]:
-        return [f"base_model.model.{layer}.lora_{side}.weight" for side in "AB"]
+        return [f"base_model.model.{self.layers[layer]}.lora_{side}.weight" for side in "AB"]
 
 
 class Adapters:
@@ -84,24 +85,20 @@ class Adapters:
     def __len__(self) -> int:
         return len(self._adapters)
 
-    def ranks(self, rows: Mapping[str, Share], k: Share) -> list[int]:
+    def ranks(self, rows: Pieces, k: Share) -> list[int]:
         """Of each layer's stack."""
-        self._asked.update(rows)
-        largest = (
-            max((own.rank(layer, n.whole, k.whole) for own in self._adapters), default=0) for layer, n in rows.items()
-        )
+        self._asked.update(layer for layer, _ in rows)
+        largest = (max((own.rank(layer, n.whole, k.whole) for own in self._adapters), default=0) for layer, n in rows)
         return [-(-rank // RANK_STEP) * RANK_STEP for rank in largest]
 
-    def read(self, rows: Mapping[str, Share], k: Share, dtype: torch.dtype, device: torch.device) -> Lora:
+    def read(self, rows: Pieces, k: Share, dtype: torch.dtype, device: torch.device) -> Lora:
         ranks = self.ranks(rows, k)
         a_slices = tuple(torch.zeros((len(self), rank, k.size), dtype=dtype, device=device) for rank in ranks)
-        b_slices = tuple(
-            a.new_zeros((len(self), n.size, a.shape[1])) for a, n in zip(a_slices, rows.values(), strict=True)
-        )
-        for layer, a, b in zip(rows, a_slices, b_slices, strict=True):
+        b_slices = tuple(a.new_zeros((len(self), n.size, a.shape[1])) for a, (_, n) in zip(a_slices, rows, strict=True))
+        for (layer, n), a, b in zip(rows, a_slices, b_slices, strict=True):
             for index, adapter in enumerate(self._adapters):
                 if layer in adapter.layers:
-                    adapter.copy_to(a[index], b[index], layer, rows[layer], k)
+                    adapter.copy_to(a[index], b[index], layer, n, k)
         return Lora(a_slices, b_slices)
 
     def check_copies(self, layer: str, base: TensorSource, name: str) -> None:
@@ -111,7 +108,7 @@ class Adapters:
 
     def check_all_are_used(self) -> None:
         for adapter in self._adapters:
-            if others := adapter.layers - self._asked:
+            if others := adapter.layers.keys() - self._asked:
                 raise CheckpointError(
                     f"{adapter.folder} adapts {min(others)}, expected only this model's LM head and its projections in "
                     "attention and dense MLPs, apart from kv_b_proj"

@@ -37,21 +37,43 @@ class Fields:
         self.expect(isinstance(value, int | float) and 0 <= value < 2**30, name, "a number from 0 to 2^30")
         return float(value)  # type: ignore[arg-type]
 
+    def positive(self, name: str) -> float:
+        self.expect(self.number(name) > 0, name, "a positive number")
+        return self.number(name)
 
-def transformers_config(stored: dict[str, Any], name: str) -> Any:
-    given = {key: value for key, value in stored.items() if key not in _UNUSED} | {"name_or_path": name}
+
+def _cleaned(stored: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in stored.items() if key not in _UNUSED}
     for key in {"dtype", "torch_dtype"} & {key for key, value in given.items() if isinstance(value, str)}:
         given[key] = given[key].lower().removeprefix("torch.")
     Fields(SimpleNamespace(**given)).size("num_hidden_layers", 1, most=MOST_LAYERS)  # transformers lists them.
+    return given
+
+
+def _check_case(stored: dict[str, Any], config: Any) -> None:
+    """transformers would take a default in place of a key whose letters are in another case."""
+    known = {*vars(config), *(() if "rope_parameters" in stored else ("rope_theta", "rope_scaling"))}
+    if miscased := [key for key in stored if key.lower() in known and key.lower() not in stored]:
+        raise ValueError(f"there is a key {miscased[0]!r}, expected {miscased[0].lower()!r}")
+
+
+def declared_quantization(stored: dict[str, Any]) -> Any:
+    """In the contents of a config.json."""
+    own = stored.get("quantization_config") or stored.get("compression_config")
+    return own or (declared_quantization(text) if isinstance(text := stored.get("text_config"), dict) else own)
+
+
+def transformers_config(stored: dict[str, Any], name: str) -> Any:
+    given, text = _cleaned(stored) | {"name_or_path": name}, stored.get("text_config")
+    if isinstance(text, dict):
+        given["text_config"] = _cleaned(text) | {key: text[key] for key in text.keys() & {"model_type"}}
     try:
         config = AutoConfig.for_model(stored["model_type"], **given)
     except Exception as error:  # Its validators raise types of their own.
         raise ValueError(one_line(error)) from error
-
-    # transformers would take a default in place of a key whose letters are in another case.
-    known = {*vars(config), *(() if "rope_parameters" in stored else ("rope_theta", "rope_scaling"))}
-    if miscased := [key for key in stored if key.lower() in known and key.lower() not in stored]:
-        raise ValueError(f"there is a key {miscased[0]!r}, expected {miscased[0].lower()!r}")
+    _check_case(stored, config)
+    if isinstance(text, dict):
+        _check_case(text, config.get_text_config())
     return config
 
 
@@ -60,8 +82,7 @@ def read_quantization(repository: Repository, interpret: Callable[[Any], T]) -> 
     if (path := repository.file("hf_quant_config.json")).exists():
         config: Any = read_json(path)
     else:
-        stored = read_json(path := repository.file("config.json"))
-        config = stored.get("quantization_config") or stored.get("compression_config")
+        config = declared_quantization(read_json(path := repository.file("config.json")))
     for name, method in () if config else _OLD_CONFIGS.items():
         if (own := repository.file(name)).exists():
             config = {"quant_method": method} | read_json(path := own)

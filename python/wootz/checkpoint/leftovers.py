@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from wootz.checkpoint.files import CheckpointError
+from wootz.formats.spellings import is_of_language_model
 
 # By the last part of their names, those that do not change what a model computes.
 _IRRELEVANT = {
@@ -32,16 +33,22 @@ def refuse_leftovers(names: Iterable[str]) -> None:
         raise CheckpointError(f"the checkpoint has {_listed(relevant)}, which a model of its config has no use for")
 
 
-def check_leftovers(names: Iterable[str], layers: int, predicts: bool) -> None:
-    """Those beside the model, such as another head or layers that the config cuts off, get a warning."""
+def check_leftovers(names: Iterable[str], layers: int, predictor: str | None, multimodal: bool) -> None:
+    """Those beside the model, such as another head or layers that the config cuts off, get a warning.
+
+    `predictor` is the prefix of any prediction layer. A `multimodal` model is known to have other parts.
+    """
     within: list[str] = []
     beside: list[str] = []
     for name in _relevant(names):
         if not (layer := re.match(r"model\.layers\.(\d+)\.", name)):
-            (within if name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")) else beside).append(name)
+            if is_of_language_model(name):
+                within.append(name)
+            elif not (multimodal or (predictor and name.startswith(predictor))):
+                beside.append(name)
         elif int(layer[1]) < layers:
             within.append(name)
-        elif not predicts:
+        elif not predictor:
             beside.append(name)
     refuse_leftovers(within)
     if beside:

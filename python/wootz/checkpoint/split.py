@@ -1,6 +1,8 @@
 """Which part of a model each rank has. Shares may be uneven, so that none needs padding."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,6 +25,16 @@ class Share(NamedTuple):
     def of(extent: "Extent") -> "Share":
         return extent if isinstance(extent, Share) else Share(extent, 0, extent)
 
+    @staticmethod
+    def stacked(*parts: "Share") -> list["Share"]:
+        """Their places in a dimension that has all of each in turn. Neighbours become one."""
+        *firsts, whole = accumulate((part.whole for part in parts), initial=0)
+        places: list[Share] = []
+        for first, (_, start, end) in zip(firsts, parts, strict=True):
+            joins = places and places[-1].end == first + start
+            places.append(Share(whole, places.pop().start if joins else first + start, first + end))
+        return places
+
     @property
     def size(self) -> int:
         return self.end - self.start
@@ -35,6 +47,8 @@ class Share(NamedTuple):
 
 
 Extent = int | Share
+Rows = Mapping[str, Extent | list[Share]]  # Of some linear layers, by their names.
+Pieces = Sequence[tuple[str, Share]]  # The same, one by one.
 
 
 def _deal(count: int, part: int, parts: int) -> Share:

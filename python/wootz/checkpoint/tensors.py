@@ -11,6 +11,7 @@ from torch import Tensor
 from wootz.checkpoint.files import CheckpointError, Repository, one_line, read_json
 from wootz.checkpoint.stacks import View, unstacked
 from wootz.formats.format import FLOATS
+from wootz.formats.spellings import canonical
 
 WEIGHTS = "model.safetensors"
 
@@ -93,7 +94,7 @@ class SafetensorsFolder:
         headless = "embed_tokens.weight" in shards  # Saved from the model within, whose names have no prefix.
         self._places: dict[str, _Place] = {}
         for key, shard in shards.items():
-            name = f"model.{key}" if headless and not key.startswith("lm_head.") else key
+            name = canonical(f"model.{key}") if headless and not key.startswith("lm_head.") else canonical(key)
             parts = unstacked(name, _Place(shard, key).shape, interleaved)
             self._places |= {own: _Place(shard, key, part) for own, part in parts}
         self._used: set[str] = set()

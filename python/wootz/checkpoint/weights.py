@@ -7,7 +7,7 @@ Where an extent is a `Share`, only that part of the file is read.
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from wootz.checkpoint.adapters import Adapters, Lora
 from wootz.checkpoint.files import CheckpointError
-from wootz.checkpoint.split import UNITS, Extent, Share, Split
+from wootz.checkpoint.split import UNITS, Extent, Pieces, Share, Split
 from wootz.checkpoint.tensors import TensorSource
 from wootz.formats import BY_NAME, UNQUANTIZED, read_part
 from wootz.formats.format import FLOATS, NAMES, Format, Part
@@ -28,6 +28,7 @@ from wootz.ops.packing import pack
 from wootz.ops.weights import PackedWeight
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class Pending(Generic[T]):
 
     nbytes: int
     read: Callable[[], T]
+
+    def then(self, function: Callable[[T], U]) -> "Pending[U]":
+        return Pending(self.nbytes, lambda: function(self.read()))
+
+
+def concatenated(parts: Sequence[Pending[Tensor]]) -> Pending[Tensor]:
+    return Pending(sum(own.nbytes for own in parts), lambda: torch.cat([own.read() for own in parts]))
 
 
 def assemble(build: Callable[..., T], **parts: Pending[Any] | None) -> Pending[T]:
@@ -110,8 +118,9 @@ class WeightReader:
         # Always a copy, so that nothing depends on the file once the model is loaded.
         return Pending(nbytes, lambda: own.cut(self.source.read(name)).to(self.device, dtype, copy=True))
 
-    def zeros(self, count: int) -> Pending[Tensor]:
-        return Pending(count * self.dtype.itemsize, lambda: torch.zeros(count, dtype=self.dtype, device=self.device))
+    def constant(self, values: Sequence[float], dtype: torch.dtype | None = None) -> Pending[Tensor]:
+        dtype = dtype or self.dtype
+        return Pending(len(values) * dtype.itemsize, lambda: torch.tensor(values, dtype=dtype, device=self.device))
 
     def cache_scale(self, attention: str, side: str, kv_heads: Extent) -> Pending[Tensor | None]:
         """Of the cached keys ("k") or values ("v"). None stands for 1."""
@@ -225,20 +234,20 @@ class WeightReader:
                 )
         return w
 
-    def lora(self, rows: Mapping[str, Share], k: Share) -> Pending[Lora | None]:
+    def lora(self, rows: Pieces, k: Share) -> Pending[Lora | None]:
         """The adapters of layers that share an input."""
         ranks = self.adapters.ranks(rows, k)
-        values = len(self.adapters) * sum(r * (n.size + k.size) for r, n in zip(ranks, rows.values(), strict=True))
+        values = len(self.adapters) * sum(r * (n.size + k.size) for r, (_, n) in zip(ranks, rows, strict=True))
         return Pending(
             values * self.dtype.itemsize,
             lambda: self.adapters.read(rows, k, self.dtype, self.device) if values else None,
         )
 
     def packed(
-        self, rows: Mapping[str, Share], k: Share, gated: bool, quantize: bool, lossless: bool
+        self, rows: Pieces, k: Share, gated: bool, quantize: bool, lossless: bool
     ) -> Pending[tuple[PackedWeight, ...]]:
         """The layers that `rows` names, as one weight if they are quantised alike."""
-        layers = [self._check_layer(name, n, k) for name, n in rows.items()]
+        layers = [self._check_layer(name, n, k) for name, n in rows]
         alike = len({layer.kind for layer in layers}) == 1
         groups = [layers] if alike else [[layer] for layer in layers]
         jobs = [
@@ -266,7 +275,7 @@ class WeightReader:
         """Whether a shared expert can be packed with the routed ones."""
         layers = self._check_expert(shared, hidden, shared_width) + self._check_expert(f"{routed}.0", hidden, width)
         whole_blocks = shared_width == width or not layers[0].stored.quantized or width % UNITS[0] == 0
-        return len({layer.kind for layer in layers}) == 1 and whole_blocks
+        return len({layer.kind for layer in layers}) == 1 and whole_blocks and shared_width % width == 0
 
     def experts(
         self,

@@ -55,6 +55,15 @@ class Quantizer:
         """Whether it measures one scale over all the tokens."""
         return self.scale is None and self.format in ("fp8-tensor", "nvfp4")
 
+    @property
+    def is_fp8_by_rows(self) -> bool:
+        """Whether its `data` and `scales` say all, and a token's depend on no other."""
+        return self.format != "nvfp4" and not self.spans_tokens
+
+    def empty(self, like: Tensor, shape: Sequence[int]) -> "Quantized":
+        """For an op's `out`."""
+        return _allocate(self, like, shape, _scalar("quantize", "scale", self.scale))
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:

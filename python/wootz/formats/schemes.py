@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from wootz.formats.spellings import spellings
+
 ACTIVATIONS = ("auto", "16bit", "quantized")  # What a user may make of a scheme's.
 
 
@@ -66,9 +68,10 @@ def _names_for(layer: str) -> Iterator[str]:
     """Its own, those of the fused layers that it may be a part of, and then those of the modules around it."""
     stacked = re.sub(r"\.experts\.\d+\.", ".experts.", layer)
     for name in (layer, stacked):
-        yield from (name, re.sub("(gate|up)_proj$", "gate_up_proj", name), re.sub(r"\b[qkv]_proj$", "qkv_proj", name))
+        for own in name, re.sub("(gate|up)_proj$", "gate_up_proj", name), re.sub(r"\b[qkv]_proj$", "qkv_proj", name):
+            yield from spellings(own)
     while layer := layer.rpartition(".")[0]:
-        yield layer
+        yield from spellings(layer)
 
 
 def _modelopt(config: dict[str, Any]) -> Scheme:
@@ -134,8 +137,9 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
 
     def of(layer: str) -> Declared:
         """A name comes before a pattern, and a pattern before the class."""
-        matching = (found for pattern, found in patterns.items() if pattern.match(layer))
-        return given.get(layer) or next(matching, None) or given.get("Linear", Declared())
+        named = (given[name] for name in spellings(layer) if name in given)
+        matching = (found for pattern, found in patterns.items() if any(map(pattern.match, spellings(layer))))
+        return next(named, None) or next(matching, None) or given.get("Linear", Declared())
 
     return of
 

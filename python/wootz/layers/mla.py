@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from wootz.checkpoint.rope import Rope
 from wootz.checkpoint.split import Extent, Split
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
 from wootz.layers.expansion import Expansion
-from wootz.layers.hidden import Hidden
+from wootz.layers.hidden import Addend, Hidden
 from wootz.layers.projection import Projection
 from wootz.layers.step import CacheSpec, Step
 from wootz.ops.norm import Norm
@@ -28,9 +29,13 @@ class MlaConfig:
     key_dim: int
     rope_dim: int
     value_dim: int
-    score_gain: float
+    rope: Rope
     interleaved: bool
     bias: bool
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [self.rope]
 
     def cache(self, split: Split) -> CacheSpec:
         return CacheSpec(((self.kv_rank + self.rope_dim,),))
@@ -65,17 +70,17 @@ class Mla:
     q_norm: Tensor | None = None
     queries: Projection | None = None
 
-    def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
+    def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         c, tokens, (cache,) = self.config, step.tokens(layer), step.cache(layer)
         first = self.first(*hidden.read(norm, self.first.quantizer), adapters=tokens.adapters)
         q, latent, k_rope = first.tensor_split([-c.kv_rank - c.rope_dim, -c.rope_dim], dim=1)
         if self.queries:
             q = self.queries(q, Norm(self.q_norm, LATENT_EPS), adapters=tokens.adapters)
-        q, scale = q.unflatten(1, (c.heads, -1)), (c.key_dim + c.rope_dim) ** -0.5 * c.score_gain
+        q, scale = q.unflatten(1, (c.heads, -1)), (c.key_dim + c.rope_dim) ** -0.5 * c.rope.score_gain
         mla_rope(
-            tokens.positions, q[..., c.key_dim :], latent, k_rope, step.cos_sin, cache, tokens.slots,
+            tokens.positions, q[..., c.key_dim :], latent, k_rope, step.cos_sin(c.rope), cache, tokens.slots,
             interleaved=c.interleaved, weight=self.kv_norm, eps=LATENT_EPS, cache_scale=self.cache_scale,
         )  # fmt: skip
         out = q.new_empty((len(q), c.heads, c.value_dim))
         step.attend(layer, functools.partial(self.expansion.attend, scale, self.cache_scale), q, out)
-        hidden.add(functools.partial(self.out.addend, out.flatten(1), tokens.adapters))
+        return functools.partial(self.out.addend, out.flatten(1), tokens.adapters)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.layers.block import Layer
 from wootz.layers.hidden import Hidden
 from wootz.layers.projection import Projection
 from wootz.layers.step import Step
-from wootz.layers.transformer import Layer, ModelConfig, Transformer
+from wootz.layers.transformer import ModelConfig, Transformer
 from wootz.memory import require_memory
 from wootz.ops.norm import Norm, rms_norm
 
@@ -19,32 +20,35 @@ from wootz.ops.norm import Norm, rms_norm
 @dataclass(frozen=True)
 class Predictor:
     model: Transformer
-    token_norm: Tensor
-    state_norm: Tensor
+    token_norm: Norm
+    state_norm: Norm
     join: Projection
     layer: Layer
-    norm: Tensor
+    norm: Norm
 
     @staticmethod
     def parts(c: ModelConfig, reader: WeightReader) -> dict[str, Pending[Any]]:
-        assert c.predictor
-        own = f"model.layers.{len(c.layers)}"
+        own = c.predictor
+        assert own
         return {
-            "token_norm": reader.tensor(f"{own}.enorm.weight", c.hidden),
-            "state_norm": reader.tensor(f"{own}.hnorm.weight", c.hidden),
-            "join": Projection.name(reader, {f"{own}.eh_proj": c.hidden}, 2 * c.hidden, quantize=False, adapt=False),
-            "layer": c.predictor.name(reader, own),
-            "norm": reader.tensor(f"{own}.shared_head.norm.weight", c.hidden),
+            "token_norm": c.norm.name(reader, own.prefix + own.token_norm, c.hidden),
+            "state_norm": c.norm.name(reader, own.prefix + own.state_norm, c.hidden),
+            "join": Projection.name(
+                reader, {own.prefix + own.join: c.hidden}, 2 * c.hidden, quantize=False, adapt=False
+            ),
+            "layer": own.layer.name(reader, (own.prefix + own.within).removesuffix(".")),
+            "norm": c.norm.name(reader, own.prefix + own.norm, c.hidden),
         }
 
     @staticmethod
     def read(model: Transformer, reader: WeightReader) -> "Predictor | None":
         """None if the checkpoint has no such layer. transformers drops it when saving, but keeps it in the config."""
-        c = model.config
-        own = f"model.layers.{len(c.layers)}"
-        if not c.predictor or not any(f"{own}.{name}.weight" in reader.source for name in ("enorm", "hnorm")):
+        own = model.config.predictor
+        if not own or not any(
+            f"{own.prefix}{name}.weight" in reader.source for name in (own.token_norm, own.state_norm)
+        ):
             return None
-        pending = assemble(functools.partial(Predictor, model), **Predictor.parts(c, reader))
+        pending = assemble(functools.partial(Predictor, model), **Predictor.parts(model.config, reader))
         require_memory("the prediction layer", pending.nbytes, model.device)
         return pending.read()
 
@@ -55,7 +59,7 @@ class Predictor:
         """
         c = self.model.config
         both = torch.empty((len(tokens), 2, c.hidden), dtype=states.dtype, device=states.device)
-        rms_norm(self.model.vocabulary.embed(tokens).settled(), self.token_norm, c.eps, out=both[:, 0])
-        rms_norm(states, self.state_norm, c.eps, out=both[:, 1])
+        rms_norm(self.model.vocabulary.embed(tokens).settled(), *self.token_norm, out=both[:, 0])
+        rms_norm(states, *self.state_norm, out=both[:, 1])
         self.layer.add_to(hidden := Hidden(self.join(both.flatten(1)), self.model.peers), step, len(c.layers))
-        return hidden.normalized(Norm(self.norm, c.eps))
+        return hidden.normalized(self.norm)

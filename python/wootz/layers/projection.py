@@ -1,6 +1,5 @@
 """Linear layers that share an input."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor
 
 from wootz.checkpoint.adapters import Lora
-from wootz.checkpoint.split import Extent, Share
-from wootz.checkpoint.weights import Pending, WeightReader, assemble
+from wootz.checkpoint.split import Extent, Rows, Share
+from wootz.checkpoint.weights import Pending, WeightReader, assemble, concatenated
 from wootz.formats.quantize import Quantized, Quantizer
 from wootz.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from wootz.ops.collective import Reduction, all_reduce
@@ -31,20 +30,21 @@ class Projection:
 
     @staticmethod
     def name(
-        reader: WeightReader, extents: Mapping[str, Extent], columns: Extent, *, bias: bool = False, unbiased: str = "",
+        reader: WeightReader, extents: Rows, columns: Extent, *, bias: bool = False, unbiased: str = "",
         gated: bool = False, quantize: bool = True, lossless: bool = True, adapt: bool = True,
     ) -> "Pending[Projection]":  # fmt: skip
         """With `bias`, all the layers but `unbiased` have one. Of the ranks that share `columns`, the first adds it."""
-        rows, k = {name: Share.of(n) for name, n in extents.items()}, Share.of(columns)
-        weights = reader.packed(rows, k, gated, quantize, lossless)
+        shares = {name: own if isinstance(own, list) else [Share.of(own)] for name, own in extents.items()}
+        rows, k = [(name, n) for name, own in shares.items() for n in own], Share.of(columns)
+        weights, lora = reader.packed(rows, k, gated, quantize, lossless), reader.lora(rows if adapt else [], k)
         biases = [
-            reader.zeros(n.size) if own == unbiased else reader.tensor(f"{own}.bias", n)
-            for own, n in rows.items()
+            reader.constant([0] * n.size) if own == unbiased else reader.tensor(f"{own}.bias", n)
+            for own, n in rows
             if bias
         ]
-        joined = Pending(sum(own.nbytes for own in biases), lambda: torch.cat([own.read() for own in biases]))
-        lora = reader.lora(rows if adapt else {}, k)
-        return assemble(Projection, weights=weights, bias=joined if bias and k.start == 0 else None, lora=lora)
+        return assemble(
+            Projection, weights=weights, bias=concatenated(biases) if bias and k.start == 0 else None, lora=lora
+        )
 
     @property
     def _fuses(self) -> bool:

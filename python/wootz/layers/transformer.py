@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,83 +14,67 @@ from tqdm.auto import tqdm
 from wootz.checkpoint.leftovers import check_leftovers
 from wootz.checkpoint.rope import Rope
 from wootz.checkpoint.split import Split
-from wootz.checkpoint.weights import Pending, WeightReader, assemble
-from wootz.layers.hidden import Hidden
-from wootz.layers.step import CacheSpec, Step
-from wootz.layers.vocabulary import Vocabulary
+from wootz.checkpoint.weights import Pending, WeightReader
+from wootz.layers.block import LayerConfig, MixerConfig
+from wootz.layers.layer_inputs import LayerInputsConfig
+from wootz.layers.norms import NormConfig
+from wootz.layers.step import CacheSpec, StateSpec, Step
+from wootz.layers.vocabulary import Scales, Vocabulary
 from wootz.memory import require_memory
-from wootz.ops.norm import Norm
 from wootz.ranks.peers import Peers
 from wootz.runtime import settings
 
 T = TypeVar("T")
 
 
-class Sublayer(Protocol):
-    def add_to(self, hidden: Hidden, norm: Norm, step: Step, layer: int) -> None:
-        """Reads the hidden states through `norm`, and adds its result to them."""
+class PredictorConfig(NamedTuple):
+    """A layer for multi-token prediction, and the names of its parts after `prefix`."""
 
-
-class SublayerConfig(Protocol):
-    def name(self, reader: WeightReader, layer: str) -> Pending[Any]:
-        """Its `Sublayer`, from the tensors whose names start with `layer`."""
-
-
-class MixerConfig(SublayerConfig, Protocol):
-    """Of the sublayer in which tokens see each other."""
-
-    def cache(self, split: Split) -> CacheSpec: ...
-
-
-@dataclass(frozen=True)
-class LayerConfig:
-    hidden: int
-    eps: float
-    mixer: MixerConfig
-    mlp: SublayerConfig
-
-    def name(self, reader: WeightReader, own: str) -> "Pending[Layer]":
-        return assemble(
-            functools.partial(Layer, self.eps),
-            mixer_norm=reader.tensor(f"{own}.input_layernorm.weight", self.hidden),
-            mixer=self.mixer.name(reader, own),
-            mlp_norm=reader.tensor(f"{own}.post_attention_layernorm.weight", self.hidden),
-            mlp=self.mlp.name(reader, own),
-        )
-
-
-@dataclass(frozen=True)
-class Layer:
-    eps: float
-    mixer_norm: Tensor
-    mixer: Sublayer
-    mlp_norm: Tensor
-    mlp: Sublayer
-
-    def add_to(self, hidden: Hidden, step: Step, index: int) -> None:
-        self.mixer.add_to(hidden, Norm(self.mixer_norm, self.eps), step, index)
-        self.mlp.add_to(hidden, Norm(self.mlp_norm, self.eps), step, index)
+    layer: LayerConfig
+    prefix: str
+    within: str  # The layer's own.
+    token_norm: str
+    state_norm: str
+    join: str
+    norm: str
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     vocabulary: int
     hidden: int
-    eps: float
-    rope: Rope
+    norm: NormConfig
     max_context: int
     layers: Sequence[LayerConfig]
-    predictor: LayerConfig | None  # For multi-token prediction, if the checkpoint may have one after the last layer.
+    predictor: PredictorConfig | None  # If the checkpoint may have one.
     tied: bool
     dtype: torch.dtype | None
     weights: str  # Their file, or its index.
-    original: Any = field(repr=False)  # transformers' config.
+    original: Any = field(repr=False)  # transformers' config, which may be a multimodal model's.
     interleaved: bool = False  # How stacks of experts lie, if the checkpoint has such.
+    scales: Scales = field(default_factory=Scales)
+    layer_inputs: LayerInputsConfig | None = None
 
-    def cache_specs(self, split: Split, predicting: bool = False) -> list[CacheSpec]:
+    @property
+    def is_multimodal(self) -> bool:
+        return self.original.get_text_config() is not self.original
+
+    def _mixers(self, predicting: bool) -> list[MixerConfig]:
+        layers = [*self.layers, self.predictor.layer] if predicting and self.predictor else self.layers
+        return [layer.mixer for layer in layers]
+
+    def cache_specs(self, split: Split, predicting: bool = False) -> list[CacheSpec | StateSpec]:
         """By layer. They need no weights, so an engine can ask before it has any."""
-        layers = [*self.layers, self.predictor] if predicting and self.predictor else self.layers
-        return [layer.mixer.cache(split) for layer in layers]
+        return [mixer.cache(split) for mixer in self._mixers(predicting)]
+
+    @functools.cached_property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(rope for mixer in self._mixers(predicting=True) for rope in mixer.ropes))
+
+    @property
+    def rope_switch(self) -> float:
+        """A text of more tokens is rotated otherwise from its start."""
+        return min((rope.switch for rope in self.ropes), default=math.inf)
 
 
 class Transformer:
@@ -102,11 +87,14 @@ class Transformer:
         self.batch_invariant, self.split, self.peers = reader.batch_invariant, reader.split, peers
 
         layers = [layer.name(reader, f"model.layers.{index}") for index, layer in enumerate(config.layers)]
-        vocabulary = Vocabulary.name(reader, config.vocabulary, config.hidden, config.tied, peers)
-        norm = reader.tensor("model.norm.weight", config.hidden)
+        vocabulary = Vocabulary.name(reader, config.vocabulary, config.hidden, config.tied, config.scales, peers)
+        norm = config.norm.name(reader, "model.norm", config.hidden)
+        inputs: Pending[Any] = config.layer_inputs.name(reader) if config.layer_inputs else Pending(0, lambda: None)
         reader.adapters.check_all_are_used()
-        check_leftovers(reader.source.unused(), len(layers), config.predictor is not None)
-        self.nbytes = sum(layer.nbytes for layer in layers) + vocabulary.nbytes + norm.nbytes
+        check_leftovers(
+            reader.source.unused(), len(layers), config.predictor and config.predictor.prefix, config.is_multimodal
+        )
+        self.nbytes = sum(layer.nbytes for layer in layers) + vocabulary.nbytes + norm.nbytes + inputs.nbytes
         require_memory("the model", self.nbytes, self.device)
 
         bar = tqdm(desc="Loading", total=self.nbytes, unit="B", unit_scale=True, leave=False, disable=not progress)
@@ -119,7 +107,7 @@ class Transformer:
 
             # The layers first: packing one takes some room for a moment, and the embeddings take none.
             self.layers = [read(layer) for layer in layers]
-            self.vocabulary, self.norm = read(vocabulary), read(norm)
+            self.vocabulary, self.norm, self.layer_inputs = read(vocabulary), read(norm), read(inputs)
 
     def _settings(self) -> contextlib.AbstractContextManager[None]:
         return settings(batch_invariant=True) if self.batch_invariant else contextlib.nullcontext()
@@ -128,13 +116,15 @@ class Transformer:
         """Runs the layers, and writes the tokens' keys and values to the cache."""
         hidden = self.vocabulary.embed(tokens)
         with self._settings():
+            if inputs := self.layer_inputs:
+                hidden.layer_inputs = inputs(hidden.settled(), inputs.look_up(tokens))
             for index, layer in enumerate(self.layers):
                 layer.add_to(hidden, step, index)
             return hidden.settled()
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         with self._settings():
-            return self.vocabulary.logits(hidden, Norm(self.norm, self.config.eps), adapters)
+            return self.vocabulary.logits(hidden, self.norm, adapters)
 
     def wait(self, event: Any = None) -> None:
         """For a CUDA event, if there is one. On several ranks, it raises if what has run since may be wrong."""

@@ -4,11 +4,11 @@ from wootz.models.family import Family
 
 
 class Llama(Family):
-    model_type, patchable = "llama", True
+    title, model_type, patchable = "Llama 2 and 3, SmolLM2", "llama", True
 
     def mixer(self, layer: int) -> AttentionConfig:
         bias = bool(self.config.attention_bias)
-        return self.gqa(qkv_bias=bias, out_bias=bias)
+        return self.gqa(layer, qkv_bias=bias, out_bias=bias)
 
     def mlp(self, layer: int) -> MlpConfig:
-        return self.gated_mlp(bool(self.config.mlp_bias))
+        return self.gated_mlp(bias=bool(self.config.mlp_bias))

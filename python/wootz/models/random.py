@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,23 +12,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from wootz.checkpoint.stacks import interleave
 from wootz.checkpoint.tensors import HeldTensors
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats import BY_NAME
 from wootz.formats.schemes import Scheme, read_declarations
-from wootz.layers.moe import MoeConfig
+from wootz.layers.attention import AttentionConfig
 from wootz.layers.predictor import Predictor
 from wootz.layers.transformer import ModelConfig
 from wootz.layers.vocabulary import EMBEDDING, HEAD
-from wootz.models import model_config
+from wootz.models import architecture_of, model_config
 
 # In a MoE model, what layers add is small beside the embedding. Otherwise all tokens would drift together, and choose
 # the same experts.
 BRANCH_SCALE = 0.05
 INPUT_SCALE = 1 / 16
+# The small layers that published checkpoints leave in 16 bits.
+GATES = (
+    "mlp.gate",
+    "mlp.shared_expert_gate",
+    *(f"linear_attn.{own}" for own in ("in_proj_a", "in_proj_b", "in_proj_ba", "conv1d")),
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ def _shapes(c: ModelConfig) -> dict[str, tuple[int, ...]]:
         layer.name(reader, f"model.layers.{index}")
     if c.predictor:
         Predictor.parts(c, reader)
+    if c.layer_inputs:
+        c.layer_inputs.name(reader)
     return reader.shapes
 
 
@@ -59,16 +67,25 @@ class RandomTensors:
         self, config: ModelConfig, declared: Scheme, device: torch.device, dtype: torch.dtype = torch.bfloat16
     ) -> None:
         self._shapes, self._declared, self._dtype = _shapes(config), declared, dtype
-        self._interleaved = config.interleaved
-        self._mixture = any(isinstance(layer.mlp, MoeConfig) for layer in config.layers)
+        self._config, self._mixture = config, any(".experts." in name for name in self._shapes)
         self._generator, self._stored = torch.Generator(device), functools.lru_cache(1)(self._store)
+
+    def _factor(self, name: str) -> float:
+        """What a vector of factors is stored around, so that what follows it has values of about 1."""
+        c, layer = self._config, re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.q_norm\.weight", name)
+        mixer = c.layers[int(layer[1])].mixer if layer and int(layer[1]) < len(c.layers) else None
+        factor = mixer.head_dim**-0.5 / mixer.scale if isinstance(mixer, AttentionConfig) else 1
+        return factor - c.norm.offset * (not name.endswith("linear_attn.norm.weight"))
 
     def _floats(self, name: str) -> Tensor:
         shape, generator = self._shapes[name], self._generator.manual_seed(zlib.crc32(name.encode()))
-        mean, spread = 0, 1 if name == EMBEDDING else shape[-1] ** -0.5
-        if len(shape) == 1:
-            mean, spread = (1, 0.1) if name.endswith(".weight") else (0, 0.001)
-        elif self._mixture and name.endswith(("o_proj.weight", "down_proj.weight")):
+        mean, spread = 0.0, 1 / self._config.scales.embedding if name == EMBEDDING else shape[-1] ** -0.5
+        if len(shape) == 1 and name.endswith((".weight", "scale", "scalar")):
+            mean = self._factor(name)
+            spread = 0.1 * (mean or 1)
+        elif len(shape) == 1:
+            spread = 0.001
+        elif self._mixture and name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
             spread *= BRANCH_SCALE
         values = torch.empty(shape, dtype=self._dtype, device=generator.device)
         # Like tensors then have the same scale, so an engine that merges their scales loses nothing.
@@ -96,7 +113,7 @@ class RandomTensors:
             stored = (own for name in names for own in self._store(name).items())
             stacks = (
                 experts
-                and self._interleaved
+                and self._config.interleaved
                 and self._declared(f"{module}{experts}0.down_proj").format in (None, "mxfp4")
             )
             yield from interleave(f"{module}.experts", dict(stored)) if stacks else stored
@@ -118,14 +135,14 @@ class RandomTensors:
 
 
 def as_modelopt(algorithm: str, *ignored: str) -> dict[str, Any]:
-    """The fields of a config that ModelOpt has quantised, leaving the head, the routers and those layers."""
+    """The fields of a config that ModelOpt has quantised, leaving the head, the gates and those layers."""
     scheme = {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16}
-    return {"quantization_config": scheme | {"ignore": ["lm_head", "*.mlp.gate", *ignored]}}
+    return {"quantization_config": scheme | {"ignore": ["lm_head", *(f"*.{gate}" for gate in GATES), *ignored]}}
 
 
 def write_config(folder: Path, fields: dict[str, Any]) -> None:
     """With the architecture, by which an engine finds its model."""
-    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[fields["model_type"]]]
+    architectures = [architecture_of(fields["model_type"])]
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields | {"architectures": architectures}))
 

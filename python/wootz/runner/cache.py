@@ -1,23 +1,26 @@
-"""The runner's paged cache, and where the tokens of a batch belong in it."""
+"""The runner's caches, and where the tokens of a batch belong in them."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from wootz.layers.step import Attend, Cache, CacheSpec, Requests, Tokens
+from wootz.checkpoint.rope import Rope
+from wootz.layers.step import Attend, Cache, CacheSpec, Recur, Requests, StateSpec, Tokens
+from wootz.layers.transformer import Transformer
 from wootz.memory import require_memory
-
-PAGE_SIZE = 16
+from wootz.runner.pages import PAGE_SIZE, Plan, pages_of, recycled_pages
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch(Tokens, Requests):
-    pass
+    rows: slice = field(default_factory=lambda: slice(None))  # Which requests it has.
 
 
 class Span(NamedTuple):
@@ -29,46 +32,66 @@ class Span(NamedTuple):
 
 
 class PagedCache:
-    """Keys and values for a fixed set of requests. Each has consecutive pages, so its slots count up by one.
+    """Keys, values and states for a fixed set of requests. Each has consecutive pages, so its slots count up by one.
 
-    Keys depend on a request's adapter, so that is fixed here too: an id, or -1 for none.
+    A layer with a window maps those to fewer. Keys depend on a request's adapter, so that is fixed here too: an id, or
+    -1 for none.
     """
 
-    def __init__(
-        self,
-        specs: Sequence[CacheSpec],
-        capacities: Sequence[int],
-        device: torch.device,
-        dtype: torch.dtype,
-        adapters: Sequence[int] = (),
-    ) -> None:
-        pages = [-(-capacity // PAGE_SIZE) for capacity in capacities]
-        *self._first_pages, total = accumulate(pages, initial=0)
-        # A head's keys lie together within a page, which is how attention reads them.
-        shapes = [torch.Size((total, *own[:-1], PAGE_SIZE, own[-1])) for spec in specs for own in spec.shapes]
-        sizes = [shape.numel() for shape in shapes]
-        require_memory(f"the cache for {sum(capacities):,} tokens", sum(sizes) * dtype.itemsize, device)
-        self.specs, self.storage = specs, torch.empty(sum(sizes), dtype=dtype, device=device)
-        views = (own.view(shape).movedim(-2, 1) for own, shape in zip(self.storage.split(sizes), shapes, strict=True))
-        self.layers = [tuple(next(views) for _ in spec.shapes) for spec in specs]
-        self._page_table = (torch.tensor(self._first_pages)[:, None] + torch.arange(max(pages))).to(device, torch.int32)
+    def __init__(self, model: Transformer, plan: Plan, predicting: bool = False, adapters: Sequence[int] = ()) -> None:
+        self.specs, self._device = model.config.cache_specs(model.split, predicting), model.device
+        *self._first_pages, total = accumulate(pages := [pages_of(own) for own in plan.capacities], initial=0)
+        table = torch.tensor(self._first_pages, device="cpu")[:, None] + torch.arange(max(pages), device="cpu")
+        self._page_table = table.to(model.device, torch.int32)
         self._first_slots = self._page_table[:, :1] * PAGE_SIZE
         self._adapters = self._indices(adapters) if max(adapters, default=-1) >= 0 else None
+        self.state_slots = self._indices(range(len(pages) * (1 + plan.drafts))).view(len(pages), -1)
+
+        counts: dict[int | None, int] = {None: total}
+        self._recycled: dict[int, tuple[Tensor, Tensor]] = {}  # By window: the page table, and each slot's place.
+        for window in {spec.window for spec in self.specs if isinstance(spec, CacheSpec) and spec.window}:
+            places, count = recycled_pages(plan, window)
+            counts[window] = min(count, total)
+            if count < total:
+                own = self._indices(places)
+                slots = own[:, None] * PAGE_SIZE + self._indices(range(PAGE_SIZE))
+                self._recycled[window] = own[self._page_table.clamp(max=total - 1)], slots.flatten()
+
+        def parts(spec: CacheSpec | StateSpec) -> list[tuple[tuple[int, ...], torch.dtype]]:
+            if isinstance(spec, StateSpec):
+                return [
+                    ((self.state_slots.numel(), *own), dtype) for own, dtype in spec.parts(model.dtype, plan.drafts)
+                ]
+            # A head's keys lie together within a page, which is how attention reads them.
+            shapes = spec.shapes if spec.source is None else ()
+            return [((counts[spec.window], *own[:-1], PAGE_SIZE, own[-1]), model.cache_dtype) for own in shapes]
+
+        self.nbytes = sum(math.prod(shape) * dtype.itemsize for spec in self.specs for shape, dtype in parts(spec))
+        require_memory(f"the cache for {sum(plan.capacities):,} tokens", self.nbytes, model.device)
+        self.layers: list[Cache] = []
+        for spec in self.specs:
+            tensors = tuple(torch.empty(shape, dtype=dtype, device=model.device) for shape, dtype in parts(spec))
+            if isinstance(spec, CacheSpec):
+                tensors = (
+                    tuple(own.movedim(-2, 1) for own in tensors) if spec.source is None else self.layers[spec.source]
+                )
+            self.layers.append(tensors)
 
     def _indices(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.storage.device)
+        return torch.tensor(values, dtype=torch.int32, device=self._device)
 
     def _slot(self, request: int, position: int) -> int:
         return self._first_pages[request] * PAGE_SIZE + position
 
     def prefill(self, spans: Sequence[Span]) -> Batch:
         """The batch for one span each of consecutive requests."""
-        lengths = [span.end - span.start for span in spans]
+        lengths, rows = [span.end - span.start for span in spans], slice(spans[0].request, spans[-1].request + 1)
         places = [(span.request, position) for span in spans for position in range(span.start, span.end)]
         return Batch(
             positions=self._indices([position for _, position in places]),
             slots=self._indices([self._slot(*place) for place in places]),
-            page_table=self._page_table[spans[0].request : spans[-1].request + 1],
+            rows=rows,
+            page_table=self._page_table[rows],
             kv_lens=self._indices([span.end for span in spans]),
             q_starts=self._indices(list(accumulate(lengths, initial=0))),
             max_q_len=max(lengths),
@@ -89,7 +112,7 @@ class PagedCache:
         )
         return batch, cursor
 
-    def following(self, positions: Tensor, count: int = 1) -> Batch:
+    def following(self, positions: Tensor, count: int = 1, accepted: Tensor | None = None) -> Batch:
         """The batch for `count` tokens of every request, from int32 `positions` on. The host need not know them."""
         arange = functools.partial(torch.arange, dtype=torch.int32, device=positions.device)
         places = positions[:, None] + arange(count) if count > 1 else positions[:, None]
@@ -98,25 +121,39 @@ class PagedCache:
         adapters = None if self._adapters is None else self._adapters[:, None].expand(-1, count).flatten()
         return Batch(
             positions=places.flatten(), slots=slots, adapters=adapters, page_table=self._page_table,
-            kv_lens=positions + count, q_starts=q_starts, max_q_len=count,
+            kv_lens=positions + count, q_starts=q_starts, max_q_len=count, accepted=accepted,
         )  # fmt: skip
+
+    def within(self, batch: Batch, window: int | None) -> Batch:
+        """As the layers with that window see it."""
+        if window is None or window not in self._recycled:
+            return batch
+        table, slots = self._recycled[window]
+        return dataclasses.replace(batch, page_table=table[batch.rows], slots=slots.index_select(0, batch.slots))
 
 
 class PagedStep:
-    """The runner's `Step`. All layers have one batch, and those with the same window one plan."""
+    """The runner's `Step`. Layers with the same window have one batch and one plan."""
 
-    def __init__(self, cache: PagedCache, batch: Batch, cos_sin: Tensor) -> None:
-        self._cache, self._batch, self.cos_sin = cache, batch, cos_sin
-        self._plan = functools.cache(batch.plan)
+    def __init__(self, cache: PagedCache, batch: Batch, tables: Mapping[Rope, Tensor]) -> None:
+        self._cache, self._tables = cache, tables
+        self._batch, self._plan = functools.cache(functools.partial(cache.within, batch)), functools.cache(batch.plan)
 
-    def tokens(self, layer: int) -> Tokens:
-        return self._batch
+    def cos_sin(self, rope: Rope) -> Tensor:
+        return self._tables[rope]
+
+    def tokens(self, layer: int) -> Batch:
+        return self._batch(self._cache.specs[layer].window)
 
     def cache(self, layer: int) -> Cache:
         return self._cache.layers[layer]
 
     def attend(self, layer: int, kernel: Attend, q: Tensor, out: Tensor) -> None:
-        kernel(q, self.cache(layer), self._batch, self._plan(self._cache.specs[layer].window), out)
+        kernel(q, self.cache(layer), self.tokens(layer), self._plan(self._cache.specs[layer].window), out)
+
+    def recur(self, layer: int, kernel: Recur, *tensors: Tensor) -> None:
+        batch = self.tokens(layer)
+        kernel(self.cache(layer), dataclasses.replace(batch, page_table=self._cache.state_slots[batch.rows]), *tensors)
 
     def own_attention(self, layer: int) -> None:
         return None

@@ -1,11 +1,12 @@
 """Guesses at the tokens that come next. They are made on the device, with shapes that never change."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from wootz.checkpoint.rope import Rope
 from wootz.layers.predictor import Predictor
 from wootz.ops.norm import rms_norm
 from wootz.ops.sample import sample
@@ -57,14 +58,14 @@ class NgramDrafter:
 class PredictorDrafter:
     """Runs the prediction layer once for each draft. It has the cache's last layer."""
 
-    def __init__(self, predictor: Predictor, cache: PagedCache, cos_sin: Tensor) -> None:
+    def __init__(self, predictor: Predictor, cache: PagedCache, cos_sin: Mapping[Rope, Tensor]) -> None:
         self._predictor, self._model, self._cache, self._cos_sin = predictor, predictor.model, cache, cos_sin
 
     def _predict(self, states: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
         return self._predictor(states, tokens, PagedStep(self._cache, batch, self._cos_sin))
 
     def _follow(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._predict(rms_norm(hidden, self._model.norm, self._model.config.eps), tokens, batch)
+        return self._predict(rms_norm(hidden, *self._model.norm), tokens, batch)
 
     def absorb(self, prompts: Sequence[Sequence[int]], spans: Sequence[Span], batch: Batch, hidden: Tensor) -> None:
         # The token after a prompt is not known yet. `propose` comes back to that position.

@@ -10,6 +10,7 @@ from wootz.graphs import capture
 from wootz.layers.transformer import Transformer
 from wootz.ops.sample import penalize, sample
 from wootz.runner.cache import Batch, PagedCache, PagedStep, Span
+from wootz.runner.pages import Plan
 from wootz.runner.sampling import Sampling
 
 PREFILL_TOKENS = 2048
@@ -34,7 +35,7 @@ def chunks(lengths: Sequence[int], budget: int) -> Iterator[list[Span]]:
 class Generation:
     """The state of some requests that advance together, by a token each step.
 
-    `spare_positions` and `predicting` enlarge the cache, for drafts. `adapters` has each request's id, or -1.
+    `drafts` and `predicting` enlarge the cache. `adapters` has each request's id, or -1.
     """
 
     def __init__(
@@ -43,21 +44,20 @@ class Generation:
         lengths: Sequence[int],
         new_tokens: int,
         sampling: Sampling,
-        spare_positions: int = 0,
+        drafts: int = 0,
         predicting: bool = False,
         adapters: Sequence[int] = (),
     ) -> None:
         self.model, self.lengths, self.new_tokens, self.sampling = model, lengths, new_tokens, sampling
-        capacities = [n + new_tokens + spare_positions for n in lengths]
-        specs = model.config.cache_specs(model.split, predicting)
-        self.cache = PagedCache(specs, capacities, model.device, model.cache_dtype, adapters)
-        self.cos_sin = model.config.rope.table(max(capacities), model.device)
+        plan = Plan(lengths, PREFILL_TOKENS, new_tokens, drafts)
+        self.cache, self.capacity = PagedCache(model, plan, predicting, adapters), max(plan.capacities)
+        self.cos_sin = {rope: rope.table(self.capacity, model.device, min(lengths)) for rope in model.config.ropes}
         # The prompts' last tokens, until the first step.
         self.batch, self.cursor = self.cache.decode([length - 1 for length in lengths])
         self.tokens = torch.zeros(len(lengths), dtype=torch.int64, device=model.device)
         # Penalties need every token, by its request and position.
-        self._history = self.tokens.new_empty((len(lengths), max(capacities) if sampling.penalties else 0))
-        self._prompt_lengths = self.batch.kv_lens.clone()
+        self._history = self.tokens.new_empty((len(lengths), self.capacity if sampling.penalties else 0))
+        self.prompt_lengths = self.batch.kv_lens.clone()
 
     def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self.model.hidden_states(tokens, PagedStep(self.cache, batch, self.cos_sin))
@@ -83,7 +83,7 @@ class Generation:
         """A token's random number depends only on its request's seed and its position. NaN logits give -1."""
         s, logits = self.sampling, self.model.logits(hidden, batch.adapters)
         if s.penalties:
-            penalize(logits, self._history, batch.positions + 1, prompt_lengths=self._prompt_lengths, **s.penalties)
+            penalize(logits, self._history, batch.positions + 1, prompt_lengths=self.prompt_lengths, **s.penalties)
         return sample(
             logits, temperature=s.temperature, top_k=s.top_k, top_p=s.top_p, min_p=s.min_p, seeds=seeds,
             offsets=batch.positions, strict=True, out=out,

@@ -1,6 +1,7 @@
 """A checkpoint goes in, and text comes out."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import operator
@@ -58,6 +59,15 @@ class Drafts:
     @property
     def acceptance_rate(self) -> float:
         return self.accepted / max(self.proposed, 1)
+
+
+@dataclasses.dataclass
+class _Request:
+    index: int
+    tokens: list[int]
+    prompt_length: int
+    left: int  # The most that it is still to get.
+    adapter: int
 
 
 class Model:
@@ -175,34 +185,47 @@ class Model:
             presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
             seed=self._random_seed() if seed is None else seed % 2**62,
         )  # fmt: skip
-        self.drafts = drafts = Drafts()
-        for first in range(0, len(prompts) if max_new_tokens else 0, MAX_REQUESTS):
-            group, ids = prompts[first : first + MAX_REQUESTS], adapters[first : first + MAX_REQUESTS]
-            left = [min(max_new_tokens, self.max_context - len(prompt)) for prompt in group]
-            job = (
-                self.network,
-                [len(p) for p in group],
-                max(left),
-                dataclasses.replace(sampling, seed=sampling.seed + first),
-            )
-            state = (
-                Speculation(*job, draft_tokens, self.predictor, ids) if draft_tokens else Generation(*job, adapters=ids)
-            )
-            for step, runs in enumerate(state.run(group)):
-                for request, tokens in enumerate(runs):
-                    if step and left[request]:
-                        drafts.proposed += draft_tokens
-                        drafts.accepted += len(tokens) - 1
-                    for token in tokens:
-                        if token < 0 and left[request]:
-                            raise RuntimeError(self._not_finite(first + request))
-                        if token in end_tokens:
-                            left[request] = 0
-                        if left[request]:
-                            left[request] -= 1
-                            yield first + request, token
-                if not any(left):
-                    break
+        self.drafts = Drafts()
+        requests = [
+            _Request(index, list(prompt), len(prompt), min(max_new_tokens, self.max_context - len(prompt)), adapter)
+            for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True))
+        ]
+        # With LongRoPE, a text that outgrows its frequencies is read anew, as in transformers.
+        while any(own.left for own in requests):
+            for (left, _), run in itertools.groupby(requests, lambda own: (own.left > 0, self._short_room(own) > 0)):
+                while left and (group := list(itertools.islice(run, MAX_REQUESTS))):
+                    yield from self._continue(group, sampling, draft_tokens, end_tokens)
+
+    def _short_room(self, request: _Request) -> float:
+        """The tokens that it can still get before its rope changes."""
+        return self.config.rope_switch + 1 - len(request.tokens)
+
+    def _continue(
+        self, group: list[_Request], sampling: Sampling, drafts: int, end_tokens: frozenset[int]
+    ) -> Iterator[tuple[int, int]]:
+        """The requests are consecutive."""
+        prompts, ids = [list(own.tokens) for own in group], [own.adapter for own in group]
+        left = [int(min(own.left, room)) if (room := self._short_room(own)) > 0 else own.left for own in group]
+        sampling = dataclasses.replace(sampling, seed=sampling.seed + group[0].index)
+        job = self.network, [len(own) for own in prompts], max(left), sampling
+        state = Speculation(*job, drafts, self.predictor, ids) if drafts else Generation(*job, adapters=ids)
+        state.prompt_lengths.copy_(torch.tensor([own.prompt_length for own in group], device="cpu"))
+        for step, runs in enumerate(state.run(prompts)):
+            for place, (request, tokens) in enumerate(zip(group, runs, strict=True)):
+                if step and left[place]:
+                    self.drafts.proposed += drafts
+                    self.drafts.accepted += len(tokens) - 1
+                for token in tokens[: left[place]]:
+                    if token < 0:
+                        raise RuntimeError(self._not_finite(request.index))
+                    if token in end_tokens:
+                        left[place] = request.left = 0
+                        break
+                    left[place], request.left = left[place] - 1, request.left - 1
+                    request.tokens.append(token)
+                    yield request.index, token
+            if not any(left):
+                break
 
     def stream(
         self, prompts: str | Sequence[str], *args: Any, chat: bool = False, **settings: Any
@@ -237,6 +260,11 @@ def _meet(peers: Peers | None) -> None:
     """After reading weights, which takes some ranks longer than an all-reduce would wait."""
     if peers and peers.group:
         peers.group.meet(START_S)
+
+
+def _end_token(config: Any) -> Any:
+    own = getattr(config, "eos_token_id", None)
+    return config.get_text_config().eos_token_id if own is None else own
 
 
 def _named_dtype(dtype: torch.dtype | str, device: torch.device) -> torch.dtype:
@@ -309,7 +337,7 @@ def load(
     # All that can be refused without the weights comes before their download.
     repository = Repository(name_or_folder, revision)
     config, scheme = read_config(repository), read_quantization(repository, read_scheme)
-    defaults = GenerationDefaults(repository, config.original.eos_token_id)
+    defaults = GenerationDefaults(repository, _end_token(config.original))
     if max_context is not None and not 0 < max_context <= config.max_context:
         raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
     if kv_cache == "fp8":

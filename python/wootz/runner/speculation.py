@@ -2,7 +2,8 @@
 
 At each position the model draws the token that plain decoding would, from the same random number. A draft is kept if it
 is that token. So the text does not depend on the drafts, and sampling keeps its distribution. The cache is rolled back
-by not moving on: the next step overwrites what rejected drafts left there.
+by not moving on: the next step overwrites what rejected drafts left there. A layer that has a state keeps one after
+each draft, and resumes from that of the last accepted.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,16 +30,17 @@ class Speculation(Generation):
         predictor: Predictor | None,
         adapters: Sequence[int] = (),
     ) -> None:
-        super().__init__(model, lengths, new_tokens, sampling, 2 * drafts, predictor is not None, adapters)
+        super().__init__(model, lengths, new_tokens, sampling, drafts, predictor is not None, adapters)
         requests, device = len(lengths), model.device
         self.drafter: Drafter = (
             PredictorDrafter(predictor, self.cache, self.cos_sin)
             if predictor
-            else NgramDrafter(requests, len(self.cos_sin), device)
+            else NgramDrafter(requests, self.capacity, device)
         )
         # Each request's latest token, which is not in the cache yet, and its drafts.
         self.tokens = torch.zeros((requests, 1 + drafts), dtype=torch.int64, device=device)
         self.positions = self.batch.positions.clone()
+        self._accepted = torch.ones_like(self.positions)
         self._last_positions = self.positions + new_tokens  # A request that is done waits there for the others.
         self._seeds = (sampling.seed + torch.arange(requests, device=device)).repeat_interleave(1 + drafts)
         self._report = torch.zeros((requests, 2 + drafts), dtype=torch.int64, device=device)
@@ -54,7 +56,7 @@ class Speculation(Generation):
         return self._report
 
     def step(self) -> None:
-        batch = self.cache.following(self.positions, self.tokens.shape[1])
+        batch = self.cache.following(self.positions, self.tokens.shape[1], self._accepted)
         hidden = self._forward(batch)
         drawn = self._draw(hidden, batch, self._seeds).view_as(self.tokens)
         accepted = (drawn[:, :-1] == self.tokens[:, 1:]).cumprod(1).sum(1, keepdim=True)
@@ -63,7 +65,7 @@ class Speculation(Generation):
     def _move_on(self, verdict: Verdict) -> None:
         self._report[:, : 1 + verdict.drawn.shape[1]] = torch.cat([verdict.last, verdict.drawn], 1)
         self.tokens[:, :1] = verdict.drawn.gather(1, verdict.last)
-        self.positions.add_(verdict.last[:, 0] + 1).clamp_(max=self._last_positions)
+        self.positions.add_(torch.add(verdict.last[:, 0], 1, out=self._accepted)).clamp_(max=self._last_positions)
         self.drafter.propose(verdict, self.positions, self.tokens[:, 1:])
 
     def run(self, prompts: Sequence[Sequence[int]]) -> Iterator[list[list[int]]]:
