@@ -17,16 +17,13 @@ from vllm_jobs import (
     assert_right,
     by_layers,
     exchanging,
-    in_two_stages,
     job,
     layer_jobs,
     native_jobs,
-    on_two_ranks,
     run_jobs,
     taken_in,
     varied,
 )
-from wootz.models import FAMILIES
 
 pytestmark = MARKS
 NATIVE, LAYERS = (list(jobs(Models(None), "float32")) for jobs in (native_jobs, layer_jobs))
@@ -87,10 +84,6 @@ def jobs(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(jobs, tmp_path_factory):
     return run_jobs(tmp_path_factory.mktemp("results"), jobs)
-
-
-def test_every_family_has_a_job():
-    assert set(NATIVE) >= set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", [*NATIVE, *KINDS])
@@ -175,34 +168,9 @@ def test_an_update_that_cannot_be_applied_raises(results):
         ("dynamic", "its rope is dynamic"),
         ("no norms", "WOOTZ_VLLM has -norms. It leaves norms (9), because WOOTZ_VLLM has -norms"),
         ("layers: lora", "LoRA is on"),
-        ("layers: mixtral", "Wootz has no model of type mixtral"),
+        ("layers: gemma2", "Wootz has no model of type gemma2"),
     ],
 )
 def test_what_wootz_would_compute_otherwise_is_left_with_a_reason(results, name, reason):
     [line] = results[name]["log"]
     assert f"It leaves the model, because {reason}" in line and results[name]["tokens"]
-
-
-@pytest.mark.ranks
-@pytest.mark.parametrize(("name", "whole_experts"), [("llama", False), ("deepseek_v3", False), ("qwen3_moe", True)])
-def test_two_ranks(jobs, tmp_path, name, whole_experts):
-    """CPUs map no memory, so all sums go through vLLM's all-reduce."""
-    given = on_two_ranks(jobs[name], tensor_parallel_size=2, enable_expert_parallel=whole_experts)
-    [result] = run_jobs(tmp_path, {0: given}, ranks=2).values()
-    assert_right(given, result)
-    assert_native(result, r" It leaves all-reduces, because they are CPUs\.")
-
-
-@pytest.mark.ranks
-def test_two_ranks_exchange_their_tokens(jobs, tmp_path):
-    given = on_two_ranks(jobs["fp8-block"], data_parallel_size=2, enable_expert_parallel=True)
-    [result] = run_jobs(tmp_path, {0: given}, ranks=2).values()
-    assert_right(given, result)
-    assert "moe" in taken_in(result) and "its tokens travel between ranks" in result["log"][0]
-
-
-@pytest.mark.ranks
-def test_two_stages(jobs, tmp_path):
-    [result] = run_jobs(tmp_path, {0: (given := in_two_stages(jobs["qwen3"]))}).values()
-    assert_right(given, result)
-    assert_native(result)

@@ -48,7 +48,14 @@ def test_a_hook_that_has_changed_its_meaning_fails_the_trial(llama, records):
 
 
 @pytest.mark.parametrize(
-    ("family", "weights"), [("qwen3_moe", "quantized"), ("deepseek_v3", "quantized"), ("gpt_oss", "mxfp4")]
+    ("family", "weights"),
+    [
+        ("qwen3_moe", "quantized"),
+        ("deepseek_v3", "quantized"),
+        ("gpt_oss", "mxfp4"),
+        ("qwen3_5_moe_text", "quantized"),
+        ("gemma4_text", "floats"),
+    ],
 )
 def test_the_tested_release_passes_the_trial(gpu, tmp_path, family, weights):
     command = [PYTHON, "-m", "wootz.integrations.vllm.trial", family, "native", weights]

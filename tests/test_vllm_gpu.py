@@ -12,20 +12,24 @@ from vllm_jobs import (
     Models,
     assert_native,
     assert_right,
+    assert_sees,
     by_layers,
     exchanging,
+    family_jobs,
     in_two_stages,
     job,
     layer_jobs,
     native_jobs,
     on_two_ranks,
     run_jobs,
+    seeing,
     taken_in,
     varied,
 )
 
 pytestmark = MARKS
 NATIVE, LAYERS = (list(jobs(Models(None), "float16")) for jobs in (native_jobs, layer_jobs))
+FAMILIES = list(family_jobs(Models(None), "float16"))
 OTHER = r" It leaves attention \(2\), because {}\."
 
 
@@ -52,11 +56,30 @@ def native(models):
     return lambda name, **engine: varied(native_jobs(models, "float16")[name](), **engine)
 
 
+def precompiled(given):
+    """vLLM would take FlashAttention 4, which needs the CuTe DSL."""
+    return varied(given, attention_config={"flash_attn_version": 3}) if "wgmma" in wootz.info()["features"] else given
+
+
 @pytest.mark.parametrize("names", [NATIVE[:6], NATIVE[6:12], *zip(NATIVE[12:])], ids="+".join)
 def test_the_native_path(run, native, names):
     for result in run(*map(native, names)):
         assert_native(result)
         assert result["graphs"] == "FULL_AND_PIECEWISE"
+
+
+@pytest.mark.parametrize("first", range(0, len(FAMILIES), 6))
+def test_the_families_that_are_unlike_llama(run, models, first):
+    jobs = family_jobs(models, "float16")
+    for result in run(*(jobs[name]() for name in FAMILIES[first : first + 6])):
+        assert_native(result)
+        assert result["graphs"] == "FULL_AND_PIECEWISE"
+
+
+def test_images(gpu, models, tmp_path):
+    jobs = {name: precompiled(seeing(models, name, "bfloat16")) for name in ("qwen3_5", "gemma3", "gemma4", "mistral3")}
+    for name, result in run_jobs(tmp_path, jobs).items():
+        assert_sees(jobs[name], result)
 
 
 def test_other_kinds_of_graph(run, native):
@@ -74,8 +97,7 @@ def test_a_crowd_of_requests_is_planned(run, native):
 
 
 def test_vllms_own_attention_within_the_native_path(run, native):
-    compiled = {"attention_config": {"flash_attn_version": 3}} if "wgmma" in wootz.info()["features"] else {}
-    fp8 = native("qwen3", kv_cache_dtype="fp8", dtype="bfloat16", **compiled)  # FlashAttention 4 needs the CuTe DSL.
+    fp8 = precompiled(native("qwen3", kv_cache_dtype="fp8", dtype="bfloat16"))
     fp8, named = run(fp8, native("qwen2") | {"switch": "-attention"})
     assert_native(fp8, OTHER.format("its cache is fp8"))
     assert_native(named, OTHER.format("WOOTZ_VLLM has -attention"))

@@ -1,8 +1,8 @@
 """Runs jobs in vLLM's own environment: `python vllm_driver.py JOBS RESULTS`, both JSON by the job's name.
 
 A job has the arguments of `LLM` as "engine", "prompts" and the plugin's "switch". It may name "adapters", one for each
-prompt, a folder to "reload" or to "push" tensor by tensor, a "regex" for the text, or the layout of an
-"exchange". With "lossless", that format counts as faster on any device. With
+prompt, a folder to "reload" or to "push" tensor by tensor, a "regex" for the text, a text that is "pictured" with an
+image, or the layout of an "exchange". With "lossless", that format counts as faster on any device. With
 sleep mode on, the engine first sleeps and wakes.
 """
 
@@ -18,7 +18,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
+from transformers import AutoProcessor
 from vllm import LLM, SamplingParams, envs
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
@@ -101,7 +103,26 @@ def generate(llm, prompts, new_tokens, adapters, regex):
     }
 
 
-def run(engine, prompts, switch, new_tokens=5, adapters=None, reload=None, pushed=None, dropped=None, regex=None):
+def look(llm, folder, text, new_tokens):
+    image = Image.frombytes("RGB", (48, 32), random.Random(0).randbytes(48 * 32 * 3))
+    sampling = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=0, ignore_eos=True)
+    [result] = llm.generate({"prompt": text, "multi_modal_data": {"image": image}}, sampling, use_tqdm=False)
+    [output], inputs = (
+        result.outputs,
+        AutoProcessor.from_pretrained(folder)(text=text, images=image, return_tensors="pt"),
+    )
+    return {
+        "inputs": {name: own.tolist() for name, own in inputs.items()},
+        "prompt": result.prompt_token_ids,
+        "tokens": list(output.token_ids),
+        "logprobs": [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
+    }
+
+
+def run(
+    engine, prompts, switch, new_tokens=5, adapters=None, reload=None, pushed=None, dropped=None, regex=None,
+    pictured=None,
+):  # fmt: skip
     os.environ["WOOTZ_VLLM"] = switch
     LOG.write_text("")
     llm = LLM(**DEFAULTS | engine)
@@ -117,6 +138,8 @@ def run(engine, prompts, switch, new_tokens=5, adapters=None, reload=None, pushe
             llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
         if pushed:
             llm.apply_model(lambda model: push(model, pushed, dropped))
+        if pictured:
+            return result | {"pictured": look(llm, engine["model"], pictured, new_tokens)}
         result |= generate(llm, prompts, new_tokens, adapters, regex)
         result["stayed"] = before == llm.apply_model(addresses)
         result |= {"saving": llm.apply_model(refusal_to_save)[0], "bytes": llm.apply_model(nbytes)[0]}

@@ -13,20 +13,24 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import families
 import wootz
 from checkpoints import (
     DEEPSEEK,
     FEW_TOKENS,
     GPT_OSS,
     QWEN3_MOE,
+    add_qwens_predictor,
     edit_json,
     edit_tensors,
     reference,
     write_adapter,
     write_block_fp8,
     write_int4,
+    write_multimodal,
     write_nvfp4,
     write_predicting,
+    write_seeing,
     write_tiny,
 )
 from support import launcher
@@ -56,21 +60,46 @@ CONFIGS = {
     # FP8 activations sway a router's choice, even between two dtypes of the runner. This one has none to make.
     "every expert": QWEN3_MOE | {"num_hidden_layers": 1, "num_experts_per_tok": 8},
     "few tokens": FEW_TOKENS | {"num_hidden_layers": 8},
-    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 128},
     "gemma2": {"model_type": "gemma2", "head_dim": 32, "sliding_window": 20, "attn_logit_softcapping": 3.0},
+}
+CONFIGS |= families.CONFIGS | {"kimi_k2": families.CONFIGS["kimi_k2"] | ROUTING}
+CONFIGS["minimax_m2"] = CONFIGS["minimax_m2"] | {"scoring_func": "sigmoid", "use_routing_bias": True}
+CONFIGS["hybrid, few tokens"] = CONFIGS["qwen3_5_text"] | FEW_TOKENS
+CONFIGS["longrope"] = CONFIGS["phi3"] | {
+    "original_max_position_embeddings": 4,  # Shorter than every prompt, so that transformers takes the long factors.
+    "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [1.5 + i for i in range(12)]},
 }
 CONFIGS["qwen3, retrained"] = CONFIGS["qwen3"] | {"seed": 5}
 
 
 def steadied(folder):
-    """So that 16-bit rounding seldom sways a router, and then between experts that count for little."""
+    """So that 16-bit rounding cannot sway a router.
+
+    One with a bias follows that. Any other reads only the residual's first values, which no layer writes, and which
+    each token's embedding has evenly spaced, in an order of its own.
+    """
 
     def edit(tensors):
-        biased = any(name.endswith("correction_bias") for name in tensors)
-        for name, own in tensors.items():
-            own *= 64 if name.endswith("correction_bias") else 4 if name.endswith(".gate.weight") and not biased else 1
+        def named(pattern):
+            return [own for name, own in tensors.items() if re.search(pattern, name)]
 
-    edit_tensors(folder, edit)
+        if biases := named("correction_bias$"):
+            for own in biases:
+                own *= 64
+            return
+        experts, hidden = (routers := named(r"(\.gate|router\.proj)\.weight$"))[0].shape
+        for own in routers:
+            own.copy_(16 * torch.eye(experts, hidden)[torch.randperm(experts)])
+        for own in named(r"embed_tokens\.weight$"):
+            own[:, :experts] = (torch.rand(len(own), experts).argsort() - experts // 2) / 16
+        for own in named(r"(o_proj|out_proj|down_proj|w2)(\.weight)?$"):
+            own[..., :experts, :] = 0
+        for own in named(r"(post_attention_layernorm\.weight|router\.scale)$"):
+            own[:experts] = float(own[0])
+
+    torch.manual_seed(2)
+    with torch.device("cpu"):
+        edit_tensors(folder, edit)
     return folder
 
 
@@ -84,8 +113,18 @@ class Models:
         folder = self.root / re.sub(r"\W", "_", f"{name} {format}")
         if name == "mtp":
             return steadied(write_predicting(folder, **FEW_TOKENS, **ROUTING))
+        if name in families.SIGHT:
+            return write_seeing(folder, name, *families.MULTIMODAL[name], *families.SIGHT[name][1:])
+        if name == "kimi_k25":
+            return write_kimi(folder)
+        if name in families.MULTIMODAL:
+            return write_multimodal(folder, name, *families.MULTIMODAL[name])
+        if name == "hybrid mtp":
+            config = CONFIGS["hybrid, few tokens"]
+            add_qwens_predictor(write_tiny(folder, **config), folder.with_suffix(".layer"), **config)
+            return folder
         if name.startswith("steady ") and format is None:
-            return steadied(write_tiny(folder, **CONFIGS[name.removeprefix("steady ")]))
+            return steadied(shutil.copytree(self.get(name.removeprefix("steady ")), folder))
         if format is None:
             return write_tiny(folder, **CONFIGS[name])
         if format == "lora":
@@ -96,6 +135,17 @@ class Models:
             return write_eagle(folder, third=format == "eagle3")
         write = {"nvfp4": write_nvfp4, "fp8-block": write_block_fp8, "int4": write_int4}[format]
         return write(self.get(name), folder, folder.with_suffix(".plain"))[0]
+
+
+def write_kimi(folder):
+    """Under its publisher's name for the class. vLLM cannot read the tower as transformers saves it."""
+    text, others = families.MULTIMODAL["kimi_k25"]
+    write_multimodal(folder, "kimi_k25", text | ROUTING, others | {"image_token_id": 259})
+    edit_tensors(folder, lambda own: [own.pop(name) for name in list(own) if "language_model" not in name])
+    edit_json(folder / "config.json", architectures=["KimiK25ForConditionalGeneration"])
+    media = {"merge_kernel_size": 2, "temporal_merge_kernel_size": 4} | families.PIXELS
+    (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": media}))
+    return folder
 
 
 def write_eagle(folder, third):
@@ -132,6 +182,7 @@ def environment(folder, **more):
 
 
 def run_jobs(folder, jobs, ranks=1, **variables):
+    assert ranks == 1 or len(jobs) == 1, "a second would meet the first's addresses in torchrun's store, and hang"
     (folder / "jobs").write_text(json.dumps(jobs, default=str))
     command = launcher(ranks, PYTHON) if ranks > 1 else [PYTHON]
     command += [TESTS / "vllm_driver.py", folder / "jobs", folder / "results"]
@@ -197,6 +248,40 @@ def native_jobs(models, finest):
     }
 
 
+def family_jobs(models, finest):
+    """As `native_jobs`, for the families that are unlike Llama. A hybrid's pages are as large as its states."""
+    get, chunked = models.get, {"max_num_batched_tokens": 192}
+    deep = "bfloat16" if finest == "float16" else finest  # vLLM runs neither Gemma nor DeepSeek as is in float16.
+
+    def of(name, **engine):
+        stored = CONFIGS.get(name) or families.MULTIMODAL[name][0]
+        routes = finest != "float32" and any("experts" in key for key in stored)
+        dtype = deep if stored["model_type"].startswith(("gemma", "kimi")) else finest
+        return job(get(f"steady {name}" if routes else name), dtype, engine=chunked | engine)
+
+    def uncached(given):
+        return varied(given, enable_prefix_caching=False)
+
+    ngram = {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    return (
+        {name: functools.partial(of, name) for name in [*families.CONFIGS, "longrope"]}
+        | {f"{name}'s text": functools.partial(of, name, language_model_only=True) for name in families.MULTIMODAL}
+        | {
+            "gemma4_text": lambda: uncached(of("gemma4_text")),  # Its widest heads make pages longer than a prompt.
+            "gemma4_text, nvfp4": lambda: job(get("steady gemma4_text, experts", "nvfp4"), "bfloat16"),
+            "hybrid, nvfp4": lambda: job(get("steady qwen3_5_moe_text", "nvfp4"), "bfloat16"),
+            "hybrid, uncached": lambda: uncached(of("qwen3_5_text")),
+            "hybrid, ngram": lambda: drafting(get("hybrid, few tokens"), finest, "ngram", **ngram),
+            "hybrid, mtp": lambda: uncached(drafting(get("hybrid mtp"), deep, "mtp")),
+        }
+    )
+
+
+def seeing(models, name, dtype):
+    engine = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}}
+    return job(models.get(name), dtype, engine=engine, pictured=f"Look: {families.SIGHT[name][0]} What is it?")
+
+
 def layer_jobs(models, finest):
     """With what the log must say is taken."""
     get, native = models.get, native_jobs(models, finest)
@@ -218,7 +303,7 @@ def layer_jobs(models, finest):
     }
     return {name: (lambda name=name: by_layers(native[name]()), parts) for name, parts in taken.items()} | {
         "lora": (lora, f"{dense} rope lora"),
-        "mixtral": (lambda: job(get("mixtral"), finest), mixture),
+        "mixtral": (lambda: by_layers(family_jobs(models, finest)["mixtral"]()), mixture),
         "gemma2": (
             lambda: job(get("gemma2"), "bfloat16" if finest == "float16" else finest),
             "activations rope linear attention",
@@ -278,6 +363,14 @@ def _oracle(given, device):
     ]
 
 
+def _assert_greedy(logits, tokens, logprobs, slack):
+    expected, allowed = logits.log_softmax(1), float(slack * logits.abs().max())
+    chosen = expected[range(len(tokens)), tokens]
+    torch.testing.assert_close(chosen, expected.max(1).values, atol=allowed, rtol=0)
+    if logprobs:
+        torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=allowed, rtol=0)
+
+
 def assert_right(given, result, device="cpu"):
     """The second prompt ran twice, and then came from the prefix cache."""
     assert "error" not in result, result["error"]
@@ -289,12 +382,21 @@ def assert_right(given, result, device="cpu"):
     prompts, adapters = given["prompts"], given.get("adapters") or [None] * len(given["prompts"])
     rows = zip([*prompts, prompts[1]], [*adapters, adapters[1]], result["tokens"], result["logprobs"], strict=True)
     for prompt, adapter, tokens, logprobs in [*rows, (prompts[0], adapters[0], result["plain"], None)]:
-        logits = logits_of(prompt + tokens[:-1], adapter)[len(prompt) - 1 :]
-        expected, allowed = logits.log_softmax(1), float(slack * logits.abs().max())
-        chosen = expected[range(len(tokens)), tokens]
-        torch.testing.assert_close(chosen, expected.max(1).values, atol=allowed, rtol=0)
-        if logprobs:
-            torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=allowed, rtol=0)
+        _assert_greedy(logits_of(prompt + tokens[:-1], adapter)[len(prompt) - 1 :], tokens, logprobs, slack)
+
+
+def assert_sees(given, result):
+    """The prompt with an image, against transformers on what the processor made of it. vLLM attends for Gemma."""
+    model = reference(given["engine"]["model"])
+    masked = r" It leaves attention \(3\), because it has a mask of its own\."
+    assert_native(result, masked if model.config.model_type.startswith("gemma") else "")
+    seen = result["pictured"]
+    inputs, tokens = {name: torch.tensor(own) for name, own in seen["inputs"].items()}, seen["tokens"]
+    assert inputs["input_ids"].tolist() == [seen["prompt"]]
+    for name in inputs.keys() & {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}:
+        more = tokens[:-1] if name == "input_ids" else [int(name == "attention_mask")] * (len(tokens) - 1)
+        inputs[name] = torch.cat([inputs[name], torch.tensor([more])], 1)
+    _assert_greedy(model(**inputs).logits[0, -len(tokens) :], tokens, seen["logprobs"], SLACK[given["engine"]["dtype"]])
 
 
 def assert_native(result, leaves=""):

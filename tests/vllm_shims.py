@@ -44,6 +44,21 @@ def _reduce_scatterv(group, tensor, dim=-1, sizes=None, **others):
     return total.split(sizes or total.shape[dim] // group.world_size, dim)[group.rank_in_group].to(tensor.dtype)
 
 
+def _attend_to_images_with_triton(platform):
+    """vLLM attends by itself where an image's tokens see each other, and the wheel lacks its kernel for CPUs."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    usual = platform.get_attn_backend_cls
+
+    def choose(named, attn_selector_config, **others):
+        if not attn_selector_config.use_mm_prefix:
+            return usual(named, attn_selector_config, **others)
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)).start()
+        return AttentionBackendEnum.TRITON_ATTN.get_path()
+
+    mock.patch.object(type(platform), "get_attn_backend_cls", staticmethod(choose)).start()
+
+
 def register():
     import vllm
     from vllm.platforms import current_platform
@@ -65,6 +80,7 @@ def register():
     LIBRARY.impl(LIBRARY.define("init_cpu_memory_env(int[] n) -> ()"), lambda n: None, "CompositeExplicitAutograd")
     communicator = "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
     mock.patch.multiple(communicator, all_gatherv=_all_gatherv, reduce_scatterv=_reduce_scatterv).start()
+    _attend_to_images_with_triton(current_platform)
     mla = "vllm.model_executor.layers.attention.mla_attention"
     backend = mock.MagicMock(get_name=lambda: "CUSTOM")
     backend.get_impl_cls().return_value = mock.Mock(dcp_world_size=1, pcp_world_size=1)

@@ -5,6 +5,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 from torch import nn
@@ -16,6 +17,7 @@ import wootz
 from wootz.checkpoint.files import one_line
 from wootz.integrations.vllm import trial, verdicts
 from wootz.integrations.vllm.layers import Takeover, add_passes
+from wootz.integrations.vllm.layers.takeover import language_model
 from wootz.integrations.vllm.switch import MOVED, Left, Switch, leave_if, logger
 from wootz.ops import packing
 from wootz.runtime import resolve_device
@@ -49,16 +51,6 @@ def _on_all_ranks() -> Iterator[None]:
     else:
         reason = ""
     _agreed(reason)
-
-
-@contextlib.contextmanager
-def _hooked(loader: Any, **methods: Callable[..., Any]) -> Iterator[None]:
-    vars(loader).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            delattr(loader, name)
 
 
 class Loading:
@@ -96,13 +88,14 @@ class Loading:
                 self.evidence = verdicts.require_speed(self.device)
                 trial.require(self.device, model_config, native=bool(self.recipe))
 
-    def _load(self, load: Load, load_weights: Callable[[Any, Any], None], **hooks: Any) -> tuple[Any, Takeover]:
+    def _load(self, load: Load, load_weights: Callable[[Any, Any], None], native: bool) -> tuple[Any, Takeover]:
         def fill(built: nn.Module, model_config: Any) -> None:
             load_weights(built, model_config)
-            takeover.of(built)
+            takeover.of(language_model(built) if native else built)
 
         takeover = Takeover(self.config, self.switch)
-        with _hooked(self.loader, load_weights=fill, **hooks):
+        create = self._create if native else self.loader.create_model
+        with mock.patch.multiple(self.loader, load_weights=fill, create_model=create):
             takeover.finish(built := load())
         return built, takeover
 
@@ -110,19 +103,19 @@ class Loading:
         def make_up(built: Any, model_config: Any) -> None:
             assert self.recipe
             built.load_weights(self.recipe.random(self.device))
+            for tower in set(built.children()) - {built.language_model} if self.recipe.config.is_multimodal else ():
+                load_weights(tower, model_config)
 
-        load_weights = make_up if isinstance(self.loader, DummyModelLoader) else self.loader.load_weights
+        load_weights, is_dummy = self.loader.load_weights, isinstance(self.loader, DummyModelLoader)
         with _on_all_ranks():
             try:
-                built, takeover = self._load(load, load_weights, create_model=self._create)
+                built, takeover = self._load(load, make_up if is_dummy else load_weights, native=True)
             except ValueError as error:
                 raise Left(f"Wootz cannot read its weights: {one_line(error)}") from None
-        if built.unread:
-            raise ValueError(f"the checkpoint lacks {min(built.unread)}")
-        return (
-            built,
-            f"runs {self.model_config.architecture} as its own model.{SAMPLING}{built.remarks}{takeover.leaves()}",
-        )
+        if (own := language_model(built)).unread:
+            raise ValueError(f"the checkpoint lacks {min(own.unread)}")
+        name = self.model_config.architectures[0]
+        return built, f"runs {name} as its own model.{SAMPLING}{own.remarks}{takeover.leaves()}"
 
     def _by_layers(self, load: Load) -> tuple[nn.Module, str]:
         name = self.model_config.architecture
@@ -133,7 +126,7 @@ class Loading:
             except Left as reason:
                 return load(), f"leaves {name} to vLLM, because {reason}."
         add_passes(self.config, self.switch)
-        built, takeover = self._load(load, self.loader.load_weights)
+        built, takeover = self._load(load, self.loader.load_weights, native=False)
         return (
             built,
             f"takes over {takeover.takes()} of {name}. It leaves the model, because {self.reason}.{takeover.leaves()}",

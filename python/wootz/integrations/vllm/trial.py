@@ -24,6 +24,7 @@ from wootz.integrations.vllm.switch import SWITCH, Left, logger
 from wootz.layers.mla import MlaConfig
 from wootz.layers.moe import MoeConfig
 from wootz.models import FAMILIES, model_config
+from wootz.models.family import Family
 from wootz.models.random import as_modelopt, random_checkpoint, write_config
 
 TESTED_RELEASES = ("0.36.0",)
@@ -34,16 +35,25 @@ TINY = {
     "vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 4, "max_position_embeddings": 512, "tie_word_embeddings": False, "dtype": "bfloat16",
 }  # fmt: skip
+TINY |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+TINY |= {"linear_num_value_heads": 4, "linear_num_key_heads": 2, "vocab_size_per_layer_input": 512}
 TINY_EXPERTS = {
     "num_experts": 4, "n_routed_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4, "n_group": 1,
     "topk_group": 1, "moe_intermediate_size": 256, "first_k_dense_replace": 1, "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
+    "scoring_func": "sigmoid", "shared_expert_intermediate_size": 256,
 }  # fmt: skip
 WEIGHTS = {"floats": {}, "quantized": as_modelopt("NVFP4"), "mxfp4": {"quantization_config": {"quant_method": "mxfp4"}}}
 
 
+def _tiny(family: str) -> dict[str, Any]:
+    """With a layer of each type, where those differ by more than a window."""
+    own = FAMILIES[family]
+    differ = own.rope_by_type or own.layer_types != Family.layer_types
+    return TINY | {"model_type": family} | ({"layer_types": list(reversed(own.layer_types))} if differ else {})
+
+
 def _traits(family: str) -> tuple[bool, bool]:
-    last = model_config(TINY | TINY_EXPERTS | {"model_type": family}).layers[-1]
+    last = model_config(_tiny(family) | TINY_EXPERTS).layers[-1]
     return isinstance(last.mlp, MoeConfig), isinstance(last.mixer, MlaConfig)
 
 
@@ -74,7 +84,7 @@ def require(device: torch.device, model: Any, native: bool) -> None:
     if vllm.__version__ in TESTED_RELEASES:
         return
     alike = (own for own in FAMILIES if _traits(own) == (model.is_moe, model.use_mla))
-    family = kind if (kind := model.hf_config.model_type) in FAMILIES else next(alike, next(iter(FAMILIES)))
+    family = kind if (kind := model.hf_text_config.model_type) in FAMILIES else next(alike, next(iter(FAMILIES)))
     weights = "mxfp4" if family == kind and "mxfp4" in str(model.quantization) else "quantized"
     subject = [family, "native" if native else "layers", weights if model.quantization else "floats"]
     name = re.sub(r"\W", "-", " ".join([vllm.__version__, *subject]))
@@ -84,8 +94,7 @@ def require(device: torch.device, model: Any, native: bool) -> None:
 
 
 def _write(folder: Path, family: str, weights: str) -> None:
-    stored: dict[str, Any] = TINY | (TINY_EXPERTS if _traits(family)[0] else {})
-    stored |= {"model_type": family} | WEIGHTS[weights]
+    stored = _tiny(family) | (TINY_EXPERTS if _traits(family)[0] else {}) | WEIGHTS[weights]
     write_config(folder, stored)
     save_file(dict(random_checkpoint(stored, torch.device("cpu"))), folder / "model.safetensors")
 

@@ -16,22 +16,24 @@ from wootz._library import native
 from wootz.ranks.peers import Peers
 
 PEERS: dict[str, Peers] = {}
+_UNFUSED = ("round_before_weight", "x_weight", "residual_scale")  # Options of the norm.
 _ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
 
 
 @torch.library.custom_op("wootz_vllm::all_reduce_norm", mutates_args=("out", "residual", "scales"))
 def all_reduce_norm(
-    out: Tensor, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None, recipe: list[int],
-    scales: Tensor | None, scale: Tensor | None, group_name: str,
+    out: Tensor, x: Tensor, weight: Tensor | None, eps: float, offset: float, residual: Tensor | None,
+    recipe: list[int], scales: Tensor | None, scale: Tensor | None, group_name: str,
 ) -> None:  # fmt: skip
     peers = PEERS[group_name]
     if peers.takes(len(x), x.shape[1] * x.itemsize):
         total = torch.empty_like(x) if residual is None else residual
-        native.all_reduce(x, peers.fields, total, residual is not None, out, True, weight, eps, recipe, scales, scale)
-    else:
-        native.rms_norm(
-            out, torch.ops.vllm.all_reduce(x, group_name), weight, eps, residual, False, recipe, scales, scale
+        native.all_reduce(
+            x, peers.fields, total, residual is not None, out, True, weight, eps, offset, recipe, scales, scale
         )
+    else:
+        total = torch.ops.vllm.all_reduce(x, group_name)
+        native.rms_norm(out, total, weight, eps, offset, residual, False, None, None, recipe, scales, scale)
 
 
 def _only_reader(value: fx.Node | None, op: Any) -> fx.Node | None:
@@ -53,7 +55,7 @@ def _results(call: fx.Node, *names: str) -> dict[str, fx.Node]:
 
 def _fuse(graph: fx.Graph, reduce: fx.Node, norm: fx.Node, part: Any, group_name: str) -> None:
     written, replaced = ("out", "residual", "scales"), [norm, reduce]
-    arguments = {name: value for name, value in norm.kwargs.items() if name != "round_before_weight"}
+    arguments = {name: value for name, value in norm.kwargs.items() if name not in _UNFUSED}
     results = _results(norm, *written)
     if quantize := _only_reader(results.get("out"), native.quantize.default):
         replaced = [quantize, results.pop("out"), *replaced]
@@ -75,6 +77,6 @@ def fuse_all_reduces(graph: fx.Graph) -> None:
     for reduce in graph.find_nodes(op="call_function", target=torch.ops.vllm.all_reduce.default):
         part, group_name = reduce.args + tuple(reduce.kwargs.values())
         norm = _only_reader(reduce, native.rms_norm.default)
-        if norm and group_name in PEERS and not norm.kwargs["round_before_weight"]:
+        if norm and group_name in PEERS and not any(norm.kwargs[name] for name in _UNFUSED):
             _fuse(graph, reduce, norm, part, group_name)
     stable_topological_sort(graph)

@@ -27,6 +27,11 @@ def leave_unless_multiplied(dtype: torch.dtype, config: Any) -> None:
     leave_if({f"the dtype is {dtype}": dtype not in (torch.bfloat16, torch.float16, *[torch.float32] * on_cpu)})
 
 
+def language_model(model: Any) -> Any:
+    """The model itself, unless it is multimodal."""
+    return getattr(model, "language_model", model)
+
+
 def setting(module: nn.Module, **values: Any) -> Change:
     """A function becomes a method of this one module."""
 

@@ -7,27 +7,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.config import CompilationMode
 from vllm.config.quantization import resolve_quantization_config
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.model_loader import get_model_cls
 
+from wootz.checkpoint.config import declared_quantization
 from wootz.checkpoint.split import Split
 from wootz.formats.schemes import read_declarations, read_scheme
 from wootz.integrations.vllm.layers.attention import leave_unless_usual
 from wootz.integrations.vllm.layers.takeover import has_unknown_drafts, leave_unless_multiplied
+from wootz.integrations.vllm.native.slots import state_dtypes
 from wootz.integrations.vllm.switch import Left, Switch, leave_if
 from wootz.layers.mla import MlaConfig
+from wootz.layers.step import CacheSpec, StateSpec
 from wootz.layers.transformer import ModelConfig
-from wootz.models import FAMILIES, model_config
+from wootz.models import FAMILIES, WRAPPERS, architecture_of, model_config
 from wootz.models.random import RandomTensors
 
 # From `--quantization` of a 16-bit checkpoint to the format of `pack`.
 ONLINE = {"fp8": "fp8-tensor", "fp8_per_tensor": "fp8-tensor", "fp8_per_channel": "fp8", "fp8_per_block": "fp8-block"}
 
-# vLLM acts on these keys of a config, and transformers does not.
-VLLM_KEYS = ("dual_chunk_attention_config", "llama_4_scaling", "ada_rms_norm_t_cond", "index_topk", "logit_scale")
-VLLM_ROPE_KEYS = ("mrope_section", "llama_4_scaling_beta", "alpha")
+# vLLM acts on these keys of a config, and transformers does not, or only in some families.
+VLLM_KEYS = (
+    "dual_chunk_attention_config", "llama_4_scaling", "ada_rms_norm_t_cond", "index_topk", "logit_scale", "layer_scale",
+)  # fmt: skip
+VLLM_ROPE_KEYS = ("mrope_section", "llama_4_scaling_beta", "alpha", "short_mscale", "long_mscale")
 
 
 @dataclass(frozen=True)
@@ -43,19 +48,64 @@ class Recipe:
 
 def _leave_other_models(model: Any) -> None:
     stored, kind = model.hf_config, model.hf_config.model_type
-    leave_if({f"Wootz has no model of type {kind}": kind not in FAMILIES})
-    own, rope = get_model_cls(model).__module__, getattr(stored, "rope_parameters", None) or {}
+    leave_if({f"Wootz has no model of type {kind}": kind not in (*FAMILIES, *WRAPPERS)})
+    own, named = get_model_cls(model).__module__, [name.replace("_", "") for name in model.architectures]
     remote = model.trust_remote_code and getattr(stored, "auto_map", None) and ".transformers" in own
     leave_if(
         {
-            f"it is a {model.architecture}": model.architectures != [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]],
+            f"it is a {model.architecture}": named != [architecture_of(kind).replace("_", "")],
             "its code is not vLLM's": remote or not own.startswith("vllm."),
             "an implementation was named": model.model_impl != "auto",
-            f"its rope is {rope.get('rope_type')}": rope.get("rope_type") in ("dynamic", "longrope"),
-            **{f"its config has {key}": getattr(stored, key, None) for key in VLLM_KEYS},
-            **{f"its rope has {key}": key in rope for key in VLLM_ROPE_KEYS},
+            "its towers are transformers' code": kind in WRAPPERS and ".transformers" in own,
+            "only its encoder runs": model.multimodal_config and model.multimodal_config.mm_encoder_only,
+            **{f"its config has {key}": getattr(model.hf_text_config, key, None) for key in VLLM_KEYS},
         }
     )
+
+
+def _leave_other_ropes(model: Any, own: ModelConfig) -> None:
+    given = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    known = {"mrope_section": any(rope.sections for rope in own.ropes)}
+    known["llama_4_scaling_beta"] = any(rope.growth for rope in own.ropes)
+    for rope in [by_type for by_type in given.values() if isinstance(by_type, dict)] or [given]:
+        leave_if(
+            {
+                "its rope is dynamic": rope.get("rope_type") == "dynamic",
+                "its rope's axes do not take turns": model.uses_mrope and not rope.get("mrope_interleaved"),
+                **{f"its rope has {key}": key in rope and not known.get(key) for key in VLLM_ROPE_KEYS},
+            }
+        )
+
+
+def _leave_other_caches(config: Any, own: ModelConfig, switch: Switch) -> None:
+    model, cache, specs = config.model_config, config.cache_config, own.cache_specs(Split())
+    reads_back = own.layer_inputs or any(isinstance(spec, CacheSpec) and spec.source is not None for spec in specs)
+    draft, windows = getattr(config.speculative_config, "draft_model_config", None), {spec.window for spec in specs}
+    leave_if(
+        {
+            f"its context is over {own.max_context:,}": model.max_model_len > own.max_context,
+            "vLLM gives it a window that transformers does not": cache.sliding_window
+            and windows != {cache.sliding_window},
+            "its stages would read each other's": reads_back and config.parallel_config.pipeline_parallel_size > 1,
+            "some of its layers skip the prompt": reads_back and cache.kv_sharing_fast_prefill,
+            "its drafts read its cache": draft and draft.hf_config.model_type == "gemma4_mtp",
+        }
+    )
+    if any(isinstance(spec, StateSpec) for spec in specs):
+        inputs, state = state_dtypes(config)
+        leave_if(
+            {
+                f"its states are {inputs} and {state}": inputs != model.dtype or state not in (inputs, torch.float32),
+                "its states are replayed": cache.use_replayssm,
+                "its states are laid out by channel": is_conv_state_dim_first(),
+                "its cache is shared with another engine": config.kv_transfer_config,
+            }
+        )
+    if any(isinstance(layer.mixer, MlaConfig) for layer in own.layers):  # There is no handing that back by itself.
+        switch.require("mla")
+        leave_if({"MLA is off": not model.use_mla, "vLLM rescales it for float16": model.dtype == torch.float16})
+        stored_cache = getattr(config.quant_config, "kv_cache_scheme", None) and "fp8"
+        leave_unless_usual(stored_cache or cache.cache_dtype, config)
 
 
 def _leave_other_features(config: Any) -> None:
@@ -80,9 +130,7 @@ def _leave_other_features(config: Any) -> None:
 
 
 def _formats(model: Any) -> tuple[dict[str, Any] | None, str | None]:
-    stored = getattr(model.hf_config, "quantization_config", None) or getattr(
-        model.hf_config, "compression_config", None
-    )
+    stored = declared_quantization(model.hf_config.to_dict())
     online = None if stored else model.quantization
     leave_if(
         {
@@ -107,16 +155,6 @@ def recipe(config: Any, model: Any, prefix: str, switch: Switch) -> Recipe:
         read_scheme(quantization)
     except ValueError as error:
         raise Left(str(error)) from None
-    window, windows = config.cache_config.sliding_window, {spec.window for spec in own.cache_specs(Split())}
-    leave_if(
-        {
-            f"its context is over {own.max_context:,}": model.max_model_len > own.max_context,
-            "vLLM gives it a window that transformers does not": window and windows != {window},
-        }
-    )
-    if any(isinstance(layer.mixer, MlaConfig) for layer in own.layers):  # There is no handing that back by itself.
-        switch.require("mla")
-        leave_if({"MLA is off": not model.use_mla, "vLLM rescales it for float16": model.dtype == torch.float16})
-        stored_cache = getattr(config.quant_config, "kv_cache_scheme", None) and "fp8"
-        leave_unless_usual(stored_cache or config.cache_config.cache_dtype, config)
+    _leave_other_ropes(model, own)
+    _leave_other_caches(config, own, switch)
     return Recipe(own, model.dtype, quantization, quantize)

@@ -14,7 +14,7 @@ from wootz.checkpoint.tensors import HeldTensors
 from wootz.checkpoint.weights import Pending, WeightReader
 from wootz.integrations.vllm.layers.takeover import refuse_saving
 from wootz.integrations.vllm.switch import MISFIT
-from wootz.layers.transformer import Layer, LayerConfig
+from wootz.layers.block import SublayerConfig
 
 
 def _leaves(part: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -29,7 +29,7 @@ def _leaves(part: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(child, f"{path}_{name}" if path else name)
 
 
-def _form(layer: Layer) -> dict[str, Any]:
+def _form(layer: Any) -> dict[str, Any]:
     return {path: (own.shape, own.dtype) if isinstance(own, Tensor) else own for path, own in _leaves(layer, "")}
 
 
@@ -41,9 +41,9 @@ class StreamedLayer(nn.Module):
     """
 
     _skip_layerwise_reload = True
-    layer: Layer
+    layer: Any
 
-    def __init__(self, config: LayerConfig, name: str, reader: WeightReader, interleaved: bool) -> None:
+    def __init__(self, config: SublayerConfig, name: str, reader: WeightReader, interleaved: bool = False) -> None:
         super().__init__()
         self.name, self.awaited, self._held = name, True, HeldTensors(interleaved)
         self._reader = functools.partial(dataclasses.replace, reader, source=self._held)
@@ -71,7 +71,7 @@ class StreamedLayer(nn.Module):
         refuse_leftovers(self._held.unused())
         self._held.clear()
 
-    def _pack(self, pending: Pending[Layer]) -> list[str]:
+    def _pack(self, pending: Pending[Any]) -> list[str]:
         refuse_leftovers(self._held.unused())
         misfits = self._reader().misfits
         known, layer, is_first = set(misfits), pending.read(), not self._parameters

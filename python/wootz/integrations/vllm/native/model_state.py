@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 import wootz
 from wootz.integrations.vllm.backend import Backend
+from wootz.integrations.vllm.layers.takeover import language_model
+from wootz.integrations.vllm.native.slots import StateBackend
 
 
 class GreedySampler(Sampler):  # type: ignore[misc]
@@ -32,10 +35,11 @@ class GreedySampler(Sampler):  # type: ignore[misc]
 
 
 class ModelState(DefaultModelState):  # type: ignore[misc]
-    def __init__(self, vllm_config: Any, model: Any, *others: Any) -> None:
-        super().__init__(vllm_config, model, *others)
+    def __init__(self, vllm_config: Any, *others: Any) -> None:
+        super().__init__(vllm_config, *others)
         self._drafts = vllm_config.speculative_config is not None
-        self._attends = all(issubclass(own.attn_backend, Backend) for own in model.model.owners.values())
+        owners = language_model(self.model).model.owners.values()
+        self._attends = all(issubclass(own.attn_backend, (Backend, StateBackend)) for own in owners)
 
     def prepare_attn(self, input_batch: Any, mode: Any, *others: Any, for_capture: bool = False, **named: Any) -> Any:
         if mode == CUDAGraphMode.FULL and self._attends and not (for_capture or self._drafts):
@@ -47,3 +51,7 @@ class ModelState(DefaultModelState):  # type: ignore[misc]
         if type(sampler) is not Sampler or reports or self._drafts:
             return None
         return GreedySampler(sampler, self.max_num_reqs, self.device), None
+
+
+class HybridModelState(ModelState, MambaHybridModelState):  # type: ignore[misc]
+    """For a model with delta rule layers."""
