@@ -1,6 +1,7 @@
 """The manual's examples and links."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-PRELUDE, *EXAMPLES = (code for name in ("ops", "attention", "experts", "gpus") for code in examples(f"docs/{name}.md"))
+PRELUDE, *EXAMPLES = (
+    code for name in ("ops", "attention", "delta", "experts", "gpus") for code in examples(f"docs/{name}.md")
+)
 
 
 @pytest.fixture
@@ -35,9 +38,10 @@ def test_an_example_holds(device, alone, code):
 
 
 # What releases have shown. Programs that use these must keep working.
-OPS = """all_reduce attention attention_plan fatrelu_and_mul gather_cache gelu_and_mul gelu_fast gelu_new gelu_quick
-gelu_tanh_and_mul linear lora merge_attn_states mla_attention mla_rope moe moe_batched mul_and_silu pack pack_experts
-penalize permute_cols quantize rms_norm rope route sample silu_and_mul swigluoai_and_mul write_cache"""
+OPS = """all_reduce attention attention_plan delta_rule fatrelu_and_mul gate gather_cache gelu_and_mul gelu_fast
+gelu_new gelu_quick gelu_tanh_and_mul linear lora merge_attn_states mla_attention mla_rope moe moe_batched mul_and_silu
+pack pack_experts penalize permute_cols quantize rms_norm rope route sample silu_and_mul swigluoai_and_mul
+write_cache"""
 OTHERS = """ExpertsSpec Norm PackedExperts PackedWeight Peers Quantized Quantizer Reduction WeightSpec fence free_memory
 info settings"""
 
@@ -45,6 +49,11 @@ info settings"""
 def test_the_public_names_stay():
     assert set(wootz.__all__) == {*OPS.split(), *OTHERS.split()}
     assert all(callable(getattr(wootz, name)) for name in (*wootz.__all__, "Model", "load", "patch"))
+
+
+def test_the_table_of_families_follows_from_the_code():
+    script = runpy.run_path(ROOT / "scripts/family_table.py")
+    assert script["table"]() in script["PAGE"].read_text(encoding="utf-8")
 
 
 def test_every_op_has_an_example():

@@ -6,7 +6,7 @@ import torch
 import wootz
 from checkpoints import DEEPSEEK, QWEN3_MOE, write_tiny
 from wootz.check.tensors import assert_same_bits, int32
-from wootz.layers.step import Requests, Tokens
+from wootz.layers.step import CacheSpec, Requests, Tokens
 
 PAGE, PAGES, TOKENS = 64, 5, [(7 * i + 3) % 256 for i in range(150)]
 CONFIGS = {
@@ -20,12 +20,15 @@ class GroupedStep:
     """Each layer has its own order of pages. A token's keys and values lie side by side, with NaN in unused slots."""
 
     def __init__(self, network):
-        specs, self.cos_sin = network.config.cache_specs(network.split), network.config.rope.table(512, network.device)
+        specs = network.config.cache_specs(network.split)
         self.tables, self.caches = [torch.randperm(PAGES).int() for _ in specs], []
         for spec in specs:
             widths = [shape[-1] for shape in spec.shapes]
             both = torch.full((PAGES, PAGE, *spec.shapes[0][:-1], sum(widths)), torch.nan, dtype=network.dtype)
             self.caches.append(both.split(widths, -1))
+
+    def cos_sin(self, rope):
+        return rope.table(512, torch.get_default_device())
 
     def over(self, start, end):
         self.start, self.end = start, end
@@ -59,4 +62,4 @@ def test_a_model_runs_on_another_engines_caches(device, tmp_path, kind):
 def test_cache_specs_name_each_layers_window(tmp_path):
     network = wootz.load(write_tiny(tmp_path, **CONFIGS["windows"]), device="cpu").network
     shapes = (2, 32), (2, 32)
-    assert network.config.cache_specs(network.split) == [(shapes, None), (shapes, 40)]
+    assert network.config.cache_specs(network.split) == [CacheSpec(shapes), CacheSpec(shapes, 40)]

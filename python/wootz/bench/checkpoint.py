@@ -14,6 +14,7 @@ from wootz.checkpoint.adapters import Lora
 from wootz.checkpoint.weights import WeightReader
 from wootz.formats.schemes import Declared
 from wootz.layers.attention import Attention
+from wootz.layers.block import Layer
 from wootz.layers.mlp import Mlp
 from wootz.layers.moe import Moe, MoeConfig
 from wootz.layers.predictor import Predictor
@@ -35,6 +36,8 @@ def random_model(
     config = model_config(fields)
     dense = sum(not isinstance(layer.mlp, MoeConfig) for layer in config.layers)
     first = dataclasses.replace(config, layers=config.layers[: dense + 1])
+    if own := config.predictor:
+        first = dataclasses.replace(first, predictor=own._replace(prefix=f"model.layers.{len(first.layers)}."))
 
     def declared(layer: str) -> Declared:
         return stored(layer, f".layers.{len(first.layers)}." in layer)
@@ -51,7 +54,7 @@ def random_model(
     model = Transformer(first, reader)
     predictor, model.config = Predictor.read(model, reader), config
     while len(model.layers) < len(config.layers):
-        model.layers.append(layer := copy.deepcopy(model.layers[-1]))
+        model.layers.append(layer := copy.deepcopy(model.layers[-1], {id(own): own for own in config.ropes}))
         assert isinstance(layer.mlp, Moe)
         layer.mlp.router.weights[0].tensors[0].normal_(0, config.hidden**-0.5)
     wootz.fence(model.device)
@@ -76,5 +79,8 @@ def with_adapter(model: Transformer, rank: int = 16) -> Transformer:
         own = dataclasses.replace(own, qkv=qkv, out=adapted(own.out, c.hidden))
         gate_up = adapted(mlp.gate_up, width, width)
         mlp = dataclasses.replace(mlp, gate_up=gate_up, down=adapted(mlp.down, c.hidden))
-        model.layers[index] = dataclasses.replace(layer, mixer=own, mlp=mlp)
+        first, second = layer.blocks
+        model.layers[index] = Layer(
+            (dataclasses.replace(first, sublayer=own), dataclasses.replace(second, sublayer=mlp))
+        )
     return model

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 import wootz
-from wootz.bench import attention, collective, linear, moe, pointwise, step
+from wootz.bench import attention, collective, delta, linear, moe, pointwise, step
 from wootz.bench.case import Row, time_us
 from wootz.ranks import launch
 from wootz.ranks.partition import reserve_queues
 from wootz.runtime import DeviceLike, resolve_device
 
-FAMILIES = (linear, pointwise, attention, moe, step, collective)
+FAMILIES = (linear, pointwise, attention, delta, moe, step, collective)
 
 
 def select(patterns: Sequence[str]) -> list[Row]:

@@ -17,12 +17,21 @@ import torch
 import wootz
 from wootz.bench import driver, serve_engine
 from wootz.bench.serve_engine import CONTEXT, STEPS, Figures, Job
-from wootz.bench.shapes import EIGHTH_OF_R1, GPT_OSS_20B, LLAMA_8B, QWEN3_30B_A3B
+from wootz.bench.shapes import (
+    EIGHTH_OF_R1,
+    GEMMA4_31B,
+    GPT_OSS_20B,
+    LLAMA_8B,
+    QWEN3_30B_A3B,
+    QWEN35_27B,
+    QWEN35_35B_A3B,
+)
 from wootz.checkpoint.split import Split
 from wootz.integrations.vllm import verdicts
 from wootz.integrations.vllm.switch import SWITCH
+from wootz.layers.step import CacheSpec, StateSpec
 from wootz.models import model_config
-from wootz.models.random import as_modelopt, write_config
+from wootz.models.random import GATES, as_modelopt, write_config
 from wootz.runtime import resolve_device
 
 REQUESTS, CROWD = (1, 16, 64), (256,)
@@ -36,13 +45,16 @@ class Shape(NamedTuple):
     config: dict[str, Any]
     weights_gb: float
     most_disagreement: float = MOST_DISAGREEMENT
+    requests: tuple[int, ...] = REQUESTS
 
 
-# vLLM would take routers that are not named for FP8. Without their scales, all tokens would choose the same experts.
-_BLOCK_FP8 = {
-    "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
-    "modules_to_not_convert": [f"model.layers.{index}.mlp.gate" for index in range(QWEN3_30B_A3B["num_hidden_layers"])],
-}  # fmt: skip
+def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
+    """vLLM would take routers that are not named for FP8. Without scales, all tokens would choose the same experts."""
+    kept = [f"model.layers.{index}.{gate}" for index in range(config["num_hidden_layers"]) for gate in GATES]
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return config | {"quantization_config": scheme | {"modules_to_not_convert": kept}}
+
+
 _R1_SLICE = EIGHTH_OF_R1 | {
     "num_hidden_layers": 16, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
@@ -62,10 +74,13 @@ SHAPES = {
     "llama8b-awq": Shape(LLAMA_8B | {"dtype": "float16", "quantization_config": _AWQ}, 6),
     "gpt-oss-20b": Shape(GPT_OSS_20B | {"quantization_config": _MXFP4}, 14, MOST_OF_MIXTURES),
     "qwen3-30b-nvfp4": Shape(QWEN3_30B_A3B | as_modelopt("NVFP4"), 18, MOST_OF_MIXTURES),
-    "qwen3-30b-fp8": Shape(QWEN3_30B_A3B | {"quantization_config": _BLOCK_FP8}, 31, MOST_OF_MIXTURES),
+    "qwen3-30b-fp8": Shape(_block_fp8(QWEN3_30B_A3B), 31, MOST_OF_MIXTURES),
     "r1-slice-nvfp4": Shape(_R1_SLICE | as_modelopt("NVFP4", "*self_attn*"), 15, MOST_OF_MIXTURES),
+    "qwen3.5-27b-nvfp4": Shape(QWEN35_27B | as_modelopt("NVFP4"), 19),
+    "qwen3.5-35b-fp8": Shape(_block_fp8(QWEN35_35B_A3B), 36, MOST_OF_MIXTURES),
+    "gemma4-31b-nvfp4": Shape(GEMMA4_31B | as_modelopt("NVFP4"), 20, requests=REQUESTS[:2]),
 }
-ALL = [*((name, REQUESTS) for name in SHAPES), ("llama8b-nvfp4", CROWD), ("qwen3-30b-fp8", CROWD)]
+ALL = [*((name, shape.requests) for name, shape in SHAPES.items()), ("llama8b-nvfp4", CROWD), ("qwen3-30b-fp8", CROWD)]
 
 
 def cause(log: str) -> str:
@@ -109,6 +124,16 @@ class Engine:
         self._process.join()
 
 
+def _cache_bytes(config: dict[str, Any], requests: int) -> int:
+    """With delta rule layers, vLLM's pages are as large as a state. A request then takes up to three of each kind."""
+    specs = model_config(config).cache_specs(Split())
+    token_bytes = sum(2 * math.prod(own) for spec in specs if isinstance(spec, CacheSpec) for own in spec.shapes)
+    states = [spec.parts(torch.bfloat16) for spec in specs if isinstance(spec, StateSpec)]
+    state_bytes = sum(math.prod(shape) * dtype.itemsize for parts in states for shape, dtype in parts)
+    tokens = max(requests * (CONTEXT + 2 * STEPS) + 64, 2 * serve_engine.LONG_PROMPT)
+    return token_bytes * tokens + state_bytes * (requests + 1) * 5 // 2
+
+
 def make_job(
     model: str, requests: Sequence[int], switch: str, alone: bool, folder: Path, **engine: Any
 ) -> tuple[Job, float]:
@@ -117,8 +142,7 @@ def make_job(
         return Job(tuple(requests), switch, {"model": model} | engine), math.inf
     stored = {"max_position_embeddings": 32768, "dtype": "bfloat16"} | SHAPES[model].config
     write_config(folder / model, stored)
-    token_bytes = sum(2 * math.prod(own) for spec in model_config(stored).cache_specs(Split()) for own in spec.shapes)
-    cache_bytes = token_bytes * max(max(requests) * (CONTEXT + 2 * STEPS) + 64, 2 * serve_engine.LONG_PROMPT)
+    cache_bytes = _cache_bytes(stored, max(requests))
     given: dict[str, Any] = {
         "model": str(folder / model),
         "worker_extension_cls": "wootz.bench.serve_weights.Worker",
@@ -168,7 +192,7 @@ def _report(name: str, off: Figures, on: Figures, line: str) -> None:
 
 def rows(name: str, gpu: str, off: Figures, on: Figures) -> Iterator[dict[str, Any]]:
     """Prompts and the mixed load count only in an engine for the usual number of requests."""
-    usual = ("serve_mixed", max(REQUESTS)) in on.us
+    usual = ("serve_mixed", max(SHAPES[name].requests if name in SHAPES else REQUESTS)) in on.us
     for (op, size), us in on.us.items():
         if usual or op == "serve_step":
             shape = name if op == "serve_mixed" else f"{name}_{size}"
@@ -190,7 +214,8 @@ def run(
     about, device = wootz.info(), resolve_device()
     out = out or Path("bench", "results", f"{driver.card_name(about['name'])}.jsonl")
     driver.read(out)  # So that a file of something else is refused before anything is timed.
-    work = [(name, requests or REQUESTS) for name in ([model] if model else SHAPES)] if model or requests else ALL
+    usual = SHAPES[model].requests if model in SHAPES else REQUESTS
+    work = [(name, requests or usual) for name in ([model] if model else SHAPES)] if model or requests else ALL
     words = [own for own in os.environ.get(SWITCH, "").split(",") if own.strip().startswith("-")]
     switch = ",".join(words + ["force"] * (needs_win := verdicts.needs_win(device)))
 

@@ -4,6 +4,7 @@ A shape is the number of requests, or for R1 requests x drafts. A step with draf
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -96,7 +97,8 @@ def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
     state = (
         Speculation(*job, drafts, predictor) if drafts else Generation(*job, adapters=[0] * requests * ("lora" in op))
     )
-    state.cache.storage.normal_()
+    for cached in itertools.chain(*state.cache.layers):
+        cached.normal_()
     tokens = state.tokens.random_(model.config.vocabulary).clone()
     place = state.positions if isinstance(state, Speculation) else state.cursor
     start = place - (0 if drafts else 1)

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from wootz.layers.attention import Attention
+from wootz.layers.block import Sublayer
 from wootz.layers.mlp import Mlp
 from wootz.layers.moe import Moe
 from wootz.layers.projection import Projection
-from wootz.layers.transformer import Sublayer
 from wootz.ops.weights import PackedWeight
 from wootz.runner.generation import Generation
 
@@ -43,10 +43,11 @@ def _mlp(x: Tensor, mlp: Sublayer) -> Tensor:
 def oracle_logits(state: Generation, position: int) -> Tensor:
     """On the keys and values that were cached before every request's `position`."""
     model, requests = state.model, len(state.tokens)
-    cos, sin = state.cos_sin[position].chunk(2)
+    [table] = state.cos_sin.values()
+    cos, sin = table[position].chunk(2)
 
     def norm(x: Tensor, weight: Tensor | None) -> Tensor:
-        return x if weight is None else functional.rms_norm(x, x.shape[-1:], weight.float(), model.config.eps)
+        return x if weight is None else functional.rms_norm(x, x.shape[-1:], weight.float(), model.config.norm.eps)
 
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
@@ -58,13 +59,13 @@ def oracle_logits(state: Generation, position: int) -> Tensor:
 
     hidden = model.vocabulary.embed(state.tokens).settled().float()
     for layer, (k_cache, v_cache) in zip(model.layers, state.cache.layers, strict=True):
-        attention = layer.mixer
+        attention, (first, second) = layer.mixer, (block.before and block.before.weight for block in layer.blocks)
         assert isinstance(attention, Attention)
         c = attention.config
-        qkv = _linear(norm(hidden, layer.mixer_norm), attention.qkv)
+        qkv = _linear(norm(hidden, first), attention.qkv)
         q, k, v = qkv.view(requests, -1, 1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], 1)
         q, k = rotate(norm(q, attention.q_norm)), rotate(norm(k, attention.k_norm))
         scores = q.view(requests, c.kv_heads, -1, c.head_dim) @ history(k_cache, k).mT * c.head_dim**-0.5
         hidden = hidden + _linear((scores.softmax(-1) @ history(v_cache, v)).flatten(1), attention.out)
-        hidden = hidden + _mlp(norm(hidden, layer.mlp_norm), layer.mlp)
-    return _linear(norm(hidden, model.norm), model.vocabulary.head)
+        hidden = hidden + _mlp(norm(hidden, second), layer.mlp)
+    return _linear(norm(hidden, model.norm.weight), model.vocabulary.head)
