@@ -116,6 +116,25 @@ def test_slices_of_the_same_rows_do_not_overlap(device):
         wootz.linear(both[:, 0], weight, out=both.flatten(1)[:, 63:127])
 
 
+@pytest.mark.parametrize("padding", [0, 8, 16, 40, -8])
+@pytest.mark.parametrize("shift", [8, 16, 24, 32])
+@pytest.mark.parametrize("within_page", [(32, 128), (64, 32)])
+def test_keys_and_values_may_alternate_in_padded_pages(device, padding, shift, within_page):
+    """As vLLM lays them out where another layer's pages are larger. Only caches that do share a place are refused."""
+
+    def caches_in(memory):
+        return [memory.as_strided((3, 4, 2, 16), (256 + padding, *within_page, 1), first) for first in (0, shift)]
+
+    (k, v), slots, caches = randn(2, 12, 2, 16), torch.arange(12), caches_in(randn(1024))
+    places = torch.stack(caches_in(torch.arange(1024)))
+    if len(places.unique()) < places.numel():
+        with pytest.raises(ValueError, match="memory"):
+            wootz.write_cache(k, v, *caches, slots)
+    else:
+        wootz.write_cache(k, v, *caches, slots)
+        assert_same_bits(torch.stack(caches).flatten(1, 2), torch.stack([k, v]))
+
+
 @every_example
 def test_wild_indices(device, name):
     call, tensors = EXAMPLES[name]()

@@ -65,6 +65,7 @@ CONFIGS = {
 CONFIGS |= families.CONFIGS | {"kimi_k2": families.CONFIGS["kimi_k2"] | ROUTING}
 CONFIGS["minimax_m2"] = CONFIGS["minimax_m2"] | {"scoring_func": "sigmoid", "use_routing_bias": True}
 CONFIGS["hybrid, few tokens"] = CONFIGS["qwen3_5_text"] | FEW_TOKENS
+CONFIGS["padded pages"] = CONFIGS["gemma4_text"] | {"head_dim": 96}  # Neither kind's pages divide the other's.
 CONFIGS["longrope"] = CONFIGS["phi3"] | {
     "original_max_position_embeddings": 4,  # Shorter than every prompt, so that transformers takes the long factors.
     "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [1.5 + i for i in range(12)]},
@@ -268,6 +269,7 @@ def family_jobs(models, finest):
         | {f"{name}'s text": functools.partial(of, name, language_model_only=True) for name in families.MULTIMODAL}
         | {
             "gemma4_text": lambda: uncached(of("gemma4_text")),  # Its widest heads make pages longer than a prompt.
+            "gemma4_text, padded pages": lambda: uncached(of("padded pages")),
             "gemma4_text, nvfp4": lambda: job(get("steady gemma4_text, experts", "nvfp4"), "bfloat16"),
             "hybrid, nvfp4": lambda: job(get("steady qwen3_5_moe_text", "nvfp4"), "bfloat16"),
             "hybrid, uncached": lambda: uncached(of("qwen3_5_text")),

@@ -1,5 +1,6 @@
 #include "core/overlap.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace wootz {
@@ -19,6 +20,8 @@ struct Extent {
       first += reach < 0 ? reach : 0, bytes += std::abs(reach);
     }
   }
+
+  int64_t end() const { return first + bytes; }
 };
 
 /// Whether they keep to different columns, if memory is laid out in rows of `pitch` bytes.
@@ -26,6 +29,26 @@ bool side_by_side(const Tensor& a, const Tensor& b, int64_t pitch) {
   const Extent left(a, pitch), right(b, pitch);
   const int64_t column = ((right.first - left.first) % pitch + pitch) % pitch;
   return left.bytes <= column && column + right.bytes <= pitch;
+}
+
+bool apart(const Tensor& a, const Tensor& b) {
+  const Extent left(a), right(b);
+  if (left.end() <= right.first || right.end() <= left.first) return true;
+  for (const Tensor* t : {&a, &b}) {
+    for (int d = 0; d < t->dims; ++d) {
+      if (t->strides[d] && side_by_side(a, b, std::abs(t->strides[d]) * size_of(t->dtype))) return true;
+    }
+  }
+  return false;
+}
+
+/// Whether both step along `d` from page to page of the same size, and do not meet within one.
+bool apart_in_pages(Tensor a, Tensor b, int d) {
+  const int64_t page = a.strides[d] * size_of(a.dtype);
+  if (a.shape[d] == 1 || b.strides[d] * size_of(b.dtype) != page) return false;
+  a.shape[d] = b.shape[d] = 1;
+  const Extent left(a), right(b);
+  return std::max(left.end(), right.end()) - std::min(left.first, right.first) <= std::abs(page) && apart(a, b);
 }
 
 }  // namespace
@@ -43,12 +66,9 @@ bool overlaps_itself(const Tensor& t) {
 }
 
 bool overlap(const Tensor& a, const Tensor& b) {
-  const Extent left(a), right(b);
-  if (left.first + left.bytes <= right.first || right.first + right.bytes <= left.first) return false;
-  for (const Tensor* t : {&a, &b}) {
-    for (int d = 0; d < t->dims; ++d) {
-      if (t->strides[d] && side_by_side(a, b, std::abs(t->strides[d]) * size_of(t->dtype))) return false;
-    }
+  if (apart(a, b)) return false;
+  for (int d = 0; d < std::min(a.dims, b.dims); ++d) {
+    if (apart_in_pages(a, b, d)) return false;
   }
   return true;
 }

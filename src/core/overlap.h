@@ -7,7 +7,7 @@ namespace wootz {
 
 bool overlaps_itself(const Tensor& tensor);
 
-/// Slices of the same rows, as queries and keys are, do not.
+/// Slices of the same rows, as queries and keys are, do not, even if the rows lie in padded pages.
 bool overlap(const Tensor& a, const Tensor& b);
 
 /// Whether each row of one starts where the other's does, so that an op may work in place.
