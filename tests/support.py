@@ -23,6 +23,13 @@ def assert_surroundings_untouched(x):
         assert int(x._base.isnan().sum() - x.isnan().sum()) == x._base.numel() - x.numel()
 
 
+def continuations(model, prompts, *args, **settings):
+    new = [[] for _ in prompts]
+    for request, token in model.stream_tokens(prompts, *args, **settings):
+        new[request].append(token)
+    return new
+
+
 def launcher(count, python=sys.executable):
     """Stands for Python, on so many ranks. NCCL lets them share a card if it takes them for different machines."""
     settings = "GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"

@@ -11,6 +11,7 @@ import torch
 import wootz
 from checkpoints import DEEPSEEK, FEW_TOKENS, edit_json, reference, write_nvfp4, write_predicting, write_tiny
 from prediction import PredictionLayer
+from support import continuations
 from wootz import cli
 from wootz.runner import generation
 from wootz.runner.cache import Batch, PagedStep, Span
@@ -40,13 +41,6 @@ def folders(predicting, tmp_path_factory):
 
 def load(folder, device):
     return wootz.load(folder, device=device, dtype=torch.float32 if device.type == "cpu" else torch.float16)
-
-
-def continuations(model, prompts, *args, **settings):
-    new = [[] for _ in prompts]
-    for request, token in model.stream_tokens(prompts, *args, **settings):
-        new[request].append(token)
-    return new
 
 
 def test_the_prediction_layer_is_the_published_one(device, predicting):

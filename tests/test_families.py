@@ -15,6 +15,7 @@ from checkpoints import (
     dtypes_on,
     edit_json,
     edit_tensors,
+    errors_of,
     reference,
     tiny_by_kind,
     write_adapter,
@@ -25,6 +26,7 @@ from checkpoints import (
     write_tiny,
 )
 from families import CONFIGS, LINEAR, MULTIMODAL
+from support import continuations
 from wootz.checkpoint.files import CheckpointError
 from wootz.models import FAMILIES, WRAPPERS
 from wootz.runner import generation
@@ -40,13 +42,6 @@ ROUND_STATES = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     return tiny_by_kind(tmp_path_factory, CONFIGS.get)
-
-
-def continuations(model, prompts, *args, **settings):
-    new = [[] for _ in prompts]
-    for request, token in model.stream_tokens(prompts, *args, **settings):
-        new[request].append(token)
-    return new
 
 
 def test_every_family_and_wrapper_has_a_config():
@@ -113,7 +108,7 @@ def test_qwens_prediction_layer(device, kind, tmp_path):
     model = wootz.load(folder, device=device, dtype=dtypes_on(device)[0])
     state = Generation(model.network, [len(states)], 0, Sampling(), predicting=True)
     step = generation.PagedStep(state.cache, state.cache.prefill([generation.Span(0, 0, len(states))]), state.cos_sin)
-    errors = (model.predictor(states.to(model.dtype), tokens[1:], step) - exact).norm(dim=1) / exact.norm(dim=1)
+    errors = errors_of(model.predictor(states.to(model.dtype), tokens[1:], step), exact)
     assert errors.quantile(1 if device.type == "cpu" else 0.9) <= max(4 * torch.finfo(model.dtype).eps, 1e-5)
     model = wootz.load(folder, device=device, batch_invariant=True)
     assert continuations(model, PROMPTS, 9, draft_tokens=2) == continuations(model, PROMPTS, 9)

@@ -16,6 +16,7 @@ from checkpoints import (
     FEW_TOKENS,
     GPT_OSS,
     QWEN3_MOE,
+    errors_of,
     write_adapter,
     write_block_fp8,
     write_int4,
@@ -101,10 +102,6 @@ def on_ranks(count, device, jobs, folder):
     done = torchrun(count, Path(__file__).with_name("rank_driver.py"), folder, device)
     assert done.returncode == 0, done.stderr
     return jobs, [torch.load(folder / str(rank)) for rank in range(count)]
-
-
-def errors_of(logits, exact):
-    return (logits - exact).norm(dim=1) / exact.norm(dim=1)
 
 
 def assert_like_one_rank(job, results, device):

@@ -30,27 +30,24 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
             const MaybeTensor& weight_scales, const MaybeTensor& x_scales, const MaybeTensor& out_scale,
             const MaybeTensor& normalized, const MaybeTensor& norm_weight, double eps, double norm_offset,
             const MaybeTensor& x_group_scales, bool x_swizzled) {
-  LinearArgs args{.out = view(out),
-                  .x = view(x),
-                  .weight = view(weight),
-                  .spec = spec_of(spec),
-                  .bias = view(bias),
-                  .residual = view(residual),
-                  .activation = static_cast<Activation>(activation),
-                  .weight_scales = view(weight_scales),
-                  .x_scales = view(x_scales),
-                  .out_scale = view(out_scale),
-                  .normalized = view(normalized),
-                  .norm_weight = view(norm_weight),
-                  .eps = eps,
-                  .x_group_scales = view(x_group_scales),
-                  .x_swizzled = x_swizzled,
-                  .reduce = reduce,
-                  .norm_offset = norm_offset};
-  Context& context = context_of(x);
-  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
-  args.workspace = view(scratch);
-  wootz::linear(context, args);
+  const LinearArgs args{.out = view(out),
+                        .x = view(x),
+                        .weight = view(weight),
+                        .spec = spec_of(spec),
+                        .bias = view(bias),
+                        .residual = view(residual),
+                        .activation = static_cast<Activation>(activation),
+                        .weight_scales = view(weight_scales),
+                        .x_scales = view(x_scales),
+                        .out_scale = view(out_scale),
+                        .normalized = view(normalized),
+                        .norm_weight = view(norm_weight),
+                        .eps = eps,
+                        .x_group_scales = view(x_group_scales),
+                        .x_swizzled = x_swizzled,
+                        .reduce = reduce,
+                        .norm_offset = norm_offset};
+  run_with_workspace(wootz::linear, x, args);
 }
 
 #define WOOTZ_LINEAR                                                                                          \
@@ -63,12 +60,9 @@ void lora(const TorchTensor& y, const TorchTensor& x, const std::vector<TorchTen
   std::vector<LoraSlice> slices(std::max(a.size(), b.size()));
   for (size_t i = 0; i < a.size(); ++i) slices[i].a = view(a[i]);
   for (size_t i = 0; i < b.size(); ++i) slices[i].b = view(b[i]);
-  Context& context = context_of(x);
-  LoraArgs args{
+  const LoraArgs args{
       .y = view(y), .x = view(x), .slices = slices.data(), .slice_count = std::ssize(slices), .ids = view(ids)};
-  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
-  args.workspace = view(scratch);
-  wootz::lora(context, args);
+  run_with_workspace(wootz::lora, x, args);
 }
 
 const Op kOps[] = {

@@ -10,27 +10,25 @@ void moe(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor&
          const MaybeTensor& down_input_scales, const MaybeTensor& down_bias, int64_t shared,
          const MaybeTensor& expert_map, const MaybeTensor& residual, int64_t activation, double alpha, double limit,
          const MaybeTensor& x_group_scales, bool x_swizzled) {
-  Context& context = context_of(x);
-  MoeArgs args{.out = view(out),
-               .x = view(x),
-               .x_scales = view(x_scales),
-               .weights = view(weights),
-               .ids = view(ids),
-               .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales),
-                           view(gate_up_bias)},
-               .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales), view(down_bias)},
-               .shared = shared,
-               .expert_map = view(expert_map),
-               .residual = view(residual),
-               .activation = static_cast<Activation>(activation),
-               .alpha = alpha,
-               .limit = limit,
-               .x_group_scales = view(x_group_scales),
-               .x_swizzled = x_swizzled,
-               .reduce = reduce};
-  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
-  args.workspace = view(scratch);
-  wootz::moe(context, args);
+  const MoeArgs args{
+      .out = view(out),
+      .x = view(x),
+      .x_scales = view(x_scales),
+      .weights = view(weights),
+      .ids = view(ids),
+      .gate_up = {view(gate_up), spec_of(gate_up_spec), view(gate_up_scales), view(gate_up_input_scales),
+                  view(gate_up_bias)},
+      .down = {view(down), spec_of(down_spec), view(down_scales), view(down_input_scales), view(down_bias)},
+      .shared = shared,
+      .expert_map = view(expert_map),
+      .residual = view(residual),
+      .activation = static_cast<Activation>(activation),
+      .alpha = alpha,
+      .limit = limit,
+      .x_group_scales = view(x_group_scales),
+      .x_swizzled = x_swizzled,
+      .reduce = reduce};
+  run_with_workspace(wootz::moe, x, args);
 }
 
 void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scales, const TorchTensor& counts,
@@ -39,8 +37,7 @@ void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor
                  const Integers& down_spec, const MaybeTensor& down_scales, const MaybeTensor& down_input_scales,
                  const MaybeTensor& down_bias, int64_t max_rows, int64_t expected_rows, int64_t activation,
                  double alpha, double limit) {
-  Context& context = context_of(x);
-  BatchedMoeArgs args{
+  const BatchedMoeArgs args{
       .out = view(out),
       .x = view(x),
       .x_scales = view(x_scales),
@@ -53,9 +50,7 @@ void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor
       .activation = static_cast<Activation>(activation),
       .alpha = alpha,
       .limit = limit};
-  const MaybeTensor scratch = workspace(x, workspace_size(context, args));
-  args.workspace = view(scratch);
-  wootz::moe_batched(context, args);
+  run_with_workspace(wootz::moe_batched, x, args);
 }
 
 #define WOOTZ_EXPERTS                                                                                                \

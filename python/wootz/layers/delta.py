@@ -82,9 +82,8 @@ class Delta:
     norm_weight: Tensor
 
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
-        c, adapters, (states, undone) = self.config, step.tokens(layer).adapters, hidden.read(norm)
-        x = torch.empty_like(states) if undone else states
-        gates = self.gates(states, undone, normalized=x if undone else None, adapters=adapters)
+        c, adapters = self.config, step.tokens(layer).adapters
+        x, gates = self.gates.with_input(*hidden.read(norm), adapters=adapters)
         inputs, shape = self.inputs(x, adapters=adapters), (len(x), c.key_heads * c.widths[3])
         quantizer = self.out.quantizer
         out = quantizer.empty(x, shape) if quantizer and quantizer.is_fp8_by_rows else x.new_empty(shape)

@@ -95,9 +95,8 @@ class Moe:
     expert_map: Tensor | None = None
 
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
-        states, undone = hidden.read(norm)
-        x = torch.empty_like(states) if undone else states
-        return self.routed(x, self.router(states, undone, torch.float32, x if undone else None), step.tokens(layer))
+        x, logits = self.router.with_input(*hidden.read(norm), out_dtype=torch.float32)
+        return self.routed(x, logits, step.tokens(layer))
 
     def routed(self, x: Tensor, logits: Tensor, tokens: Tokens) -> Addend:
         c = self.config

@@ -74,6 +74,11 @@ class Projection:
         parts = [linear(x, w, bias=b, out_dtype=out_dtype) for w, b in zip(self.weights, biases, strict=True)]
         return self._adapted(torch.cat(parts, -1) if len(parts) > 1 else parts[0], x, adapters)
 
+    def with_input(self, x: Tensor, norm: Norm | None, **options: Any) -> tuple[Tensor, Tensor]:
+        """`x` after the norm, for a later op, and its own result."""
+        normalized = torch.empty_like(x) if norm else x
+        return normalized, self(x, norm, normalized=normalized if norm else None, **options)
+
     def gated(
         self,
         x: Tensor,

@@ -10,8 +10,9 @@ namespace {
 
 bool may_have_chunks(const DeltaRuleArgs& args) { return args.q_starts && args.q.shape[0] > kMostRecurrent; }
 
+/// `mixed` comes first, so that it stays in place when `then_gate` takes z away.
 struct Workspace {
-  Tensor o, mixed;
+  Tensor mixed, o;
   int64_t bytes;
 
   explicit Workspace(const DeltaRuleArgs& args) {
@@ -22,8 +23,8 @@ struct Workspace {
       return Tensor::dense(carver.take<char>(q.shape[0] * width * size_of(q.dtype)), q.dtype, q.device,
                            {q.shape[0], width});
     };
-    o = take(bool(args.z), Heads(args).width());
     mixed = take(args.conv_weight && q.device.is_cuda() && may_have_chunks(args), Heads(args).channels());
+    o = take(bool(args.z), Heads(args).width());
     bytes = carver.bytes();
   }
 };
@@ -34,8 +35,6 @@ void then_gate(Context& context, const DeltaRuleArgs& args) {
   if (!args.z) return kKernel(context, args);
   DeltaRuleArgs plain = args;
   plain.out = Workspace(args).o, plain.z = plain.norm_weight = {}, plain.quantizer = {};
-  plain.workspace =
-      columns_from(args.workspace, round_up(plain.out.elements() * size_of(plain.out.dtype), 128), INT64_MAX);
   kKernel(context, plain);
   gate(context, {.out = args.out,
                  .x = plain.out,
