@@ -23,6 +23,8 @@ PREFETCH = re.compile(r"CCTL\.E")
 MMA = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
 # They load weights early, or are the exception in `moe`. Names follow their length when mangled.
 EARLY = re.compile(r"\d(small_m|batched|sm90_gemm|down|round)_kernel")
+# It guesses a slot to prefetch, by a load that passes L1.
+GUESSING, GUESS = re.compile(r"\drecurrent_kernel"), re.compile(r"LDG\.E\.STRONG\.SYS")
 # They are launched without PDL.
 APART = re.compile(r"empty_kernel|cutlass")
 
@@ -191,9 +193,11 @@ def test_other_kernels_leave_memory_alone_before_the_wait(kernels, having):
     waiting = {name for name in having(WAIT) if not APART.search(name)}
     early = {name for name in waiting if any(map(ACCESS.match, before_wait(kernels[name])))}
     assert any("small_m_kernel" in name for name in early) == bool(waiting)
-    assert not [name for name in early if not EARLY.search(name)]
+    for name in early:
+        accesses = [line for line in before_wait(kernels[name]) if ACCESS.match(line)]
+        assert EARLY.search(name) or (GUESSING.search(name) and len(accesses) == 1 and GUESS.match(accesses[0])), name
     hinting = {name for name in waiting if any(map(PREFETCH.match, before_wait(kernels[name])))}
-    assert not [name for name in hinting if not (EARLY.search(name) or "lora" in name)]
+    assert not [name for name in hinting if not (EARLY.search(name) or GUESSING.search(name) or "lora" in name)]
 
 
 def test_no_copy_with_an_eviction_has_a_uniform_term(arch, having):

@@ -83,8 +83,13 @@ class Delta:
 
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         c, adapters = self.config, step.tokens(layer).adapters
-        x, gates = self.gates.with_input(*hidden.read(norm), adapters=adapters)
-        inputs, shape = self.inputs(x, adapters=adapters), (len(x), c.key_heads * c.widths[3])
+        x, norm = hidden.read(norm)
+        if self.inputs.quantizer:  # Its norm gives codes, so the gates need their own.
+            inputs, gates = self.inputs(x, norm, adapters=adapters), self.gates(x, norm, adapters=adapters)
+        else:
+            x, inputs = self.inputs.with_input(x, norm, adapters=adapters)
+            gates = self.gates(x, adapters=adapters)
+        shape = len(x), c.key_heads * c.widths[3]
         quantizer = self.out.quantizer
         out = quantizer.empty(x, shape) if quantizer and quantizer.is_fp8_by_rows else x.new_empty(shape)
         step.recur(layer, self._recur, inputs, gates, *([out] if isinstance(out, Tensor) else out))

@@ -7,10 +7,11 @@
 //   O = S Q^T exp(c) + U P          where P = K Q^T * R
 //   S = S exp(c[last]) + (U * R[:, last]) K
 //
-// M and P do not depend on S. So a team of four producer warps brings the chunks in and makes those. Each consumer warp
-// keeps 16 rows of S in its accumulators, from where they are the left operand of the next product. Rows never meet, so
-// consumers never wait for each other. With few heads, two blocks take half the rows each. That leaves room for a
-// second team of producers, whose chain of short steps is the longer, and the two take turns.
+// M and P do not depend on S, so a team of four producer warps makes those ahead of time. Where the registers allow,
+// another team loads the chunks for them. Each consumer warp keeps 16 rows of S in its accumulators, from where they
+// are the left operand of the next product. Rows never meet, so consumers never wait for each other. With few heads,
+// two blocks take half the rows each. That leaves room for a second team of producers, whose chain of short steps is
+// the longer, and the two take turns.
 //
 // Where keys are alike, the roundings of M all lean the same way, and add up over a chunk. So in bfloat16 it is the sum
 // of two matrices.
@@ -94,7 +95,7 @@ struct ChunkedParams {
   Batch batch;
   Heads heads;
   Gates<T> gates;
-  View<const T, 3> q, k, v;
+  View<const T, 3> kinds[3];
   View<char, 4> states;
   View<T> out;
   Divisor head_blocks, group, key_heads;
@@ -122,78 +123,66 @@ struct Job {
   WOOTZ_DEVICE int tokens_from(int first) const { return min(stop_after(first) - first, kChunk); }
 };
 
-template <class T, class Cores>
-class Producer {
+/// Three warps of a team copy Q, K and V, and the fourth works out the factors.
+template <class T>
+class Loader {
  public:
-  static constexpr int kArrivals = kTeam + kWarp;  ///< For its copies, and for the factors.
-
-  WOOTZ_DEVICE Producer(const ChunkedParams<T>& params, const Job& job, Ring ring)
-      : p(params), job(job), team(warp_index() / 4), warp(warp_index() % 4), loading{ring}, preparing{ring} {}
+  WOOTZ_DEVICE Loader(const ChunkedParams<T>& params, const Job& job, Ring ring) : p(params), job(job), ring(ring) {}
 
   WOOTZ_DEVICE void run() {
-    skip(loading, team), skip(preparing, team), load_gates(loading.first);
-    // The consumers have one stage, unless there is no other.
 #pragma unroll 1
-    for (int ahead = max(p.stages - 1, 1); preparing.first < job.r.tokens.size();) {
-      if (loading.first < job.r.tokens.size()) request_chunk();
-      const bool is_ahead = (ahead -= p.producers) <= 0;
-      if (is_ahead) preparing.ring.loaded().wait(preparing.ring.parity()), Cores::publish();
-      if (warp == kGateWarp) load_gates(loading.first);  // Only now, for publishing waits for loads.
-      if (!is_ahead) continue;
-      prepare(preparing.ring.stage());
-      Cores::publish();
-      preparing.ring.prepared().arrive();
-      skip(preparing, p.producers);
-    }
+    while (load_next()) continue;
+    finish_copies();
+  }
+
+  /// Starts on a chunk, if one is left.
+  WOOTZ_DEVICE bool load_next() {
+    if (first >= job.r.tokens.size()) return false;
+    const int count = job.tokens_from(first), kind = warp_index();
+    kind <= Column::v ? copy_rows(kind, count) : write_factors(count);
+    first += count, ring.advance();
+    return true;
   }
 
  private:
-  static constexpr int kGateWarp = 3;      ///< It has the least of the triangle.
   static constexpr float kLeastLog = -48;  ///< That forgets all, and keeps the sums precise.
 
-  struct Cursor {
-    Ring ring;
-    int first = 0;  ///< Its chunk's token.
-  };
-
-  WOOTZ_DEVICE void skip(Cursor& at, int chunks) const {
-    for (int i = 0; i < Cores::kTeams - 1 && i < chunks; ++i) at.first += job.tokens_from(at.first), at.ring.advance();
-  }
-
-  /// Starts to copy it. Rows and columns that it lacks become zeros.
-  WOOTZ_DEVICE void request_chunk() {
-    const auto [ring, first] = loading;
-    const int count = job.tokens_from(first), first_value = job.member * p.heads.value_dim + job.first_row;
-    const int row = warp * kCopiedRows + copied_row(), column = copied_vector() * 8;
+  /// Rows and columns that the chunk lacks become zeros.
+  WOOTZ_DEVICE void copy_rows(int kind, int count) const {
+    const bool values = kind == Column::v;
+    const int panels = values ? p.consumers : 2, panel_bytes = values ? ChunkTile::kPanelBytes : KeyTile::kPanelBytes;
+    const int width = values ? p.heads.value_dim - job.first_row : p.heads.key_dim;
+    const int64_t pitch = p.kinds[kind].strides[0];
+    const T* from = p.kinds[kind].row(job.r.tokens.begin + first, job.key_head) +
+                    (values ? job.member * p.heads.value_dim + job.first_row : 0);
+    // So that the stage, once it is free, need not wait for memory.
+    for (int i = 0; i < 4; ++i) {
+      const int row = lane_index() + i / 2 * kWarp, column = i % 2 * 64;
+      if (row < count && i % 2 < panels && column < width) prefetch_line(from + row * pitch + column);
+    }
     const Stage stage = ring.stage();
+    const SharedAddress to =
+        values ? stage.values().copy_target(0) : stage.keys().copy_target(kind == Column::q ? kChunk : 0);
+    const int column = copied_vector() * 8;
+    from += copied_row() * pitch + column;
     ring.empty().wait(ring.parity() ^ 1);
-    auto copy = [&](auto tile, int first_row, const View<const T, 3>& x, int first_column, int width, int panels) {
-      const SharedAddress to = tile.copy_target(first_row + warp * kCopiedRows);
-      const T* from = x.row(job.r.tokens.begin + first + row, job.key_head) + first_column + column;
-#pragma unroll
-      for (int rows = 0; rows < kChunk; rows += 16, from += 16 * x.strides[0]) {
-        for (int i = 0; i < 2; ++i) {
-          copy_async_if(i < panels, to + rows * kLineBytes + i * tile.kPanelBytes, from + 64 * i,
-                        row + rows < count && column + 64 * i < width ? kVectorBytes : 0);
-        }
+#pragma unroll 4
+    for (int row = 0; row < kChunk; row += kCopiedRows, from += kCopiedRows * pitch) {
+      for (int i = 0; i < 2; ++i) {
+        copy_async_if(i < panels, rows_below(to, row) + i * panel_bytes, from + 64 * i,
+                      row + copied_row() < count && column + 64 * i < width ? kVectorBytes : 0);
       }
-    };
-    copy(stage.keys(), 0, p.k, 0, p.heads.key_dim, 2), copy(stage.keys(), kChunk, p.q, 0, p.heads.key_dim, 2);
-    copy(stage.values(), 0, p.v, first_value, p.heads.value_dim - job.first_row, p.consumers);
+    }
     ring.loaded().arrive_after_copies();
-    skip(loading, p.producers);
-    if (warp == kGateWarp) write_factors(stage.factors(), count), ring.loaded().arrive();
   }
 
   /// A lane has two tokens.
-  WOOTZ_DEVICE void load_gates(int first) {
+  WOOTZ_DEVICE void write_factors(int count) const {
+    typename Gates<T>::Raw raw[2];
     for (int i = 0; i < 2; ++i) {
-      const int token = min(job.r.tokens.begin + first + 2 * lane_index() + i, job.r.tokens.end - 1);
+      const int token = job.r.tokens.begin + first + min(2 * lane_index() + i, count - 1);
       raw[i] = p.gates.load(token, job.key_head, job.member);
     }
-  }
-
-  WOOTZ_DEVICE void write_factors(Stage::Factors& factors, int count) const {
     const auto rates = p.gates.rates(job.value_head);
     float logs[2], betas[2];
     for (int i = 0; i < 2; ++i) {
@@ -203,14 +192,48 @@ class Producer {
     }
     const float second = warp_scan(logs[0] + logs[1]), sums[2] = {second - logs[1], second};
     const float last = __shfl_sync(~0U, second, kWarp - 1);
+    Stage::Factors& factors = ring.stage().factors();
+    ring.empty().wait(ring.parity() ^ 1);
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_index() + i;
       factors.sums[token] = sums[i], factors.betas[token] = __fdividef(-betas[i], p.scale);
       factors.scaled_decays[token] = (factors.decays[token] = fast_exp2(sums[i])) * p.scale;
       factors.to_last[token] = fast_exp2(last - sums[i]);
     }
+    ring.loaded().arrive();
   }
 
+  const ChunkedParams<T>& p;
+  const Job& job;
+  Ring ring;
+  int first = 0;  ///< The next chunk's token.
+};
+
+template <class T, class Cores>
+class Producer {
+ public:
+  WOOTZ_DEVICE Producer(const ChunkedParams<T>& params, const Job& job, Ring ring)
+      : p(params), job(job), ring(ring), warp(warp_index() % 4) {}
+
+  WOOTZ_DEVICE void run() {
+    Loader<T> loader(p, job, ring);
+    if (!Cores::kLoaders && p.stages == kMostStages) loader.load_next();  // The consumers have one of the others.
+    int others = warp_index() / 4 - Cores::kLoaders;  // The chunks before this team's next.
+#pragma unroll 1
+    for (int first = 0; first < job.r.tokens.size(); first += job.tokens_from(first), ring.advance()) {
+      if (!Cores::kLoaders) loader.load_next();
+      if (others-- == 0) {
+        others = p.producers - 1;
+        ring.loaded().wait(ring.parity());
+        Cores::publish();
+        prepare(ring.stage());
+        Cores::publish();
+        ring.prepared().arrive();
+      }
+    }
+  }
+
+ private:
   /// A warp has 16 rows of P and of M.
   WOOTZ_DEVICE void prepare(Stage stage) const {
     const Stage::Factors& factors = stage.factors();
@@ -240,7 +263,7 @@ class Producer {
     }
 
     const float betas[2] = {factors.betas[row] * -p.scale, factors.betas[row + 8] * -p.scale};
-    auto sync = [&] { sync_named(1 + team, kTeam); };
+    auto sync = [&] { sync_named(1 + warp_index() / 4, kTeam); };
     Square rests[kSquares];
     invert(stage.rest(), warp, sync, [&](int j, const float(&inverse)[8]) {
       auto exact = [&](int i) { return inverse[i] * betas[i / 2 % 2]; };
@@ -256,16 +279,15 @@ class Producer {
 
   const ChunkedParams<T>& p;
   const Job& job;
-  const int team, warp;
-  Cursor loading, preparing;
-  typename Gates<T>::Raw raw[2];
+  Ring ring;
+  const int warp;
 };
 
 template <class T, class Cores>
 class Consumer {
  public:
   WOOTZ_DEVICE Consumer(const ChunkedParams<T>& params, const Job& job, Ring ring)
-      : p(params), job(job), ring(ring), warp(warp_index() - p.producers * kTeam / kWarp) {}
+      : p(params), job(job), ring(ring), warp(warp_index() - (Cores::kLoaders + p.producers) * kTeam / kWarp) {}
 
   WOOTZ_DEVICE void run() {
     if (!job.r.fresh) {
@@ -384,19 +406,22 @@ class Consumer {
 };
 
 template <class T, class Cores>
-__global__ void __launch_bounds__(Cores::kTeams* kTeam, 1) chunked_kernel(const __grid_constant__ ChunkedParams<T> p) {
+__global__ void __launch_bounds__((Cores::kLoaders + Cores::kTeams) * kTeam, 1)
+    chunked_kernel(const __grid_constant__ ChunkedParams<T> p) {
   const Ring ring(uniform(dynamic_shared_memory()), p.stages);
   if (Ring own = ring; threadIdx.x == 0) {
 #pragma unroll 1
     for (int i = 0; i < p.stages; ++i, own.advance())
-      own.loaded().init(Producer<T, Cores>::kArrivals), own.prepared().init(kTeam),
-          own.empty().init(p.consumers * kTeam);
+      own.loaded().init(kTeam), own.prepared().init(kTeam), own.empty().init(p.consumers * kTeam);
   }
   __syncthreads();
   pdl::release_and_wait();
   const Job job(p, blockIdx.x);
   if (!uniform(job.r.is_chunked())) return;
-  if (warp_index() / 4 < p.producers) {
+  if (const int team = warp_index() / 4 - Cores::kLoaders; Cores::kLoaders && team < 0) {
+    Cores::begin_loader();
+    Loader<T>(p, job, ring).run();
+  } else if (team < p.producers) {
     Cores::begin_producer();
     Producer<T, Cores>(p, job, ring).run();
   } else {
@@ -422,9 +447,7 @@ void launch_chunked(Context& context, const DeltaRuleArgs& args) {
     const ChunkedParams<T> params{.batch = Batch(args),
                                   .heads = heads,
                                   .gates = Gates<T>(args),
-                                  .q = args.q,
-                                  .k = args.k,
-                                  .v = args.v,
+                                  .kinds = {args.q, args.k, args.v},
                                   .states = bytes_of(args.states),
                                   .out = args.out,
                                   .head_blocks = Divisor(head_blocks),
@@ -437,7 +460,7 @@ void launch_chunked(Context& context, const DeltaRuleArgs& args) {
                                   .scale = 1 / std::sqrt(static_cast<float>(heads.key_dim)),
                                   .log_scale = -std::log2(static_cast<float>(heads.key_dim)) / 2};
     const Grid grid{.blocks = requests * heads.value_heads() * head_blocks,
-                    .threads = (producers + consumers) * kTeam,
+                    .threads = (Cores::kLoaders + producers + consumers) * kTeam,
                     .shared_memory = Ring::bytes(stages)};
     launch<chunked_kernel<T, Cores>>(context, grid, params);
   });

@@ -7,8 +7,9 @@ namespace wootz::delta {
 namespace {
 
 struct WarpCores {
-  static constexpr int kTeams = 2;  ///< The registers have no room for a third.
+  static constexpr int kLoaders = 0, kTeams = 2;  ///< The registers have no room for a third.
 
+  WOOTZ_DEVICE static void begin_loader() {}
   WOOTZ_DEVICE static void begin_producer() {}
   WOOTZ_DEVICE static void begin_consumer() {}
   WOOTZ_DEVICE static void publish() {}

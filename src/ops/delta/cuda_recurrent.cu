@@ -15,11 +15,13 @@ __global__ void __launch_bounds__(Block::kThreads, kSmBlocks) recurrent_kernel(c
   Block(OwnLaunch{}, p).run();
 }
 
-/// `Settings::variant` 1 asks for none, and 2 for a cluster wherever there can be one.
+/// Blocks that take their heads in turn are faster only as one full wave. `Settings::variant` 1 asks for those, and 2 for
+/// a cluster wherever there can be one.
 int cluster_of(const Context& context, const Heads& heads, int64_t groups) {
   const int64_t variant = context.settings().variant;
   const bool can = (context.info().features & feature::clusters) && heads.group <= kMostCluster;
-  return can && (variant ? variant == 2 : groups < context.info().sms) ? heads.group : 1;
+  const bool one_wave = groups >= context.info().sms && groups <= kSmBlocks * context.info().sms;
+  return can && (variant ? variant == 2 : !one_wave) ? heads.group : 1;
 }
 
 }  // namespace

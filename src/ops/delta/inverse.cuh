@@ -52,28 +52,33 @@ WOOTZ_DEVICE Square halves_of(const float (&acc)[8]) {
   return square_of<Float16>([&](int i) { return acc[i]; });
 }
 
-/// Of a square on the diagonal, from -N as a right operand. If X has the inverses of neighbouring blocks, and C what
-/// -N has between them, (I + X C) X has those of blocks twice as large.
-WOOTZ_DEVICE void invert_square(float (&inverse)[8], const Square& negated) {
-  const int g = lane_index() / 4, even = lane_index() % 4 * 2;
-  constexpr uint32_t kOne = 0x3C00;
-  auto of_twos = [&](uint32_t right) {
-    const uint32_t above = transposed(right) & 0xFFFF0000;
-    return g == even ? kOne | above : (g == even + 1 ? kOne << 16 : 0);
-  };
-  Square x = {of_twos(negated[0]), 0, 0, of_twos(negated[3])};
+/// Of the two blocks of 8 x 8 on a square's diagonal, by substitution. Tensor cores would take four steps for that, and
+/// each would queue behind the other warps' products. A lane works out its whole row of one block.
+WOOTZ_DEVICE Square invert_blocks(ChunkTile negated, int square) {
+  const int t = lane_index() % 4, block = 2 * square + t % 2;
+  int g = lane_index() / 4;
+  pin(g);  // Or its row of I would be kept from chunk to chunk, and spill.
+  float x[8];
+  for (int j = 0; j < 8; ++j) x[j] = j == g;
 #pragma unroll
-  for (int size = 2; size < 16; size *= 2) {
-    const bool between = even / size % 2 == 0 && g / size == even / size + 1;
-    const Square c =
-        size == 8 ? Square{0, 0, negated[2], 0} : Square{between ? negated[0] : 0, 0, 0, between ? negated[3] : 0};
-    const float first = g == even, second = g == even + 1;
-    float sum[8] = {first, second, 0, 0, 0, 0, first, second};
-    add_product<Float16>(sum, x, c);
-    for (float& value : inverse) value = 0;
-    add_product<Float16>(inverse, halves_of(sum), {transposed(x[0]), 0, 0, transposed(x[3])});
-    x = halves_of(inverse);
+  for (int i = 0; i < 7; ++i) {
+    const auto row = bit_cast<std::array<Float16, 8>>(uint4(shared<uint4>(negated.at(8 * block + i, block))));
+    for (int j = i + 1; j < 8; ++j) x[j] = fmaf(x[i], float(row[j]), x[j]);
   }
+  const Square pairs = halves_of(x);
+  const uint32_t of_even = t < 2 ? pairs[0] : pairs[2], of_odd = t < 2 ? pairs[1] : pairs[3];
+  const uint32_t other = __shfl_xor_sync(~0U, t % 2 ? of_even : of_odd, 1);
+  return {t % 2 ? other : of_even, 0, 0, t % 2 ? of_odd : other};
+}
+
+/// Of a square on the diagonal. If X has the inverses of its blocks, and C what -N has between them, it is (I + X C) X.
+WOOTZ_DEVICE void invert_square(float (&inverse)[8], ChunkTile negated, int square) {
+  const Square between = {0, 0, load_right(negated, square, square)[2], 0}, x = invert_blocks(negated, square);
+  const float first = lane_index() / 4 == lane_index() % 4 * 2, second = lane_index() / 4 == lane_index() % 4 * 2 + 1;
+  float sum[8] = {first, second, 0, 0, 0, 0, first, second};
+  add_product<Float16>(sum, x, between);
+  for (float& value : inverse) value = 0;
+  add_product<Float16>(inverse, halves_of(sum), {transposed(x[0]), 0, 0, transposed(x[3])});
 }
 
 /// The warp has stored its 16 rows of -N from the diagonal on, and gets those of the inverse: `take(j, square)`. They
@@ -82,7 +87,7 @@ template <class Sync, class Take>
 WOOTZ_DEVICE void invert(ChunkTile negated, int warp, Sync sync, Take take) {
   float diagonal[8];
   __syncwarp();
-  invert_square(diagonal, load_right(negated, warp, warp));
+  invert_square(diagonal, negated, warp);
   store_square(negated, warp, warp, halves_of(diagonal));
   sync();
 

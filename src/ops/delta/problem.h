@@ -54,6 +54,13 @@ class Batch : public Requests {
     return r;
   }
 
+  /// The slot that a request seems to resume from, or -1. It may be asked before the indices have been written, so it
+  /// leaves nothing in L1, and is good only for prefetching.
+  WOOTZ_INLINE int likely_slot(int index) const {
+    const int slot = index < count() && !accepted_ ? *static_cast<const volatile int32_t*>(slots_.row(index)) : -1;
+    return exists(slot) ? slot : -1;
+  }
+
   /// Calls `visit(slot)` for each that is to get the state after so many of the request's tokens.
   template <class Visit>
   WOOTZ_INLINE void for_slots_after(const Request& r, int count, Visit visit) const {
@@ -116,6 +123,12 @@ class Gates {
       return Raw{of(a_), of(b_)};
     };
     return wide_ ? as(uint32_t{}) : as(uint16_t{});
+  }
+
+  /// Calls `visit` with where they are.
+  template <class Visit>
+  WOOTZ_INLINE void for_rates(int value_head, Visit visit) const {
+    if (a_log_) visit(a_log_ + value_head), visit(dt_bias_ + value_head);
   }
 
   WOOTZ_INLINE Rates rates(int value_head) const {

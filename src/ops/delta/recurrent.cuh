@@ -52,11 +52,12 @@ class RecurrentBlock {
         key_head(cta.index() / p.cluster % p.key_heads) {}
 
   WOOTZ_DEVICE void run() {
-    cta.wait();
-    r = p.batch.request(cta.index() / p.cluster / p.key_heads);
-    if (p.only_short && r.is_chunked()) return;
+    const int request = cta.index() / p.cluster / p.key_heads;
     member = cta.index() % p.cluster;
-    prefetch_state(value_head());
+    prefetch(p.batch.likely_slot(request));
+    cta.wait();
+    r = p.batch.request(request);
+    if (p.only_short && r.is_chunked()) return;
 #pragma unroll 1
     for (; member < heads.group; member += p.cluster.value()) run_head();
   }
@@ -80,7 +81,6 @@ class RecurrentBlock {
       if (!r.is_padding()) prepare(first, count);
       if (first == 0) load_state();
       cta.sync();
-      if (first == 0 && member + p.cluster.value() < heads.group) prefetch_state(value_head() + 1);
       if constexpr (kHasClusters) {
         if (first == 0 && is_clustered()) cluster::arrive();
       }
@@ -104,14 +104,23 @@ class RecurrentBlock {
 
   WOOTZ_DEVICE bool is_clustered() const { return p.cluster.value() > 1 && !r.is_padding(); }
 
-  /// So that memory has work while this block computes. Two threads have a row.
-  WOOTZ_DEVICE void prefetch_state(int head) const {
-    const int row = threadIdx.x / 2;
-    if (r.is_padding() || r.fresh || row >= heads.value_dim) return;
+  /// Asks L2 for what the first head needs, besides the tokens. Two threads have a row of its state.
+  WOOTZ_DEVICE void prefetch(int slot) const {
+    if (slot < 0) return;
     constexpr int kLine = 128 / sizeof(State);
-    const State* from = p.states.row(r.source, head, row);
+    const int row = threadIdx.x / 2, column = 4 * lane_index();
     for (int i = 0; i < kMaxDim / kLine; i += 2) {
-      if (const int column = (i + threadIdx.x % 2) * kLine; column < heads.key_dim) prefetch_line(from + column);
+      const int first = (i + threadIdx.x % 2) * kLine;
+      if (row < heads.value_dim && first < heads.key_dim) prefetch_line(p.states.row(slot, value_head(), row) + first);
+    }
+    if (p.in.weight && warp < kKinds && column < own_width()) {
+      const int channel = p.in.channel_of(own_columns()) + column;
+      prefetch_line(p.in.weight.row(channel));
+#pragma unroll 1
+      for (int i = 0; i < p.in.taps - 1; ++i) prefetch_line(p.in.histories.row(slot, i) + channel);
+    } else if (warp == kKinds) {
+      p.gates.for_rates(value_head(), [](const float* rate) { prefetch_line(rate); });
+      if (p.z && column < heads.value_dim) prefetch_line(p.norm_weight + column);
     }
   }
 
@@ -150,9 +159,11 @@ class RecurrentBlock {
 
   WOOTZ_DEVICE int own_width() const { return warp % kKinds == Column::v ? heads.value_dim : heads.key_dim; }
 
-  WOOTZ_DEVICE History<T> history() const {
-    return {p.in, r, {warp % kKinds, key_head, warp % kKinds == Column::v ? member * heads.value_dim : 0}};
+  WOOTZ_DEVICE Column own_columns() const {
+    return {warp % kKinds, key_head, warp % kKinds == Column::v ? member * heads.value_dim : 0};
   }
+
+  WOOTZ_DEVICE History<T> history() const { return {p.in, r, own_columns()}; }
 
   WOOTZ_DEVICE FourInputs load_inputs(const T* from) const {
     return FourInputs::load(from, 4 * lane_index(), from ? own_width() : 0);

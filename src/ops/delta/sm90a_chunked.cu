@@ -9,10 +9,11 @@ namespace wootz::delta {
 namespace {
 
 struct WarpgroupCores {
-  static constexpr int kTeams = 3;
+  static constexpr int kLoaders = 1, kTeams = 3;  ///< The teams that load, and those that multiply.
 
-  WOOTZ_DEVICE static void begin_producer() { wgmma::shrink_to<104>(); }
-  WOOTZ_DEVICE static void begin_consumer() { wgmma::grow_to<200>(); }
+  WOOTZ_DEVICE static void begin_loader() { wgmma::shrink_to<32>(); }
+  WOOTZ_DEVICE static void begin_producer() { wgmma::shrink_to<96>(); }
+  WOOTZ_DEVICE static void begin_consumer() { wgmma::grow_to<192>(); }
   WOOTZ_DEVICE static void publish() { publish_shared(); }
 
   /// Until only the last kPending products are under way.
