@@ -98,6 +98,22 @@ def test_rows_just_over_a_wave(gpu, format, tokens):
     assert_same_bits(wootz.linear(x, weight[0], residual=residual, out=residual), apart)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "mxfp4"])
+@pytest.mark.parametrize("warp_tiles", [6, 10, 18, 35, 41, 49])
+def test_blocks_of_nine_warps_and_two_to_an_sm(gpu, format, warp_tiles):
+    """Four SMs divide these as an H100 does 33 times as many."""
+    n, k = 32 * warp_tiles - 6, 1216
+    weight, x, norm = make_weight(format, n, k), randn(16, k), wootz.Norm(randn(k), 0.5)
+    with wootz.settings(max_sms=4):
+        check(x, *weight, residual=randn(16, n))
+        together = wootz.linear(x, weight[0])
+        for tokens in 1, 9:
+            assert_same_bits(wootz.linear(x[:tokens], weight[0], in_layer=True), together[:tokens])
+        out = wootz.linear(x[:2], weight[0], norm=norm, normalized=(normalized := nans(2, k)))
+    assert_same_bits(normalized, wootz.rms_norm(x[:2], *norm))
+    assert_rounded(out, *expected(normalized, *weight))
+
+
 def test_the_ring_goes_round(device):
     for format, n in (("nvfp4", 128), ("dense", 32), ("blocks", 64), ("int4", 128), ("lossless", 32)):
         with wootz.settings(max_sms=1):

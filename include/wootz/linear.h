@@ -108,6 +108,9 @@ struct LinearArgs {
   const AllReduceArgs* reduce = nullptr;
 
   double norm_offset = 0;  ///< Added to `norm_weight`, as in `rms_norm`.
+
+  /// A hint that small kernels come before and after it, as in a model's layer. `normalized` and `residual` imply that.
+  int64_t in_layer = 0;
 };
 
 /// The bytes that `linear` can use for these arguments, and for the same with fewer tokens. Before Blackwell it is 0,

@@ -65,7 +65,7 @@ struct GroupedGemm : BatchedGemm {
 // What a GEMM's options say about the kernels around it, which decides its use of PDL.
 
 struct Neighbours {
-  /// The wait for x is then long, and its loads must not queue behind weights.
+  /// Or another small kernel. The wait for x is then long, and its loads must not queue behind weights.
   bool follows_norm = false;
   /// Whether this kernel is to do that norm. One that has been done leaves `normalized` as x.
   bool normalizes = false;
@@ -73,7 +73,11 @@ struct Neighbours {
   bool adds = false;
 
   static Neighbours of(const LinearArgs& args) {
-    return {bool(args.normalized), args.normalized && args.normalized.data != args.x.data, bool(args.residual)};
+    // Without a norm or a residual of their own, only weights that are slow to dequantise gain from knowing.
+    const bool hinted = args.in_layer && !args.residual && info_of(args.spec).small_tiles();
+    return {.follows_norm = args.normalized || hinted,
+            .normalizes = args.normalized && args.normalized.data != args.x.data,
+            .adds = bool(args.residual)};
   }
 
   /// Within a layer, keeping a launch's own blocks on separate SMs gains more than the overlap that it costs.

@@ -29,7 +29,7 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
             const Integers& spec, const MaybeTensor& bias, const MaybeTensor& residual, int64_t activation,
             const MaybeTensor& weight_scales, const MaybeTensor& x_scales, const MaybeTensor& out_scale,
             const MaybeTensor& normalized, const MaybeTensor& norm_weight, double eps, double norm_offset,
-            const MaybeTensor& x_group_scales, bool x_swizzled) {
+            const MaybeTensor& x_group_scales, bool x_swizzled, bool in_layer) {
   const LinearArgs args{.out = view(out),
                         .x = view(x),
                         .weight = view(weight),
@@ -46,14 +46,15 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
                         .x_group_scales = view(x_group_scales),
                         .x_swizzled = x_swizzled,
                         .reduce = reduce,
-                        .norm_offset = norm_offset};
+                        .norm_offset = norm_offset,
+                        .in_layer = in_layer};
   run_with_workspace(wootz::linear, x, args);
 }
 
 #define WOOTZ_LINEAR                                                                                          \
   "Tensor(a!) out, Tensor x, Tensor weight, int[] spec, Tensor? bias, Tensor? residual, int activation, "     \
   "Tensor? weight_scales, Tensor? x_scales, Tensor? out_scale, Tensor(b!)? normalized, Tensor? norm_weight, " \
-  "float eps, float norm_offset, Tensor? x_group_scales, bool x_swizzled"
+  "float eps, float norm_offset, Tensor? x_group_scales, bool x_swizzled, bool in_layer"
 
 void lora(const TorchTensor& y, const TorchTensor& x, const std::vector<TorchTensor>& a,
           const std::vector<TorchTensor>& b, const TorchTensor& ids) {

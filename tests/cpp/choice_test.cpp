@@ -116,7 +116,7 @@ constexpr WeightFormat kFormats[] = {WeightFormat::dense,     WeightFormat::nvfp
 TEST(SmallMConfig, FitsEveryCard) {
   for (const DeviceInfo& device : both_ways(all_cards())) {
     for (const auto format : kFormats) {
-      for (const int64_t n : {1, 256, 2112, 6144, 28672, 151936}) {
+      for (const int64_t n : {1, 256, 2112, 5120, 6144, 10240, 19456, 28672, 34816, 43008, 151936}) {
         for (const int64_t k : {0, 80, 576, 4096, 8192, 28672}) {
           check_tiling({format, n, k}, device);
           if (format == WeightFormat::fp8 || format == WeightFormat::fp8_block)
@@ -171,6 +171,15 @@ void check_shared_order(const WeightSpec& spec, const DeviceInfo& device) {
       EXPECT_LE(config.row_warps * config.k_warps, kMaxConsumers);
       EXPECT_TRUE(config.k_warps == 1 || k_blocks_of(spec) % (int64_t{config.cluster} * config.depth) == 0);
     }
+  }
+}
+
+TEST(SmallMConfig, ManyRowsOfNvfp4KeepTwelveWarpsOfEachSmAtWork) {
+  const DeviceInfo device = card(90, 132, 227, "sm_90a");
+  for (const int64_t n : {10240, 16384, 19456, 28672, 34816, 43008, 51200}) {
+    const SmallMConfig config = choose_small_m_config({WeightFormat::nvfp4, n, 5120}, kFewTokens, device);
+    EXPECT_EQ(config.groups * config.cluster % (2 * device.sms), 0) << n;
+    EXPECT_GE(2 * n / kWarpTileRows * config.k_warps / config.groups, 12) << n;
   }
 }
 

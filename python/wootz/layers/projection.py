@@ -1,5 +1,6 @@
 """Linear layers that share an input."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.weights import PackedWeight
 
 _GATES = {"silu": silu_and_mul, "gelu": gelu_and_mul, "gelu_tanh": gelu_tanh_and_mul}
+_linear = functools.partial(linear, in_layer=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +67,13 @@ class Projection:
         adapters: Tensor | None = None,
     ) -> Tensor:
         if self._fuses:
-            y: Tensor = linear(
+            y: Tensor = _linear(
                 x, self.weights[0], bias=self.bias, out_dtype=out_dtype, norm=norm, normalized=normalized
             )
             return y
         x = rms_norm(x, *norm, out=normalized) if norm else x
         biases = [None] * len(self.weights) if self.bias is None else self.bias.split([w.spec.n for w in self.weights])
-        parts = [linear(x, w, bias=b, out_dtype=out_dtype) for w, b in zip(self.weights, biases, strict=True)]
+        parts = [_linear(x, w, bias=b, out_dtype=out_dtype) for w, b in zip(self.weights, biases, strict=True)]
         return self._adapted(torch.cat(parts, -1) if len(parts) > 1 else parts[0], x, adapters)
 
     def with_input(self, x: Tensor, norm: Norm | None, **options: Any) -> tuple[Tensor, Tensor]:
@@ -89,7 +91,7 @@ class Projection:
     ) -> Tensor | Quantized:
         """activation(the first layer's result) * the second's."""
         activated: Tensor | Quantized = (
-            linear(x, self.weights[0], bias=self.bias, activation=activation, norm=norm, quantize=quantize)
+            _linear(x, self.weights[0], bias=self.bias, activation=activation, norm=norm, quantize=quantize)
             if self._fuses
             else _GATES[activation](self(x, norm, adapters=adapters), quantize=quantize)
         )
@@ -101,8 +103,8 @@ class Projection:
         """The result of one layer, for `Hidden.add`."""
         [weight] = self.weights
         if not self.lora or adapters is None or not isinstance(x, Tensor):
-            return linear(x, weight, bias=self.bias, reduce=reduce, **options)
-        y = self._adapted(linear(x, weight, bias=self.bias, **options), x, adapters)
+            return _linear(x, weight, bias=self.bias, reduce=reduce, **options)
+        y = self._adapted(_linear(x, weight, bias=self.bias, **options), x, adapters)
         return all_reduce(y, **reduce._asdict()) if reduce else y
 
     def _adapted(self, y: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:

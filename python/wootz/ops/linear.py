@@ -63,6 +63,7 @@ def linear(
     normalized: Tensor | None = None,
     quantize: str | Quantizer | None = None,
     reduce: Reduction | None = None,
+    in_layer: bool = False,
 ) -> Any:
     """activation(x w^T + bias) + residual, summed in float32 and rounded once.
 
@@ -81,6 +82,8 @@ def linear(
             own, and is rounded only once.
         reduce: The GEMM is this rank's part of that `all_reduce`, whose result is returned. Finished tiles go to the
             peers while the rest are computed.
+        in_layer: A hint that small kernels come before and after it, as in a model's layer, and not other GEMMs. It
+            changes no result. `norm` and `residual` imply it.
     """
     data = x if isinstance(x, Tensor) else x.data
     expect_rows("linear", data)
@@ -115,7 +118,7 @@ def linear(
             native.linear_all_reduce if reduction else native.linear,
             written, operand.rows, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation],
             scales, operand.scales, out_scale, normed, dense(fused.weight), *fused[1:], operand.group_scales,
-            operand.swizzled, *reduction,
+            operand.swizzled, in_layer, *reduction,
         )  # fmt: skip
         return written
 

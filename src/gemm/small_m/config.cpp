@@ -11,6 +11,8 @@ namespace {
 
 /// What a block fetches into L2 beyond its pipeline. More would take bandwidth from the kernel that is still running.
 constexpr int kL2Bytes = 40 * kKiB;
+/// Two for each scheduler. Only small tiles gain from more.
+constexpr int kConsumers = 8;
 /// One thread adds up the partial sums of a value.
 constexpr int kMaxSplits = 32;
 /// With deeper stages, x would take too much of the pipeline from the weights.
@@ -65,14 +67,16 @@ SmallMConfig with_pdl(SmallMConfig t, const WeightSpec& spec, const DeviceInfo& 
   const int release_bytes = neighbours.in_layer() ? kLayerReleaseBytes : (pipelines <= 2 ? kL2Bytes : 2 * kL2Bytes);
   t.release_k_blocks = (small || pipelines > 4) && !neighbours.in_layer() ? INT_MAX : release_bytes / block_bytes;
 
-  // With over a tile of tokens, dequantising is too slow to make up for a late start, or to gain from L2.
+  // With over a tile of tokens, dequantising is too slow to make up for a late start.
   const bool few = t.block_tokens <= kTileTokens;
   const int pace = pace_for(t.x_offset, blocks, device);
   t.pipeline.pace = !small ? pace : (few && neighbours.in_layer() ? pace * 7 / 10 : 0);
-  const int l2_bytes = !small ? (kL2Bytes + t.x_offset) / 2 : (neighbours.adds ? few * kL2Bytes / 2 : kL2Bytes);
+  const int l2_bytes = !small ? (kL2Bytes + t.x_offset) / 2 : (neighbours.adds && few ? kL2Bytes / 2 : kL2Bytes);
   t.l2_stages = l2_bytes / t.x_offset;
-  // The loads of a norm would queue behind these. A long GEMM that does its own gains more than that from some.
-  if (neighbours.follows_norm) t.l2_stages = neighbours.normalizes && small && !one_wave ? t.l2_stages / 2 : 0;
+  // The loads of a norm would queue behind these. Small tiles gain more than that from some, if they have many tokens,
+  // or are long and do their own norm.
+  const bool gains = small && (!few || (neighbours.normalizes && !one_wave));
+  if (neighbours.follows_norm) t.l2_stages = gains ? t.l2_stages / 2 : 0;
   // So would those of attention's combine, before a GEMM that its pipeline nearly holds.
   if (neighbours.adds && !small && pipelines <= 1) t.l2_stages = 0;
   return t;
@@ -85,23 +89,48 @@ int cluster_size(const WeightSpec& spec, const DeviceInfo& device, Neighbours ne
   // A short GEMM that normalises starts late, and a cluster's start would be on the critical path.
   const bool small = info_of(spec).small_tiles();
   if (small && neighbours.normalizes && warp_tiles >= device.sms && warp_tiles <= 2 * device.sms) return 1;
-  if (!(device.features & feature::clusters) || k_blocks < kMaxConsumers || device.sms < 2) return 1;
+  if (!(device.features & feature::clusters) || k_blocks < kConsumers || device.sms < 2) return 1;
   int size = 2;
   while (size < kMaxCluster && 2 * size * warp_tiles <= device.sms && k_blocks >= 4 * size) size *= 2;
   return size;
 }
 
 /// Deals the warp tiles to clusters of `cluster` blocks, at most `most_warp_tiles` to each. The other warps split K.
+/// A wave has so many `places` for blocks.
 SmallMConfig with_warps(const WeightSpec& spec, int64_t token_blocks, int cluster, int most_warp_tiles, int consumers,
-                        int64_t sms) {
-  const int64_t warp_tiles = warp_tiles_of(spec), wave = std::max<int64_t>(sms / (cluster * token_blocks), 1);
+                        int64_t places) {
+  const int64_t warp_tiles = warp_tiles_of(spec), wave = std::max<int64_t>(places / (cluster * token_blocks), 1);
   SmallMConfig t{};
   t.cluster = cluster;
   t.groups = static_cast<int>(std::min(round_up(ceil_div(warp_tiles, most_warp_tiles), wave), warp_tiles));
   t.row_warps = static_cast<int>(ceil_div(warp_tiles, t.groups));
   t.k_warps = static_cast<int>(
-      clamp<int64_t>(k_blocks_of(spec) / cluster, 1, std::min(consumers / t.row_warps, kMaxSplits / cluster)));
+      clamp<int64_t>(k_blocks_of(spec) / cluster, 1, std::min({consumers / t.row_warps, kConsumers, kMaxSplits / cluster})));
   return t;
+}
+
+/// Whether a weight of small tiles repays two blocks on each SM, which leave no room for the next kernel until they end.
+bool fills_sms(const WeightSpec& spec, const DeviceInfo& device) {
+  constexpr int64_t kLongTiles = 400;  // For each SM.
+  const int64_t warp_tiles = warp_tiles_of(spec);
+  return warp_tiles > 2 * device.sms ||
+         (warp_tiles > device.sms && warp_tiles * k_blocks_of(spec) > kLongTiles * device.sms);
+}
+
+/// Dequantising is a chain of short steps, whose latency only other warps hide. So of the grids that are whole waves of
+/// two blocks to an SM, this takes the one that keeps clearly the most warps at work, or else has the fewest waves.
+SmallMConfig with_most_warps(const WeightSpec& spec, int cluster, const DeviceInfo& device) {
+  const int64_t warp_tiles = warp_tiles_of(spec), places = 2 * device.sms;
+  auto waves = [&](const SmallMConfig& t) { return ceil_div(t.groups * t.cluster, places); };
+  auto at_work = [&](const SmallMConfig& t) { return double(t.k_warps * t.cluster) / waves(t); };
+  const SmallMConfig first = with_warps(spec, 1, cluster, kMaxConsumers, kMaxConsumers, places);
+  SmallMConfig best = first;
+  for (int most = kMaxConsumers; most > 1 && warp_tiles >= places; --most) {
+    const SmallMConfig unsplit = with_warps(spec, 1, 1, most, kMaxConsumers, places);
+    const double margin = waves(unsplit) < waves(best) ? 1 : 1.15;
+    if (waves(unsplit) <= waves(first) && at_work(unsplit) >= margin * at_work(best)) best = unsplit;
+  }
+  return best;
 }
 
 }  // namespace
@@ -110,11 +139,19 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
                                    Neighbours neighbours) {
   const bool few = tokens <= kSomeTokens, small = info_of(spec).small_tiles();
   const int64_t token_blocks = ceil_div(tokens, kManyTokens);
-  const int cluster = token_blocks == 1 && !device.batch_invariant ? cluster_size(spec, device, neighbours) : 1;
+  int cluster = token_blocks == 1 && !device.batch_invariant ? cluster_size(spec, device, neighbours) : 1;
   // A warp that loads scales takes a consumer's registers.
-  const int consumers = !few && info_of(spec).scales_in_mainloop() ? kMaxConsumers - 1 : kMaxConsumers;
+  const bool loads_scales = info_of(spec).scales_in_mainloop();
+  const bool wants_warps = small && !loads_scales && tokens <= kFewTokens && cluster <= 2 &&
+                           (device.features & feature::bulk_copy) && !device.batch_invariant;
+  const int consumers = wants_warps ? kMaxConsumers : kConsumers - (!few && loads_scales);
   // A row-major weight's rows lie apart in memory, which reads better in long runs of few rows.
-  const int most_warp_tiles = few && !small ? consumers / 2 : consumers;
+  int most_warp_tiles = few && !small ? consumers / 2 : consumers;
+  int64_t places = device.sms;
+  if (wants_warps && fills_sms(spec, device)) {
+    const SmallMConfig best = with_most_warps(spec, cluster, device);
+    cluster = best.cluster, most_warp_tiles = best.row_warps, places *= 2;
+  }
 
   // The order of summation follows from the warps, so they are settled for the most tokens that the kernel takes.
   const int budget = few ? lesser_half_shared_memory(device) : static_cast<int>(device.shared_memory);
@@ -124,7 +161,7 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
   SmallMConfig t{};
   for (int warp_tiles = most_warp_tiles; warp_tiles > 0; --warp_tiles) {
     const int wanted = device.batch_invariant ? std::min(warp_tiles, consumers / invariant_depth) : warp_tiles;
-    t = with_warps(spec, token_blocks, cluster, wanted, consumers, device.sms);
+    t = with_warps(spec, token_blocks, cluster, wanted, consumers, places);
     if (device.batch_invariant) t.k_warps = std::min(t.k_warps, invariant_depth);
     if (few && !small) t.k_warps = std::min(t.k_warps, kMaxLargeTileDepth);
     while (!device.batch_invariant && t.k_warps > 1 && stages(t) < (small ? 3 : 2)) --t.k_warps;
@@ -144,10 +181,10 @@ SmallMConfig choose_invariant_small_m_config(const WeightSpec& spec, int64_t tok
   // Beyond a warp tile for each scheduler, an SM has two blocks, and so two pipelines.
   const int64_t even_share = small ? ceil_div(warp_tiles_of(spec) * cluster, 2 * device.sms) : 0;
   const int most_warp_tiles =
-      static_cast<int>(std::min<int64_t>(std::max<int64_t>(even_share, kMaxConsumers / 2), kMaxConsumers / k_warps));
+      static_cast<int>(std::min<int64_t>(std::max<int64_t>(even_share, kConsumers / 2), kConsumers / k_warps));
   SmallMConfig t{};
   for (int warp_tiles = most_warp_tiles; warp_tiles > 0 && t.pipeline.stages < 2; --warp_tiles) {
-    t = with_warps(spec, 1, cluster, warp_tiles, kMaxConsumers, device.sms);
+    t = with_warps(spec, 1, cluster, warp_tiles, kConsumers, device.sms);
     t.k_warps = k_warps, t.split_k_blocks = small ? static_cast<int>(k_blocks_of(spec) / splits) : 0;
     t = with_pipeline(t, static_cast<int>(tokens), spec, lesser_half_shared_memory(device), neighbours.normalizes);
   }

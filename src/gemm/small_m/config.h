@@ -8,8 +8,8 @@
 
 namespace wootz {
 
-/// The most warps of a block that multiply.
-inline constexpr int kMaxConsumers = 8;
+/// The most warps of a block that multiply. With a producer, two such blocks fill an SM's registers.
+inline constexpr int kMaxConsumers = 9;
 
 inline constexpr int kMaxCluster = 8;
 

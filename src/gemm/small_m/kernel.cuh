@@ -3,7 +3,7 @@
 // For a few tokens the bound is the time to read the weights, so memory must never idle, not even between kernels. A
 // block takes half an SM and fills its pipeline before the PDL wait, while its predecessor still multiplies in the
 // other half. Weights are the 16-row operand, which wastes nothing on absent tokens. A producer moves the data, and up
-// to 8 consumer warps each multiply one warp tile of 32 rows. K is split among warps and between the blocks of a
+// to 9 consumer warps each multiply one warp tile of 32 rows. K is split among warps and between the blocks of a
 // cluster, whose partial sums meet in shared memory, so there is no workspace, no atomic and no second launch.
 #pragma once
 
@@ -27,7 +27,7 @@ namespace wootz {
 
 // An RMS norm inside the small-M kernel, for so few tokens that every block can afford its own.
 //
-// It is all latency, in which a warp takes several cycles for each instruction. So eight warps share it, even if fewer
+// It is all latency, in which a warp takes several cycles for each instruction. So eight warps share it, however many
 // multiply, and they work out their addresses before the PDL wait.
 
 struct NormParams {
@@ -62,6 +62,7 @@ class NormThread {
       : p(params),
         span_(span),
         thread_(thread),
+        waiting_(max(config.row_warps * config.k_warps * kWarp, kThreads)),
         x_(p.x.data + thread * kVectorBytes),
         weight_(p.weight + thread * kVectorBytes),
         squares_(memory + config.squares_offset) {
@@ -79,6 +80,14 @@ class NormThread {
 
   /// After the PDL wait. The block's columns become resident.
   WOOTZ_DEVICE void run() const {
+    if (thread_ < kThreads) normalize();
+    sync_named<3>(waiting_);
+  }
+
+ private:
+  static_assert(kMostNormalized == 2 && kNormWarps == 8);
+
+  WOOTZ_DEVICE void normalize() const {
     constexpr uint32_t kOnes = kIsFloat16<T> ? 0x3C003C00 : 0x3F803F80;
     uint4 weights[kKept];
     for (int i = 0; i < kKept; ++i) weights[i] = load_vector_if(places_[i] && p.weight, weight_ + i * kStride, kOnes);
@@ -101,11 +110,7 @@ class NormThread {
         store_if(span_.first_warp_tile == 0, reinterpret_cast<float4*>(to), bit_cast<float4>(result));
       }
     }
-    sync_named<2>(kThreads);
   }
-
- private:
-  static_assert(kMostNormalized == 2 && kNormWarps == 8);
 
   WOOTZ_DEVICE float own_squares(const uint4 (&vectors)[kKept]) const {
     Squares squares;
@@ -129,7 +134,7 @@ class NormThread {
 
   const NormParams& p;
   const BlockSpan& span_;
-  const int thread_;
+  const int thread_, waiting_;
   const char *x_, *weight_;
   const SharedAddress squares_;
   SharedAddress places_[kKept];  ///< Of the first token's vectors, or 0 for those of another block.
