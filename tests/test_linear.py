@@ -99,7 +99,7 @@ def test_rows_just_over_a_wave(gpu, format, tokens):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "int4", "mxfp4"])
-@pytest.mark.parametrize("warp_tiles", [6, 10, 18, 35, 41, 49])
+@pytest.mark.parametrize("warp_tiles", [10, 18, 35, 41, 49])
 def test_blocks_of_nine_warps_and_two_to_an_sm(gpu, format, warp_tiles):
     """Four SMs divide these as an H100 does 33 times as many."""
     n, k = 32 * warp_tiles - 6, 1216

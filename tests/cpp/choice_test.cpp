@@ -86,7 +86,11 @@ void check_tiling(const WeightSpec& spec, const DeviceInfo& device) {
   for (const int64_t tokens : {1, 8, 9, 16, 17, 32, 33, 64, 65, 4096}) {
     const SmallMConfig config = choose_small_m_config(spec, tokens, device);
     EXPECT_LE(config.shared_memory, device.shared_memory);
-    EXPECT_LE(choose_small_m_config(spec, tokens, device, {.adds = true}).shared_memory, device.shared_memory);
+    for (const Neighbours neighbours : {Neighbours{.adds = true}, {.follows_norm = true}}) {
+      const SmallMConfig in_layer = choose_small_m_config(spec, tokens, device, neighbours);
+      EXPECT_LE(in_layer.shared_memory, device.shared_memory);
+      EXPECT_EQ(std::pair(in_layer.k_warps, in_layer.cluster), std::pair(config.k_warps, config.cluster));
+    }
     EXPECT_GE(config.pipeline.stages, 2);
     EXPECT_LE(config.row_warps * config.k_warps, kMaxConsumers);
     EXPECT_GE(config.groups * config.row_warps, warp_tiles_of(spec));

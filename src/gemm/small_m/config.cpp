@@ -13,6 +13,8 @@ namespace {
 constexpr int kL2Bytes = 40 * kKiB;
 /// Two for each scheduler. Only small tiles gain from more.
 constexpr int kConsumers = 8;
+/// Up to here, a block that is alone on its SM gains nothing from a ninth.
+constexpr int kShortK = 8192;
 /// One thread adds up the partial sums of a value.
 constexpr int kMaxSplits = 32;
 /// With deeper stages, x would take too much of the pipeline from the weights.
@@ -144,11 +146,12 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
   const bool loads_scales = info_of(spec).scales_in_mainloop();
   const bool wants_warps = small && !loads_scales && tokens <= kFewTokens && cluster <= 2 &&
                            (device.features & feature::bulk_copy) && !device.batch_invariant;
-  const int consumers = wants_warps ? kMaxConsumers : kConsumers - (!few && loads_scales);
+  const bool fills = wants_warps && fills_sms(spec, device);
+  const int consumers = fills || (wants_warps && spec.k > kShortK) ? kMaxConsumers : kConsumers - (!few && loads_scales);
   // A row-major weight's rows lie apart in memory, which reads better in long runs of few rows.
   int most_warp_tiles = few && !small ? consumers / 2 : consumers;
   int64_t places = device.sms;
-  if (wants_warps && fills_sms(spec, device)) {
+  if (fills) {
     const SmallMConfig best = with_most_warps(spec, cluster, device);
     cluster = best.cluster, most_warp_tiles = best.row_warps, places *= 2;
   }
