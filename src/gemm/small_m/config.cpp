@@ -106,12 +106,13 @@ SmallMConfig with_warps(const WeightSpec& spec, int64_t token_blocks, int cluste
   t.cluster = cluster;
   t.groups = static_cast<int>(std::min(round_up(ceil_div(warp_tiles, most_warp_tiles), wave), warp_tiles));
   t.row_warps = static_cast<int>(ceil_div(warp_tiles, t.groups));
-  t.k_warps = static_cast<int>(
-      clamp<int64_t>(k_blocks_of(spec) / cluster, 1, std::min({consumers / t.row_warps, kConsumers, kMaxSplits / cluster})));
+  t.k_warps = static_cast<int>(clamp<int64_t>(k_blocks_of(spec) / cluster, 1,
+                                              std::min({consumers / t.row_warps, kConsumers, kMaxSplits / cluster})));
   return t;
 }
 
-/// Whether a weight of small tiles repays two blocks on each SM, which leave no room for the next kernel until they end.
+/// Whether a weight of small tiles repays two blocks on each SM, which leave no room for the next kernel until they
+/// end.
 bool fills_sms(const WeightSpec& spec, const DeviceInfo& device) {
   constexpr int64_t kLongTiles = 400;  // For each SM.
   const int64_t warp_tiles = warp_tiles_of(spec);
@@ -147,7 +148,8 @@ SmallMConfig choose_small_m_config(const WeightSpec& spec, int64_t tokens, const
   const bool wants_warps = small && !loads_scales && tokens <= kFewTokens && cluster <= 2 &&
                            (device.features & feature::bulk_copy) && !device.batch_invariant;
   const bool fills = wants_warps && fills_sms(spec, device);
-  const int consumers = fills || (wants_warps && spec.k > kShortK) ? kMaxConsumers : kConsumers - (!few && loads_scales);
+  const int consumers =
+      fills || (wants_warps && spec.k > kShortK) ? kMaxConsumers : kConsumers - (!few && loads_scales);
   // A row-major weight's rows lie apart in memory, which reads better in long runs of few rows.
   int most_warp_tiles = few && !small ? consumers / 2 : consumers;
   int64_t places = device.sms;

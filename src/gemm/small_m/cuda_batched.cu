@@ -54,7 +54,7 @@ void cuda_batched_gemm(Context& context, const BatchedGemm& gemm, int tile_token
   const int64_t token_blocks = ceil_div(first.x.shape[0], tile_tokens);
   const int64_t tiles = gemm.tiles.tiles ? gemm.tiles.most : token_blocks * gemm.args.weight.shape[0];
   DeviceInfo share = context.info();
-  share.features &= ~feature::clusters;
+  share.features &= ~(feature::clusters | feature::bulk_copy);
   share.sms = std::max<int64_t>(share.sms / tiles, 1);
   const SmallMConfig config = choose_small_m_config(first.spec, tile_tokens, share);
 

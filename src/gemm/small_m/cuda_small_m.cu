@@ -6,7 +6,7 @@ namespace wootz {
 
 void cuda_linear(Context& context, const LinearArgs& args) {
   DeviceInfo device = context.info();
-  device.features &= ~feature::clusters;
+  device.features &= ~(feature::clusters | feature::bulk_copy);
   run_small_m<CpAsyncProducer>(context, args, device);
 }
 

@@ -218,7 +218,7 @@ class Producer {
   WOOTZ_DEVICE void run() {
     Loader<T> loader(p, job, ring);
     if (!Cores::kLoaders && p.stages == kMostStages) loader.load_next();  // The consumers have one of the others.
-    int others = warp_index() / 4 - Cores::kLoaders;  // The chunks before this team's next.
+    int others = warp_index() / 4 - Cores::kLoaders;                      // The chunks before this team's next.
 #pragma unroll 1
     for (int first = 0; first < job.r.tokens.size(); first += job.tokens_from(first), ring.advance()) {
       if (!Cores::kLoaders) loader.load_next();

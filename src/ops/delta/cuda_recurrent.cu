@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(Block::kThreads, kSmBlocks) recurrent_kernel(c
   Block(OwnLaunch{}, p).run();
 }
 
-/// Blocks that take their heads in turn are faster only as one full wave. `Settings::variant` 1 asks for those, and 2 for
-/// a cluster wherever there can be one.
+/// Blocks that take their heads in turn are faster only as one full wave. `Settings::variant` 1 asks for those, and 2
+/// for a cluster wherever there can be one.
 int cluster_of(const Context& context, const Heads& heads, int64_t groups) {
   const int64_t variant = context.settings().variant;
   const bool can = (context.info().features & feature::clusters) && heads.group <= kMostCluster;
