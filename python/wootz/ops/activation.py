@@ -19,7 +19,8 @@ FUNCTIONS = {
     "silu_and_mul": 1, "gelu_and_mul": 2, "gelu_tanh_and_mul": 3, "fatrelu_and_mul": 4, "mul_and_silu": 5,
     "swigluoai_and_mul": 6, "gelu_new": 7, "gelu_fast": 8, "gelu_quick": 9,
 }  # fmt: skip
-_GATES = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "sigmoid": 10}
+FUSABLE = {name: FUNCTIONS[f"{name}_and_mul"] for name in ("silu", "gelu", "gelu_tanh")}
+_GATES = FUSABLE | {"sigmoid": 10}
 ALPHA = 1.702  # swigluoai's default. No other activation takes another.
 
 

@@ -10,12 +10,12 @@ from wootz._tensors import dense, expect_rows, expect_shape, result, rows, writa
 from wootz.formats.dense import spec_of_floats
 from wootz.formats.quantize import FP8, Operand, Quantized, Quantizer, fused_scale, quantized_operand
 from wootz.formats.quantize import quantize as quantize_op
+from wootz.ops.activation import FUSABLE
 from wootz.ops.collective import Reduction
 from wootz.ops.norm import Norm, rms_norm
 from wootz.ops.weights import PackedWeight
 
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}  # wootz::Activation
-_ACTIVATIONS |= {f"{name}_and_mul": code for name, code in _ACTIVATIONS.items() if name}
+_ACTIVATIONS = {None: 0} | FUSABLE | {f"{name}_and_mul": code for name, code in FUSABLE.items()}
 
 
 def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> Operand:
