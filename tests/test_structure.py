@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 SRC, PACKAGE = ROOT / "src", ROOT / "python/wootz"
 
 # From the bottom up. Those of one line do not see each other.
-NATIVE_LAYERS = ["core", "device", "formats", "epilogue", "collective", "gemm attention", "ops torch"]
+NATIVE_LAYERS = ["core", "device", "formats", "epilogue", "collective", "gemm attention", "ops torch", "step"]
 PYTHON_LAYERS = [
     "_autograd _tensors graphs", "_library", "runtime formats", "memory record ranks", "ops", "checkpoint", "layers",
     "models", "runner", "integrations check", "bench", "tune", "cli", "__init__ __main__",
@@ -49,7 +49,9 @@ def test_native_layers_only_look_down():
 
 
 def test_an_op_sees_another_only_through_the_public_headers():
-    assert not [(path, own) for path, own in includes() if own.parts[0] == "ops" and own.parent != path.parent]
+    assert not [
+        (path, own) for path, own in includes() if own.parts[0] == path.parts[0] == "ops" and own.parent != path.parent
+    ]
 
 
 def test_python_layers_only_look_down():
@@ -65,9 +67,7 @@ def test_python_layers_only_look_down():
 
 def test_only_formats_branch_on_a_native_format():
     """Others may name one in a table's row, or to instantiate a kernel."""
-    names = re.findall(
-        r"[A-Z]\w+", re.search(r"}\.template operator\(\)<([^;]*);", NATIVE[Path("formats/formats.h")])[1]
-    )
+    names = re.findall(r"[A-Z]\w+", re.search(r"= FormatList<([^;]*);", NATIVE[Path("formats/formats.h")])[1])
     assert "Nvfp4" in names
     mention = re.compile(rf"WeightFormat::|\b({'|'.join(names)})\b")
     lines = [(path, line) for path, text in NATIVE.items() if path.parts[0] != "formats" for line in text.splitlines()]

@@ -11,6 +11,7 @@
 #include "attention/kv_loader.cuh"
 #include "attention/scheduler.cuh"
 #include "attention/softmax.cuh"
+#include "attention/step_products.cuh"
 #include "core/pipeline_layout.h"
 
 namespace wootz {
@@ -32,8 +33,6 @@ class MmaBlock {
   static_assert(kKeys == kFixedStepKeys && (kBands == 1 || (!kSliced && !kFp8 && kOrder == Order::free)));
 
  private:
-  using Tile = typename Loader::Tile;
-
   /// The queries of each 8 rows come before the stages. The slices' scores replace them.
   using QueryTile = RowTile<8>;
   static constexpr int kQueryBytes = QueryTile::bytes(2 * kDim);
@@ -49,8 +48,9 @@ class MmaBlock {
   /// The combine, and behind it the next weights, may start when so many are left.
   static constexpr int kLastSteps = 4;
 
-  using Scores = float[kKeys / 2];
-  using Accumulators = float[kWidth * 8];
+  using Products = StepProducts<T, kFp8, kWidth, kBands>;
+  using Scores = typename Products::Scores;
+  using Accumulators = typename Products::Accumulators;
 
  public:
   static constexpr int warps(int rows) { return ceil_div(rows, kBands * kWarpRows) * kSlices; }
@@ -88,6 +88,7 @@ class MmaBlock {
       if (kSliced) cta.sync();
     }
 
+    auto columns = [&](int i) { return sixteen(i); };
     auto step_until = [&](int left) {
 #pragma unroll 1
       for (; steps > left; --steps) {
@@ -95,14 +96,16 @@ class MmaBlock {
         loader.await();
         if (works) {
           Scores scores[kBands] = {};
-          multiply_keys(scores, loader.keys());
+          Products::template of_keys<kDepth, kUnrolledDepth>(scores, loader.keys(), columns, [&](int i, int band) {
+            return kHoldsQueries ? queries[(i * kBands + band) % kHeld] : load_query(i, band);
+          });
           if constexpr (kSliced) add_slices(scores[0]);
 #pragma unroll
           for (int band = 0; band < kBands; ++band)
             softmax[band].admit(scores[band], loader.first_key(), [&](RowFactors shrink) { shrink.apply(acc[band]); });
 #pragma unroll
           for (int band = 0; band < kBands; ++band) softmax[band].exponentiate(scores[band]);
-          multiply_values(acc, scores, loader.values());
+          Products::of_values(acc, scores, loader.values(), columns);
         }
         loader.advance(work, steps);
       }
@@ -166,39 +169,6 @@ class MmaBlock {
     return {upper.x, lower.x, upper.y, lower.y};
   }
 
-  /// With the widest heads, ptxas would upcast so far ahead that registers spill.
-  WOOTZ_DEVICE static void pace_upcasts(int i) {
-    if (kWidth == 16 && i % 4 == 0) __syncwarp();
-  }
-
-  WOOTZ_DEVICE void multiply_keys(Scores (&scores)[kBands], Tile keys) const {
-    const int lane = lane_index();
-    const SharedAddress own = kFp8 ? keys.at(lane, 0) : keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll kUnrolledDepth
-    for (int i = 0; i < kDepth; ++i) {
-      uint4 query[kBands];
-#pragma unroll
-      for (int band = 0; band < kBands; ++band)
-        query[band] = kHoldsQueries ? queries[(i * kBands + band) % kHeld] : load_query(i, band);
-      if constexpr (kFp8) {
-        pace_upcasts(i);
-        const auto k = bit_cast<std::array<uint32_t, 4>>(load_matrices(Tile::beside(own, sixteen(i))));
-#pragma unroll
-        for (int j = 0; j < 4; ++j) mma<T>(scores[0] + 4 * j, query[0], upcast<T, 0, 1>(k[j]), upcast<T, 2, 3>(k[j]));
-      } else {
-#pragma unroll
-        for (int key = 0; key < kKeys; key += 16) {
-          const uint4 k = load_matrices(Tile::beside(own, 2 * sixteen(i)) + key * kLineBytes);
-#pragma unroll
-          for (int band = 0; band < kBands; ++band) {
-            mma<T>(scores[band] + key / 2, query[band], k.x, k.y);
-            mma<T>(scores[band] + key / 2 + 4, query[band], k.z, k.w);
-          }
-        }
-      }
-    }
-  }
-
   /// Every slice adds in the same order, so all get the same probabilities.
   WOOTZ_DEVICE void add_slices(Scores& scores) const {
     auto place = [&](int of, int i) {
@@ -215,36 +185,6 @@ class MmaBlock {
       for (int i = 0; i < kKeys / 2; i += 4) {
         const auto partial = bit_cast<std::array<float, 4>>(float4(shared<float4>(place(other, i))));
         for (int j = 0; j < 4; ++j) scores[i + j] = other ? scores[i + j] + partial[j] : partial[j];
-      }
-    }
-  }
-
-  WOOTZ_DEVICE void multiply_values(Accumulators (&acc)[kBands], const Scores (&scores)[kBands], Tile values) const {
-    const int lane = lane_index();
-    const SharedAddress own = kFp8 ? values.at(lane, 0) : values.at(lane % 16, lane / 16);
-    uint4 probs[kBands][2];
-    for (int i = 0; i < 2 * kBands; ++i) probs[i / 2][i % 2] = probs_operand<T>(scores[i / 2] + i % 2 * 8);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if constexpr (kFp8) {
-        pace_upcasts(i);
-        // A register has two columns of two keys.
-        const auto v = bit_cast<std::array<uint32_t, 4>>(load_matrices_transposed(Tile::beside(own, sixteen(i))));
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          mma<T>(acc[0] + 8 * i, probs[0][j], upcast<T, 0, 2>(v[2 * j]), upcast<T, 0, 2>(v[2 * j + 1]));
-          mma<T>(acc[0] + 8 * i + 4, probs[0][j], upcast<T, 1, 3>(v[2 * j]), upcast<T, 1, 3>(v[2 * j + 1]));
-        }
-      } else {
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const uint4 v = load_matrices_transposed(Tile::beside(own, 2 * sixteen(i)) + 16 * j * kLineBytes);
-#pragma unroll
-          for (int band = 0; band < kBands; ++band) {
-            mma<T>(acc[band] + 8 * i, probs[band][j], v.x, v.y);
-            mma<T>(acc[band] + 8 * i + 4, probs[band][j], v.z, v.w);
-          }
-        }
       }
     }
   }

@@ -1,29 +1,13 @@
-// The online softmax of a warp's 16 rows, and their epilogue. Scores and accumulators lie as tensor cores leave them:
-// lane 4g + t has value 4j + 2h + e at row g + 8h and column 8j + 2t + e.
+// A warp's softmax with all the options of a work tile, and its epilogue.
 #pragma once
 
+#include "attention/online_softmax.cuh"
 #include "attention/params.cuh"
 #include "device/copy.cuh"
 #include "device/mma.cuh"
 #include "device/reduce.cuh"
 
 namespace wootz {
-
-inline constexpr int kWarpRows = 16;
-
-WOOTZ_DEVICE int lane_row(int warp_row, int half) { return warp_row + 8 * half + lane_index() / 4; }
-
-/// A number for each of a lane's two rows.
-struct alignas(8) RowFactors {
-  float of[2];
-
-  template <int kCount>
-  WOOTZ_DEVICE void apply(float (&acc)[kCount]) const {
-    if (__all_sync(~0U, of[0] == 1 && of[1] == 1)) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) acc[i] *= of[i / 2 % 2];
-  }
-};
 
 /// Writes from `first_column` on, to the output or to the work tile's slot. If kInterleaved, of each 16 columns the
 /// even ones come first, so a lane has four neighbours. Only with an `out_scale` may the output be FP8.
@@ -80,7 +64,7 @@ WOOTZ_DEVICE void store_rows(const AttentionParams<T>& p, const KvSplit& split, 
 
 /// Without kMayTransform there is no `ScoreTransform`, and scores are scaled at once, which saves registers.
 template <class T, bool kMayTransform = true>
-class Softmax {
+class Softmax : OnlineSoftmax {
  public:
   WOOTZ_DEVICE Softmax(const AttentionParams<T>& params, const WorkTile& work, int warp_row)
       : p(params), work_(work), warp_row_(warp_row), unmasked_(work.unmasked), scale_(p.scale * work.k_scale) {}
@@ -94,26 +78,13 @@ class Softmax {
       if (kMayTransform && __any_sync(~0U, !scales_late())) scale_now(scores);
       if (__any_sync(~0U, masked)) mask(scores, first_key);
     }
-
-    float most[8];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) most[i % 8] = i < 8 ? scores[i] : fmaxf(most[i % 8], scores[i]);
-    for (int i : {0, 2}) most[i] = fmaxf(fmaxf(most[i], most[i + 1]), fmaxf(most[i + 4], most[i + 5])) * late_scale();
-    if (!__any_sync(~0U, exceeds(0, most[0]) || exceeds(1, most[2]))) return;
-    for (int distance : {2, 1}) {
-      const float others[2] = {__shfl_xor_sync(~0U, most[0], distance), __shfl_xor_sync(~0U, most[2], distance)};
-      most[0] = fmaxf(most[0], others[0]), most[2] = fmaxf(most[2], others[1]);
-    }
-    shrink(RowFactors{raise(0, most[0]), raise(1, most[2])});
+    OnlineSoftmax::admit(scores, late_scale(), shrink);
   }
 
   /// Turns those scores into probabilities.
   template <int kCount>
   WOOTZ_DEVICE void exponentiate(float (&scores)[kCount]) {
-    const float scale = late_scale(), shifts[2] = {shift(0), shift(1)};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      row_sums_[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shifts[i / 2 % 2]);
+    OnlineSoftmax::exponentiate(scores, late_scale());
   }
 
   /// Writes the LSE, if this warp `reports` it. Returns what makes results of the accumulators.
@@ -153,35 +124,13 @@ class Softmax {
 
   /// Ends a fixed split, and begins the next. Returns what makes its values of the accumulators.
   WOOTZ_DEVICE RowFactors end_split(float (&lses)[2]) {
-    RowFactors factors;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float row_sum = warp_reduce<4>(row_sums_[half], Sum{});
-      lses[half] = __fadd_rn(reference_[half], __log2f(row_sum));
-      factors.of[half] = row_sum == 0 ? 0 : __fdividef(work_.v_scale * p.upcast_scale, row_sum);
-      reference_[half] = -INFINITY, row_sums_[half] = 0;
-    }
-    return factors;
+    return OnlineSoftmax::end_split(lses, work_.v_scale * p.upcast_scale);
   }
 
  private:
   /// A positive scale keeps the order of scores, so it can wait for the exponent's multiply-add.
   WOOTZ_DEVICE bool scales_late() const { return kMayTransform && p.transform.is_identity() && scale_ > 0; }
   WOOTZ_DEVICE float late_scale() const { return scales_late() ? scale_ : 1; }
-
-  /// Probabilities may grow to 2^8 before the reference follows them, so after the first steps it rarely moves.
-  WOOTZ_DEVICE bool exceeds(int half, float score) const { return score > reference_[half] + 8; }
-
-  /// Takes in a score, and returns what earlier probabilities must be multiplied by.
-  WOOTZ_DEVICE float raise(int half, float score) {
-    const float before = reference_[half];
-    reference_[half] = exceeds(half, score) ? score : before;
-    const float shrink = before == -INFINITY ? 1 : fast_exp2(before - reference_[half]);
-    row_sums_[half] *= shrink;
-    return shrink;
-  }
-
-  WOOTZ_DEVICE float shift(int half) const { return reference_[half] == -INFINITY ? 0 : reference_[half]; }
 
   template <int kCount>
   WOOTZ_DEVICE void scale_now(float (&scores)[kCount]) const {
@@ -195,33 +144,16 @@ class Softmax {
 
   template <int kCount>
   WOOTZ_DEVICE void mask(float (&scores)[kCount], int first_key) const {
-    first_key += lane_index() % 4 * 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Range visible = work_.visible(p.batch, p.schedule.group, lane_row(warp_row_, half));
-      const Range own{visible.begin - first_key, visible.end - first_key};
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) {
-        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-        score = own.contains(i / 2 * 8 + i % 2) ? score : -INFINITY;
-      }
-    }
+    hide(scores, first_key,
+         [&](int half) { return work_.visible(p.batch, p.schedule.group, lane_row(warp_row_, half)); });
   }
 
   const AttentionParams<T>& p;
   const WorkTile& work_;
   const int warp_row_;
   const Range unmasked_;
-  const float scale_;                            ///< To base 2, like all that follows.
-  float reference_[2] = {-INFINITY, -INFINITY};  ///< The score whose probability is 1.
-  float row_sums_[2] = {};
+  const float scale_;  ///< To base 2.
 };
-
-/// The probabilities of 16 keys, as an A operand.
-template <class T>
-WOOTZ_DEVICE uint4 probs_operand(const float* w) {
-  return {make_pair<T>(w[0], w[1]), make_pair<T>(w[2], w[3]), make_pair<T>(w[4], w[5]), make_pair<T>(w[6], w[7])};
-}
 
 // The arithmetic that combines fixed splits. Every operation is spelled out, so that all kernels get the same bits.
 

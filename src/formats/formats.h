@@ -11,13 +11,35 @@
 
 namespace wootz {
 
-/// Calls `body.operator()<Format>()`. False if the spec is of none.
+template <class... Format>
+struct FormatList {
+  /// Calls `body.operator()<Format>()`. False if the spec is of none.
+  template <class Body>
+  static bool with(const WeightSpec& spec, Body&& body) {
+    return ((Format::describes(spec) && (body.template operator()<Format>(), true)) || ...);
+  }
+
+  /// For a kernel that meets several formats.
+  static int index_of(const WeightSpec& spec) {
+    int index = 0;
+    (void)((Format::describes(spec) || (++index, false)) || ...);
+    return index;
+  }
+
+#ifdef __CUDACC__
+  template <class Body>
+  WOOTZ_DEVICE static void at(int index, Body body) {
+    (void)((index-- == 0 && (body.template operator()<Format>(), true)) || ...);
+  }
+#endif
+};
+
+using Formats = FormatList<Dense, Fp8, Fp8Block, Nvfp4, Nvfp4Rows, Mxfp4, Int4<64, true>, Int4<64, false>,
+                           Int4<32, true>, Int4<32, false>, Lossless>;
+
 template <class Body>
 bool with_format(const WeightSpec& spec, Body&& body) {
-  return [&]<class... Format>() {
-    return ((Format::describes(spec) && (body.template operator()<Format>(), true)) || ...);
-  }.template operator()<Dense, Fp8, Fp8Block, Nvfp4, Nvfp4Rows, Mxfp4, Int4<64, true>, Int4<64, false>, Int4<32, true>,
-                        Int4<32, false>, Lossless>();
+  return Formats::with(spec, body);
 }
 
 /// Calls `body.operator()<T>()` for activations that are multiplied in `dtype`.

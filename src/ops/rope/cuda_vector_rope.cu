@@ -3,13 +3,9 @@
 // When decoding it is bound by latency. So addresses are worked out before the PDL wait, and all loads make one
 // trip, but for the table's row, which depends on the position.
 
-#include <array>
-
 #include "device/copy.cuh"
 #include "device/launch.cuh"
-#include "device/mma.cuh"
-#include "device/pdl.cuh"
-#include "device/vector.cuh"
+#include "ops/rope/eights.cuh"
 #include "ops/rope/kernels.h"
 
 namespace wootz {
@@ -21,36 +17,6 @@ template <class T, class Cached>
 struct VectorParams : RopeParams<T, Cached> {
   Divisor token_heads, by_page;
   int all_heads, lane_shift;
-};
-
-using Eight = std::array<float, 8>;
-
-template <class T>
-WOOTZ_DEVICE Eight upcast_eight(uint4 vector) {
-  Eight values;
-  for (int i = 0; i < 8; ++i) values[i] = float(bit_cast<std::array<T, 8>>(vector)[i]);
-  return values;
-}
-
-template <class T>
-WOOTZ_DEVICE uint4 narrowed(const Eight& v) {
-  return make_vector<T>([&](int i) { return v[i]; });
-}
-
-/// The cosines and sines of eight pairs, or where pairs are neighbours, of four. The table holds U.
-template <class U>
-struct Angles {
-  using Four = Vector<U, 4, 4 * sizeof(U)>;
-  Four cos[2], sin[2];
-
-  WOOTZ_DEVICE Angles(const U* first, int half, int pairs) {
-    for (int i = 0; i < 2; ++i)
-      cos[i] = Four::load(first, 4 * i, pairs), sin[i] = Four::load(first + half, 4 * i, pairs);
-  }
-
-  WOOTZ_DEVICE float turn(int pair, float own, float other) const {
-    return own * float(cos[pair / 4][pair % 4]) + other * float(sin[pair / 4][pair % 4]);
-  }
 };
 
 template <class T, class Cached>
@@ -85,57 +51,29 @@ __global__ void __launch_bounds__(kThreads)
   int64_t page_stride = kind.cache.strides[0], slot_stride = kind.cache.strides[1];
   float inverse_dim = 1.0f / kind.dim;
 
-  // Only a lane's first eight can be rotated.
-  const bool rotates = !is_v && left > 0 && column < 2 * p.half, second = column >= p.half;
-  int to_partner = rotates && !p.interleaved ? (second ? -p.half : p.half) : 0;
-  int pairs = !rotates ? 0 : (p.interleaved ? 4 : 8);
-  int first_pair = p.interleaved ? column / 2 : column + min(to_partner, 0);
-  pin(left), pin(x), pin(weight), pin(cache), pin(page_stride), pin(slot_stride), pin(to_partner), pin(pairs),
-      pin(first_pair);
+  Rotation rotation(column, p.half, p.interleaved, !is_v && left > 0);
+  pin(left), pin(x), pin(weight), pin(cache), pin(page_stride), pin(slot_stride), pin(rotation.to_partner),
+      pin(rotation.pairs), pin(rotation.first_pair);
   asm volatile("" : "+f"(inverse_dim));
   pdl::wait();
 
-  const int64_t position = rotates ? p.positions[token] : 0, slot = cache ? p.slots[token] : -1;
+  const int64_t position = rotation.rotates ? p.positions[token] : 0, slot = cache ? p.slots[token] : -1;
   // The last of each is the partner's.
   uint4 vectors[kEights + 1], weights[kEights + 1];
   for (int i = 0; i <= kEights; ++i) {
-    const int at = i < kEights ? i * 8 * kWarp : to_partner;
+    const int at = i < kEights ? i * 8 * kWarp : rotation.to_partner;
     const bool exists = i < kEights ? at < left : at != 0;
     vectors[i] = load_vector_if(exists, x + at, 0), weights[i] = load_vector_if(exists && weight, weight + at, 0);
   }
   const float cache_scale = kind.scale[head];
-  const Angles<U> angles(table.row(clamp<int64_t>(position, 0, p.last_position)) + first_pair, p.half, pairs);
-
-  Eight values[kEights + 1];
-  for (int i = 0; i <= kEights; ++i) values[i] = upcast_eight<T>(vectors[i]);
-  if (__any_sync(~0U, weight != nullptr)) {
-    float squares[2] = {};
-    for (int i = 0; i < 8 * kEights; ++i) squares[i % 2] += values[i / 8][i % 8] * values[i / 8][i % 8];
-    float sum = squares[0] + squares[1];
-#pragma unroll 1
-    for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-    const float scale = rsqrtf(sum * inverse_dim + p.eps);
-    for (int i = 0; weight && i <= kEights; ++i) {
-      const Eight factors = upcast_eight<T>(weights[i]);
-      for (int j = 0; j < 8; ++j) values[i][j] = values[i][j] * scale * (factors[j] + p.offset);
-      vectors[i] = narrowed<T>(values[i]);
-    }
-  }
-  if (rotates) {
-    const Eight &own = values[0], &other = values[kEights];
-    Eight turned;
-    if (p.interleaved) {
-      for (int j = 0; j < 8; ++j) turned[j] = angles.turn(j / 2, own[j], j % 2 ? own[j - 1] : -own[j + 1]);
-    } else {
-      for (int j = 0; j < 8; ++j) turned[j] = angles.turn(j, own[j], second ? other[j] : -other[j]);
-    }
-    vectors[0] = narrowed<T>(turned);
-  }
+  const Angles<U> angles(table.row(clamp<int64_t>(position, 0, p.last_position)) + rotation.first_pair, p.half,
+                         rotation.pairs);
+  normalize_and_rotate<T>(vectors, weights, {weight != nullptr, lanes, inverse_dim, p.eps, p.offset}, rotation, angles);
   __syncwarp();  // Partners have been read.
 
 #pragma unroll
   for (int i = 0; i < kEights && i * 8 * kWarp < left; ++i) {
-    if (!is_v && (weight || (i == 0 && rotates))) *reinterpret_cast<uint4*>(x + i * 8 * kWarp) = vectors[i];
+    if (!is_v && (weight || (i == 0 && rotation.rotates))) *reinterpret_cast<uint4*>(x + i * 8 * kWarp) = vectors[i];
     if (slot < 0 || slot >= p.cache_slots) continue;
     const int64_t place = uint32_t(slot) / p.by_page * page_stride + uint32_t(slot) % p.by_page * slot_stride;
     store_cached<T>(cache + place + i * 8 * kWarp, vectors[i], cache_scale);
