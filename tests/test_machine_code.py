@@ -26,7 +26,7 @@ EARLY = re.compile(r"\d(small_m|batched|sm90_gemm|down|round)_kernel")
 # It guesses a slot to prefetch, by a load that passes L1.
 GUESSING, GUESS = re.compile(r"\drecurrent_kernel"), re.compile(r"LDG\.E\.STRONG\.SYS")
 # They are launched without PDL.
-APART = re.compile(r"empty_kernel|cutlass")
+APART = re.compile(r"empty_kernel|step_kernel|cutlass")
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -121,6 +121,11 @@ def test_wide_accesses_are_there_just_where_target_and_compiler_have_them(target
     for access in ("LDG", "STG"):
         wide = having(rf"\b{access}\.E\S*\.256")
         assert any("activation_kernel" in name for name in wide) if wanted else not wide
+
+
+def test_no_comparison_is_folded_into_a_clamp(having):
+    """ptxas 13.0 takes `clamp(x, 0, 2) == 2` from the clamp's own predicate, which is then also true of 1."""
+    assert not having(r"VIMNMX\S*\.RELU R\d+, P\d")
 
 
 def test_gemms_use_the_cards_tensor_cores(target, arch, kernels, having):

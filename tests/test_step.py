@@ -19,6 +19,8 @@ CONFIGS = {
 class GroupedStep:
     """Each layer has its own order of pages. A token's keys and values lie side by side, with NaN in unused slots."""
 
+    is_unbroken = True
+
     def __init__(self, network):
         specs = network.config.cache_specs(network.split)
         self.tables, self.caches = [torch.randperm(PAGES).int() for _ in specs], []

@@ -19,3 +19,4 @@
 #include "wootz/rope.h"
 #include "wootz/route.h"
 #include "wootz/sample.h"
+#include "wootz/step.h"

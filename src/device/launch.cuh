@@ -36,7 +36,8 @@ struct Grid {
   int64_t threads;
   int64_t shared_memory = 0;
   int64_t cluster = 1;
-  bool overlap = true;  ///< The kernel must then call `pdl::wait`.
+  bool overlap = true;       ///< The kernel must then call `pdl::wait`.
+  bool cooperative = false;  ///< Whether blocks wait for each other. They then start together, or the launch fails.
 };
 
 template <auto kKernel>
@@ -64,7 +65,7 @@ void launch(const Context& context, const Grid& grid, const Params&... params) {
   const DeviceGuard guard(context.device().index);
   allow_all_shared_memory<kKernel>(context.device().index);
 
-  cudaLaunchAttribute attributes[2];
+  cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (grid.overlap && (context.info().features & feature::pdl)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -73,6 +74,10 @@ void launch(const Context& context, const Grid& grid, const Params&... params) {
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
   }
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                   .blockDim = static_cast<unsigned>(grid.threads),

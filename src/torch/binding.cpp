@@ -35,6 +35,7 @@ Device device_of(const TorchTensor& tensor) {
 }  // namespace
 
 Tensor view(const TorchTensor& tensor) {
+  deferral::keep(tensor);
   Tensor result{tensor.data_ptr(), dtype_of(tensor), device_of(tensor), tensor.dim()};
   const int64_t dims = std::min<int64_t>(result.dims, Tensor::kMaxDims);  // The op refuses any more, by name.
   std::copy_n(tensor.sizes().data(), dims, result.shape);

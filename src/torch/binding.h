@@ -49,6 +49,26 @@ void run_with_workspace(void (*op)(Context&, const Args&), const TorchTensor& be
   op(context, args);
 }
 
+/// While this thread defers its ops, those that a step can have wait, with their tensors. Any other first runs them.
+namespace deferral {
+bool is_on();
+void keep(const TorchTensor& tensor);
+void add(const StepOp& op);
+void run_waiting();
+}  // namespace deferral
+
+/// For an op that a step can have.
+template <class Args>
+void run_or_defer(void (*op)(Context&, const Args&), const TorchTensor& beside, const Args& args,
+                  bool can_wait = true) {
+  if (can_wait && deferral::is_on()) return deferral::add(args);
+  if constexpr (requires { args.workspace; }) {
+    run_with_workspace(op, beside, args);
+  } else {
+    op(context_of(beside), args);
+  }
+}
+
 using Boxed = void (*)(StableIValue* stack, uint64_t arguments, uint64_t results);
 
 /// Has torch throw any error anew, because a wheel's C++ runtime is not the one that would catch it. Argument errors

@@ -73,6 +73,7 @@ const Op kOps[] = {{"_configure(str disabled, int max_sms, int max_shared_memory
 void renew_contexts() { ++contexts_version; }
 
 Context& context_on(Device device) {
+  deferral::run_waiting();
   thread_local uint64_t version = 0;
   if (const uint64_t current = contexts_version; current != version) {
     contexts.clear();

@@ -48,7 +48,7 @@ void linear(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTens
                         .reduce = reduce,
                         .norm_offset = norm_offset,
                         .in_layer = in_layer};
-  run_with_workspace(wootz::linear, x, args);
+  run_or_defer(wootz::linear, x, args, !reduce && args.x.dims == 2);
 }
 
 #define WOOTZ_LINEAR                                                                                          \

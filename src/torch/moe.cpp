@@ -28,7 +28,7 @@ void moe(const AllReduceArgs* reduce, const TorchTensor& out, const TorchTensor&
       .x_group_scales = view(x_group_scales),
       .x_swizzled = x_swizzled,
       .reduce = reduce};
-  run_with_workspace(wootz::moe, x, args);
+  run_or_defer(wootz::moe, x, args, !reduce);
 }
 
 void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& x_scales, const TorchTensor& counts,
@@ -64,18 +64,19 @@ void moe_batched(const TorchTensor& out, const TorchTensor& x, const MaybeTensor
 void route(const TorchTensor& weights, const TorchTensor& ids, const TorchTensor& logits, int64_t scoring,
            const MaybeTensor& bias, int64_t groups, int64_t top_groups, bool renormalize, double scale,
            const MaybeTensor& padding, const MaybeTensor& expert_scales, const MaybeTensor& shared_logits) {
-  wootz::route(context_of(logits), {.weights = view(weights),
-                                    .ids = view(ids),
-                                    .logits = view(logits),
-                                    .scoring = static_cast<Scoring>(scoring),
-                                    .bias = view(bias),
-                                    .groups = groups,
-                                    .top_groups = top_groups,
-                                    .renormalize = renormalize,
-                                    .scale = scale,
-                                    .padding = view(padding),
-                                    .expert_scales = view(expert_scales),
-                                    .shared_logits = view(shared_logits)});
+  run_or_defer(wootz::route, logits,
+               {.weights = view(weights),
+                .ids = view(ids),
+                .logits = view(logits),
+                .scoring = static_cast<Scoring>(scoring),
+                .bias = view(bias),
+                .groups = groups,
+                .top_groups = top_groups,
+                .renormalize = renormalize,
+                .scale = scale,
+                .padding = view(padding),
+                .expert_scales = view(expert_scales),
+                .shared_logits = view(shared_logits)});
 }
 
 const Op kOps[] = {

@@ -23,6 +23,7 @@ from wootz.layers.mlp import Mlp
 from wootz.layers.moe import Moe
 from wootz.layers.predictor import Predictor
 from wootz.layers.transformer import Transformer
+from wootz.ops.step import op_by_op
 from wootz.runner.generation import Generation
 from wootz.runner.sampling import Sampling
 from wootz.runner.speculation import Speculation
@@ -113,7 +114,7 @@ def decode_step(op: str, requests: int, drafts: int = 0) -> Case:
         batch = state.cache.following(state.batch.positions.new_full((requests,), CONTEXT - 1), 1 + drafts)
         return model.logits(state.hidden_states(state.tokens.flatten(), batch))
 
-    with Traffic() as traffic:
+    with Traffic() as traffic, op_by_op():
         call(0)
     return Case(call, functools.partial(_check, state, logits), nbytes=traffic.nbytes)
 

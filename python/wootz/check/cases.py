@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import wootz
-from wootz.check import adapters, collectives, gemms, moe_layers, oracles, rowwise
+from wootz.check import adapters, collectives, gemms, moe_layers, oracles, rowwise, steps
 from wootz.check.paged import Latent, Paged
 from wootz.check.recurrences import Heads, Recurrence
 from wootz.check.tensors import FLOAT32_STEP, FLOATS, HALVES, assert_rounded, assert_same_bits, int32, nans, randn
@@ -258,6 +258,17 @@ def gather_cache() -> Cases:
     exact = torch.cat([values[at] for at in batch.places]).bfloat16()
     gather = partial(wootz.gather_cache, batch.k, batch.table, int32([0, 90, 123]), 123, scale=torch.tensor([0.3]))
     yield lambda: assert_same_bits(gather(out=nans(*exact.shape)), exact)
+
+
+@cases_of_op
+def step() -> Cases:
+    for shape in (
+        steps.Shape(length=3000),
+        steps.Shape("int4", torch.float16, dim=64, window=70, extras=True),
+        steps.Shape("mxfp4", width=192, experts=8, extras=True),
+        steps.Shape("lossless", length=1, width=192, experts=12),
+    ):
+        yield steps.Layers(shape).check
 
 
 @cases_of_op

@@ -102,6 +102,10 @@ class Attention:
     sinks: Tensor | None = None
     shares: Tensor | None = None  # What makes this rank's parts of two mean squares, from its sums for q and k.
 
+    @property
+    def defers(self) -> bool:
+        return self.qkv.defers and self.out.defers and not self.config.spans_heads
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         c, tokens, engines = self.config, step.tokens(layer), step.own_attention(layer)
         qkv = self.qkv(*hidden.read(norm, self.qkv.quantizer), adapters=tokens.adapters)

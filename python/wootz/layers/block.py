@@ -1,6 +1,8 @@
 """A layer is a few blocks. Each adds a sublayer's result to the hidden states, with a norm on one side or both."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,9 +15,14 @@ from wootz.layers.hidden import Addend, Hidden
 from wootz.layers.norms import NormConfig
 from wootz.layers.step import CacheSpec, StateSpec, Step
 from wootz.ops.norm import Norm
+from wootz.ops.step import deferred, fuses_steps
 
 
 class Sublayer(Protocol):
+    @property
+    def defers(self) -> bool:
+        """Whether its ops are to be `deferred`. Then no op of torch's may compute with their results."""
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         """Reads the hidden states through `norm`, and runs all but its last op."""
 
@@ -88,6 +95,17 @@ class Layer:
     def mlp(self) -> Sublayer:
         return self.blocks[1].sublayer
 
+    @functools.cached_property
+    def defers(self) -> bool:
+        return all(block.sublayer.defers and block.after is None for block in self.blocks)
+
     def add_to(self, hidden: Hidden, step: Step, index: int) -> None:
         for block in self.blocks:
             hidden.add(block.sublayer.addend(hidden, block.before, step, index), block.after, block.scale)
+
+
+def together(layers: Iterable[Layer], hidden: Hidden, step: Step) -> contextlib.AbstractContextManager[None]:
+    """For a block in which those layers add to the hidden states. With one token, they may take a single launch."""
+    if hidden.peers or len(states := hidden.settled()) != 1 or not all(layer.defers for layer in layers):
+        return contextlib.nullcontext()
+    return deferred(states) if step.is_unbroken and fuses_steps(states.device) else contextlib.nullcontext()

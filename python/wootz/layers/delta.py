@@ -81,6 +81,8 @@ class Delta:
     dt_bias: Tensor
     norm_weight: Tensor
 
+    defers = False
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         c, adapters = self.config, step.tokens(layer).adapters
         x, norm = hidden.read(norm)

@@ -80,6 +80,8 @@ class InputGate:
     gates: Projection
     out: Projection
 
+    defers = False
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         adapters, inputs = step.tokens(layer).adapters, self.own.cut(hidden.layer_inputs[:, layer], 1)
         gates = self.gates(*hidden.read(norm), adapters=adapters)

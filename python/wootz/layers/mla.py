@@ -70,6 +70,8 @@ class Mla:
     q_norm: Tensor | None = None
     queries: Projection | None = None
 
+    defers = False
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         c, tokens, (cache,) = self.config, step.tokens(layer), step.cache(layer)
         first = self.first(*hidden.read(norm, self.first.quantizer), adapters=tokens.adapters)

@@ -40,6 +40,10 @@ class Mlp:
     gate_up: Projection
     down: Projection
 
+    @property
+    def defers(self) -> bool:
+        return self.gate_up.defers and self.down.defers
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         return self.of(*hidden.read(norm, self.gate_up.quantizer), step.tokens(layer).adapters)
 

@@ -94,6 +94,10 @@ class Moe:
     expert_scales: Tensor | None = None
     expert_map: Tensor | None = None
 
+    @property
+    def defers(self) -> bool:
+        return self.router.fuses and self.experts.down.is_tiled and not self.shared
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         x, logits = self.router.with_input(*hidden.read(norm), out_dtype=torch.float32)
         return self.routed(x, logits, step.tokens(layer))

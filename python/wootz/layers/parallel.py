@@ -43,6 +43,8 @@ class Parallel:
     after_dense: Norm
     after_sparse: Norm
 
+    defers = False
+
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         """It is for a block that has a norm after it, and every rank has all of it."""
         both = rms_norm(hidden.total(self.dense.addend(hidden, norm, step, layer)), *self.after_dense)

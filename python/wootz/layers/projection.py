@@ -49,14 +49,18 @@ class Projection:
         )
 
     @property
-    def _fuses(self) -> bool:
+    def fuses(self) -> bool:
         """Whether it needs neither its input nor its results as floats."""
         return len(self.weights) == 1 and not self.lora
 
     @property
+    def defers(self) -> bool:
+        return self.fuses and self.weights[0].is_tiled
+
+    @property
     def quantizer(self) -> Quantizer | None:
         """For the op that makes the input."""
-        return self.weights[0].quantizer if self._fuses else None
+        return self.weights[0].quantizer if self.fuses else None
 
     def __call__(
         self,
@@ -66,7 +70,7 @@ class Projection:
         normalized: Tensor | None = None,
         adapters: Tensor | None = None,
     ) -> Tensor:
-        if self._fuses:
+        if self.fuses:
             y: Tensor = _linear(
                 x, self.weights[0], bias=self.bias, out_dtype=out_dtype, norm=norm, normalized=normalized
             )
@@ -92,7 +96,7 @@ class Projection:
         """activation(the first layer's result) * the second's."""
         activated: Tensor | Quantized = (
             _linear(x, self.weights[0], bias=self.bias, activation=activation, norm=norm, quantize=quantize)
-            if self._fuses
+            if self.fuses
             else _GATES[activation](self(x, norm, adapters=adapters), quantize=quantize)
         )
         return activated

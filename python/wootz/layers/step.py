@@ -69,6 +69,10 @@ Recur = Callable[..., object]  # Takes cache, requests and some tensors.
 class Step(Protocol):
     """Layers ask by their index, because each may have a page table and slots of its own."""
 
+    @property
+    def is_unbroken(self) -> bool:
+        """Whether nothing of the engine's comes between the layers' ops: no attention, and no end of a graph."""
+
     def cos_sin(self, rope: Rope) -> Tensor:
         """The table that the tokens' positions are rows of."""
 

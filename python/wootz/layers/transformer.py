@@ -15,7 +15,7 @@ from wootz.checkpoint.leftovers import check_leftovers
 from wootz.checkpoint.rope import Rope
 from wootz.checkpoint.split import Split
 from wootz.checkpoint.weights import Pending, WeightReader
-from wootz.layers.block import LayerConfig, MixerConfig
+from wootz.layers.block import LayerConfig, MixerConfig, together
 from wootz.layers.layer_inputs import LayerInputsConfig
 from wootz.layers.norms import NormConfig
 from wootz.layers.step import CacheSpec, StateSpec, Step
@@ -118,8 +118,9 @@ class Transformer:
         with self._settings():
             if inputs := self.layer_inputs:
                 hidden.layer_inputs = inputs(hidden.settled(), inputs.look_up(tokens))
-            for index, layer in enumerate(self.layers):
-                layer.add_to(hidden, step, index)
+            with together(self.layers, hidden, step):
+                for index, layer in enumerate(self.layers):
+                    layer.add_to(hidden, step, index)
             return hidden.settled()
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:

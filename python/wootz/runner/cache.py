@@ -135,6 +135,8 @@ class PagedCache:
 class PagedStep:
     """The runner's `Step`. Layers with the same window have one batch and one plan."""
 
+    is_unbroken = True
+
     def __init__(self, cache: PagedCache, batch: Batch, tables: Mapping[Rope, Tensor]) -> None:
         self._cache, self._tables = cache, tables
         self._batch, self._plan = functools.cache(functools.partial(cache.within, batch)), functools.cache(batch.plan)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wootz import record
+from wootz.ops.step import op_by_op
 from wootz.record import Choice
 
 # Each layer has weights of its own, and so many are seldom all in L2.
@@ -51,7 +52,7 @@ class _Collector(TorchDispatchMode):
 
 def collect(work: Callable[[], object]) -> dict[str, Sample]:
     """By problem."""
-    with record.watching(), _Collector() as collector:
+    with record.watching(), op_by_op(), _Collector() as collector:
         work()
     samples: dict[str, Sample] = collector.samples
     return samples

@@ -1,5 +1,6 @@
 #include "attention/kernels.h"
 #include "core/table.h"
+#include "ops/attention/checks.h"
 #include "wootz/quantize.h"
 
 namespace wootz {
@@ -47,9 +48,7 @@ const Table<AttentionPlanArgs> kPlanKernels("attention_plan",
                                              {"cpu_attention_plan", feature::cpu, cpu_attention_plan}});
 
 Attention checked(const Check& check, const AttentionArgs& args) {
-  Attention a(args);
-  a.k_cache = args.k_cache, a.k_scale = args.k_scale, a.v_cache = args.v_cache, a.v_scale = args.v_scale;
-  a.kv_starts = args.kv_starts, a.out_scale = args.out_scale;
+  const Attention a = attention_of(args);
   check.tensor("q", a.q, check.matrix_dtypes(), {kAny, kAny, kAny});
   check.tensor("k_cache", a.k_cache, DTypes(a.q.dtype) | DType::float8_e4m3, {kAny, kAny, kAny, a.q.shape[2]});
   check.tensor("v_cache", a.v_cache, a.k_cache.dtype, {a.k_cache.shape[0], a.k_cache.shape[1], a.kv_heads(), kAny});
@@ -65,6 +64,18 @@ Attention checked(const Check& check, const AttentionArgs& args) {
 }
 
 }  // namespace
+
+Attention attention_of(const AttentionArgs& args) {
+  Attention a(args);
+  a.k_cache = args.k_cache, a.k_scale = args.k_scale, a.v_cache = args.v_cache, a.v_scale = args.v_scale;
+  a.kv_starts = args.kv_starts, a.out_scale = args.out_scale;
+  return a;
+}
+
+void check_op(const Context& context, const AttentionArgs& args) {
+  const Check check("attention", context.device());
+  check_outputs(check, checked(check, args), context.info());
+}
 
 int64_t workspace_size(const Context& context, const AttentionArgs& args) {
   return workspace_bytes(checked(Check("attention", context.device()), args), context.info());

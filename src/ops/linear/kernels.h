@@ -7,4 +7,7 @@ namespace wootz {
 /// For tests of the choice among them.
 const Table<LinearArgs>& linear_kernels();
 
+/// The checks of `linear`, for one weight and no all-reduce.
+void check_op(const Context& context, const LinearArgs& args);
+
 }  // namespace wootz

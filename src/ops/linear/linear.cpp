@@ -225,6 +225,8 @@ void linear_per_head(Context& context, const Check& check, LinearArgs& args) {
 
 const Table<LinearArgs>& linear_kernels() { return kLinearKernels; }
 
+void check_op(const Context& context, const LinearArgs& args) { check_gemm(Check("linear", context.device()), args); }
+
 int64_t workspace_size(const Context& context, const LinearArgs& given) {
   // Most calls end here, and cost the host nothing.
   if (!has_codes(given) && !(blackwell::kAnyIsBuilt && blackwell::has_gemms(context.info()))) return 0;

@@ -8,6 +8,9 @@ namespace wootz {
 
 const Table<MoeArgs>& moe_kernels();
 
+/// The checks of `moe`, but for those of an all-reduce and of the workspace.
+void check_op(const Context& context, const MoeArgs& args);
+
 void sm90a_grouped_moe(Context& context, const MoeArgs& args);
 void cuda_grouped_moe(Context& context, const MoeArgs& args);
 void cpu_moe(Context& context, const MoeArgs& args);

@@ -131,6 +131,8 @@ void check_experts(const Check& check, const MoeArgs& args) {
 
 const Table<MoeArgs>& moe_kernels() { return kKernels; }
 
+void check_op(const Context& context, const MoeArgs& args) { checked(Check("moe", context.device()), args); }
+
 int64_t workspace_size(const Context& context, const MoeArgs& args) {
   return bytes_needed(context, checked(Check("moe", context.device()), args));
 }

@@ -5,6 +5,8 @@
 
 namespace wootz {
 
+void check_op(const Context& context, const RopeArgs& args);
+
 void cuda_vector_rope(Context& context, const RopeArgs& args);
 void cuda_rope(Context& context, const RopeArgs& args);
 

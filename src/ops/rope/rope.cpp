@@ -63,7 +63,7 @@ void check_cache_write(const Check& check, const RopeArgs& args) {
 
 }  // namespace
 
-void rope(Context& context, const RopeArgs& args) {
+void check_op(const Context& context, const RopeArgs& args) {
   const bool writes =
       args.v || args.k_cache || args.v_cache || args.slots || args.v_weight || args.k_scale || args.v_scale;
   const bool rotates = args.q || args.positions || args.cos_sin || !writes;
@@ -76,6 +76,10 @@ void rope(Context& context, const RopeArgs& args) {
   check.norm(args.eps, args.offset, args.q_weight || args.k_weight || args.v_weight);
   if (rotates) check.writes("q"), check.writes("k");
   check.writes("k_cache"), check.writes("v_cache");
+}
+
+void rope(Context& context, const RopeArgs& args) {
+  check_op(context, args);
   if (tokens_of(args)) kKernels.run(context, args);
 }
 

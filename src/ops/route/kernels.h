@@ -8,6 +8,8 @@ namespace wootz {
 
 inline constexpr int kMaxRoutedExperts = 1024;
 
+void check_op(const Context& context, const RouteArgs& args);
+
 void cuda_route(Context& context, const RouteArgs& args);
 void cpu_route(Context& context, const RouteArgs& args);
 

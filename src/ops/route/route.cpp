@@ -10,7 +10,7 @@ const Table<RouteArgs> kKernels("route", {{"cuda_route", feature::cuda, WOOTZ_IF
 
 }  // namespace
 
-void route(Context& context, const RouteArgs& args) {
+void check_op(const Context& context, const RouteArgs& args) {
   const Check check("route", context.device());
   check.tensor("logits", args.logits, kFloats, {kAny, kAny});
   const int64_t tokens = args.logits.shape[0], experts = args.logits.shape[1];
@@ -31,7 +31,11 @@ void route(Context& context, const RouteArgs& args) {
   check.optional("expert_scales", args.expert_scales, DType::float32, {experts});
   check.optional("shared_logits", args.shared_logits, kFloats, {tokens, 1});
   check.writes("ids"), check.writes("weights");
-  if (tokens) kKernels.run(context, args);
+}
+
+void route(Context& context, const RouteArgs& args) {
+  check_op(context, args);
+  if (args.logits.shape[0]) kKernels.run(context, args);
 }
 
 }  // namespace wootz

@@ -1,5 +1,6 @@
 """The layers of one pipeline stage, as the module that vLLM's models have under the name `model`."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -25,6 +26,7 @@ from wootz.integrations.vllm.native.step import RopeTable, VllmStep
 from wootz.integrations.vllm.native.weights import StreamedLayer
 from wootz.integrations.vllm.peers import tp_peers
 from wootz.integrations.vllm.switch import Switch
+from wootz.layers.block import together
 from wootz.layers.hidden import Hidden
 from wootz.layers.layer_inputs import LayerInputsConfig
 from wootz.layers.vocabulary import scaled
@@ -121,10 +123,12 @@ class Decoder(nn.Module, EagleModelMixin):  # type: ignore[misc]
         hidden = self._entering(tokens, *embeddings) if earlier is None else Hidden(earlier[STATES].clone(), self.peers)
         step = VllmStep(self.owners, self._specs, self.ropes, positions, self._about)
         for_drafts = [hidden.settled() * c.scales.unit] if 0 in wanted else []
-        for index, own in self.stage.items():
-            own.layer.add_to(hidden, step, index)
-            if index + 1 in wanted:
-                for_drafts.append(hidden.settled() * c.scales.unit)
+        layers = {index: own.layer for index, own in self.stage.items()}
+        with contextlib.nullcontext() if wanted else together(layers.values(), hidden, step):
+            for index, layer in layers.items():
+                layer.add_to(hidden, step, index)
+                if index + 1 in wanted:
+                    for_drafts.append(hidden.settled() * c.scales.unit)
         if isinstance(self.norm, PPMissingLayer):
             return IntermediateTensors({STATES: hidden.settled()})
         states = hidden.normalized(Norm(self.norm.weight, c.norm.eps, c.norm.offset))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
@@ -60,6 +61,11 @@ class VllmStep:
         self._positions = positions if positions.dim() == 1 else torch.arange(count, device=positions.device)
         self._slots = context.slot_mapping if context.attn_metadata else None
         self._padding = get_moe_padding_mask(count)
+
+    @property
+    def is_unbroken(self) -> bool:
+        piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        return bool(self._slots) and not piecewise and not any(map(self.own_attention, self._owners))
 
     def cos_sin(self, rope: Rope) -> Tensor:
         return self._tables[rope]
