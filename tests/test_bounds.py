@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import wootz
-from wootz.check import cases, gemms, moe_layers
+from wootz.check import cases, gemms, moe_layers, steps
 from wootz.check.cases import CASES
 from wootz.check.oracles import ACTIVATIONS
 from wootz.check.tensors import randn
@@ -48,6 +48,7 @@ PLANTS = {
     "linear_per_head": [(wootz, "linear")],
     "quantize": [(wootz, "quantize", outermost_scales)],
     "rope": [(wootz, "rope", lambda result, positions, q, *args: q)],
+    "step": [(steps.Layers, "run")],
     "tensor_scale": [(wootz, "quantize", outermost_scales)],
     "widen_nvfp4": [(cases, "widen")],
 }

@@ -32,7 +32,8 @@ def test_a_capture_frees_the_pools_of_earlier_graphs_if_memory_is_short(gpu, mon
 
 
 def test_every_op_has_an_example():
-    assert {name.partition("-")[0] for name in EXAMPLES} == set(wootz.info("cpu")["ops"])
+    """`step` is a list of the others, and no op of torch's. `test_persistent.py` holds it to the rules."""
+    assert {name.partition("-")[0] for name in EXAMPLES} == set(wootz.info("cpu")["ops"]) - {"step"}
 
 
 @every_example

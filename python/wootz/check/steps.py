@@ -160,9 +160,9 @@ class Layers:
             return self.add_to(hidden)
 
     def assert_near(self, got: Tensor, exact: Tensor, what: str) -> None:
-        """About ten roundings in each layer add up at random."""
+        """Roundings add up at random. Those of a layer weigh as much as about six of the hidden states."""
         error = float((got - exact).norm() / exact.norm())
-        allowed = torch.finfo(got.dtype).eps / 2 * (10 * self.shape.layers) ** 0.5
+        allowed = torch.finfo(got.dtype).eps / 2 * (6 * self.shape.layers) ** 0.5
         expect(error <= allowed, f"{what} is off by {error:.2g}, expected at most {allowed:.2g}")
 
     def check(self) -> None:
