@@ -1,9 +1,9 @@
 """A step's layers as one launch, against float64 and against the chain of launches."""
 
 import contextlib
-import dataclasses
 import functools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +23,8 @@ from wootz.tune.samples import collect
 from wootz.tune.work import of_model
 
 MOE = Shape(width=192, experts=12)
+HYBRID = Shape(hybrid=True, dim=256)
+FP8 = Shape("blocks fp8", hidden=384, width=640, layers=2)
 SHAPES = {
     "one key": Shape(length=1),
     "a whole step of keys": Shape(length=32, page=1),
@@ -38,6 +40,26 @@ SHAPES = {
     "a shared expert": Shape("mxfp4", width=1088, experts=8, extras=True),
     "many experts": Shape("lossless", layers=2, hidden=64, width=64, experts=300, top_k=10),
     "several launches": Shape(dtype=torch.float16, layers=40, hidden=128, width=64, heads=2, length=40),
+    "16-bit weights": Shape("dense", torch.float16, extras=True),
+    "16-bit experts": replace(MOE, format="dense", extras=True),
+    "FP8 weights alone, by rows": replace(FP8, format="rows", dtype=torch.float16, extras=True),
+    "FP8 weights alone, by blocks": replace(FP8, format="blocks", hidden=1664),
+    "FP8 experts alone, by rows": replace(FP8, format="rows", experts=5),
+    "FP8 experts alone, by blocks": replace(FP8, format="blocks", experts=5, extras=True),
+    "FP8 by blocks": FP8,
+    "FP8 by tokens": replace(FP8, format="rows fp8", width=4224),
+    "static FP8": replace(FP8, format="rows static", dtype=torch.float16),
+    "FP8 experts by blocks": replace(FP8, experts=6, extras=True, hybrid=True),
+    "FP8 experts by tokens": replace(FP8, format="rows fp8", experts=6),
+    "static FP8 experts": replace(FP8, format="rows static", experts=6, hybrid=True),
+    "the delta rule": HYBRID,
+    "its first token": replace(HYBRID, length=1),
+    "16-bit states": replace(HYBRID, dtype=torch.float16, heads=8, kv_heads=1, length=2100, extras=True),
+    "many heads with states": replace(HYBRID, heads=72, kv_heads=24, layers=2),
+    "the widest heads": Shape(dim=512, heads=16, kv_heads=2, length=4300, layers=2),
+    "the widest heads, partly rotated": Shape("int4", dim=512, length=1, extras=True),
+    "branches": Shape(branches=True, dim=256, window=40),
+    "wide branches": Shape("int4", torch.float16, layers=2, hidden=4160, width=128, branches=True),
 }
 
 
@@ -101,7 +123,7 @@ def test_the_reference_would_show_a_fault(fault):
         layers.check()
 
 
-@pytest.mark.parametrize("shape", [Shape(dim=96), Shape(hidden=328), Shape("rows"), Shape(layers=1)], ids=str)
+@pytest.mark.parametrize("shape", [Shape(dim=96), Shape(hidden=328), replace(FP8, width=576), Shape(layers=1)], ids=str)
 def test_what_it_does_not_cover_is_the_chain(device, shape):
     layers = Layers(shape)
     with launches(0):
@@ -151,7 +173,7 @@ def test_a_token_without_a_slot_writes_nothing(persistent, length):
 
 def test_padding_takes_no_expert(persistent, monkeypatch):
     monkeypatch.setattr(wootz, "route", functools.partial(wootz.route, padding=torch.ones(1, dtype=torch.bool)))
-    layers = Layers(dataclasses.replace(MOE, extras=True))
+    layers = Layers(replace(MOE, extras=True))
     with launches(1):
         layers.assert_near(layers.run(), layers.add_to(layers.x.clone()).double(), "the result")
 
@@ -163,7 +185,7 @@ def test_the_hidden_states_are_rounded_once_by_each_sublayer(persistent):
     assert (layers.run() != layers.add_to(layers.x.clone())).float().mean() < 0.3
 
 
-@pytest.mark.parametrize("shape", [Shape(), dataclasses.replace(MOE, dtype=torch.float16)], ids=["dense", "experts"])
+@pytest.mark.parametrize("shape", [Shape(), replace(MOE, dtype=torch.float16)], ids=["dense", "experts"])
 @pytest.mark.parametrize("place", ["x", "norm", "cache"])
 def test_no_value_can_stall_it(persistent, shape, place):
     """All ones is the NaN that marks a word which has still to come."""

@@ -3,13 +3,16 @@
 #include <variant>
 
 #include "wootz/attention.h"
+#include "wootz/delta.h"
 #include "wootz/moe.h"
+#include "wootz/norm.h"
 #include "wootz/rope.h"
 #include "wootz/route.h"
 
 namespace wootz {
 
-using StepOp = std::variant<LinearArgs, RopeArgs, AttentionArgs, RouteArgs, MoeArgs>;
+using StepOp = std::variant<LinearArgs, RopeArgs, AttentionArgs, RouteArgs, MoeArgs, RmsNormArgs, QuantizeArgs,
+                            GateArgs, DeltaRuleArgs>;
 
 struct StepArgs {
   /// In their order. None has a workspace of its own, an all-reduce, or a weight for each head.
@@ -26,9 +29,9 @@ WOOTZ_API int64_t workspace_size(const Context& context, const StepArgs& args);
 
 /// Runs the ops of a decoder's layers, in one launch where that is faster. All are checked before the first runs.
 ///
-/// A sublayer begins with a `linear` that normalises the hidden states, and ends with the op that adds to them in
-/// place. What the ops between write is scratch, and may be left as it was. A token's slot in the cache is that of its
-/// request's last key, or none.
+/// A sublayer begins with the op that normalises the hidden states, and ends with the op that adds to them in place.
+/// That may be the next one's `rms_norm`, with `x_weight`. What the ops between write is scratch, and may be left as it
+/// was. A token's slot in the cache is that of its request's last key, or none.
 WOOTZ_API void step(Context& context, const StepArgs& args);
 
 }  // namespace wootz

@@ -173,7 +173,7 @@ class KvLoader {
       const Slot slot = p.pages.slot(entry);
       entry = work.look_up(p.pages, ahead + kKeys + lane_index());
       if (!load_with_tma(slot, work.kv_head))
-        copy_shares<kFewestWarps>(p.index_of(p.k, slot, work.kv_head), p.index_of(p.v, slot, work.kv_head));
+        copy_shares<kFewestWarps>(p.k.index(slot, work.kv_head), p.v.index(slot, work.kv_head));
     }
     commit_copies();
     ahead += kKeys;

@@ -91,10 +91,6 @@ struct PassParams {
         k_scale(a.k_scale),
         v_scale(a.v_scale) {}
 
-  WOOTZ_DEVICE uint32_t index_of(const Rows& cache, Slot slot, int kv_head) const {
-    return slot.page < 0 ? Rows::kNone : cache.index(slot.page, slot.offset, kv_head);
-  }
-
   WOOTZ_DEVICE uint32_t index_of(const Rows& queries, const KvSplit& split, int row) const {
     const Head at(split, schedule.group, row);
     return row < split.rows ? queries.index(at.token, at.head) : Rows::kNone;

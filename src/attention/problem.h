@@ -133,6 +133,17 @@ class Rows {
     return i * strides_[0] + j * strides_[1] + k * strides_[2];
   }
 
+  /// Of a cache.
+  WOOTZ_INLINE uint32_t index(Slot slot, int head) const {
+    return slot.page < 0 ? kNone : index(slot.page, slot.offset, head);
+  }
+
+  /// The same rows, less their first bytes.
+  WOOTZ_INLINE Rows from_byte(int byte) const {
+    Rows rest = *this;
+    return rest.data_ += byte, rest.bytes -= byte, rest;
+  }
+
   WOOTZ_INLINE const char* at(uint32_t index, int byte = 0) const { return data_ + byte + uint64_t{index} * unit_; }
 
   int bytes;     ///< Of a row.

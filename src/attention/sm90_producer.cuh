@@ -166,7 +166,7 @@ class KvProducer {
       return pipeline.commit();
     }
 
-    const uint32_t index = p.index_of(cache, slot, kv_head);
+    const uint32_t index = cache.index(slot, kv_head);
     kFp8 ? copy_rows<kWarpKeys, kDim, 2 * Tile::kPanelBytes, true>(cache, index, 0, narrow_place(tile), eviction)
          : copy_rows<kWarpKeys, 2 * kDim, Tile::kPanelBytes>(cache, index, 0, tile.copy_target(warp_ * kWarpKeys),
                                                              eviction);

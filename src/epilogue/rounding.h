@@ -1,4 +1,4 @@
-// How activations reach the experts' precision inside `moe`. The codes and scales are those that `quantize` gives.
+// How activations reach a weight's precision inside `moe` and `step`. The codes and scales are those of `quantize`.
 #pragma once
 
 #include "epilogue/quantizer.h"
@@ -12,6 +12,14 @@ struct Rounding {
   const float* fixed;
   int64_t fixed_stride;
   bool by_group, power_of_two;
+
+  /// Of FP8 by one given scale, by tokens or by K blocks.
+  explicit Rounding(const Quantizer& q)
+      : precision(q.format == Quantization::none ? Precision::unquantized : Precision::fp8),
+        fixed(data_of<const float>(q.scale)),
+        fixed_stride(0),
+        by_group(q.format == Quantization::fp8_group),
+        power_of_two(q.power_of_two != 0) {}
 
   static Rounding of_x(const MoeArgs& args) { return {args.gate_up, !args.x_scales, 0}; }
   static Rounding of_hidden(const MoeArgs& args) { return {args.down, true, args.down.input_scales.strides[0]}; }

@@ -31,14 +31,29 @@ struct KeySteps {
 
 using KeyTile = RowTile<kStepKeys>;
 
-/// The keys of a stage, or its values.
+/// A step's keys and then its values lie as tiles of up to 256 columns. Narrow ones share a stage.
 template <int kDim>
-WOOTZ_DEVICE KeyTile tile_of(SharedAddress stage, bool values) {
-  return {stage + values * KeyTile::bytes(2 * kDim)};
+struct StepTiles {
+  static constexpr int kColumns = std::min(kDim, stage_columns(kDim)), kOfSide = kDim / kColumns;
+  static constexpr int kOfStage = stage_columns(kDim) / kColumns;
+
+  WOOTZ_DEVICE static KeyTile at(SharedAddress stage, int tile) {
+    return {stage + tile % kOfStage * KeyTile::bytes(2 * kColumns)};
+  }
+};
+
+/// Calls `body.operator()<kDim>()`.
+template <int kDim = 64, class Body>
+WOOTZ_DEVICE void with_head_dim(int dim, Body body) {
+  if constexpr (is_head_dim(2 * kDim)) {
+    if (dim > kDim) return with_head_dim<2 * kDim>(dim, body);
+  }
+  body.template operator()<kDim>();
 }
 
 template <int kDim>
 WOOTZ_DEVICE void load_keys(Producer& p, const AttentionPhase& a, const KeySteps& steps) {
+  using Tiles = StepTiles<kDim>;
   auto look_up = [&](int step) {
     const int key = steps.first_key(step) + p.lane;
     return a.pages.look_up(0, key, steps.keys.contains(key));
@@ -47,28 +62,32 @@ WOOTZ_DEVICE void load_keys(Producer& p, const AttentionPhase& a, const KeySteps
 #pragma unroll 1
   for (int step = steps.rank; step < steps.count; step += a.head_blocks) {
     const Slot slot = a.pages.slot(std::exchange(entry, look_up(step + a.head_blocks)));
-    p.fill_by_lanes([&](SharedAddress stage) {
+#pragma unroll 1
+    for (int first = 0; first < 2 * Tiles::kOfSide; first += Tiles::kOfStage) {
+      p.fill_by_lanes([&](SharedAddress stage) {
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const Rows cache = a.caches[side];
-        const uint32_t index = slot.page < 0 ? Rows::kNone : cache.index(slot.page, slot.offset, steps.kv_head);
-        copy_rows<kStepKeys, 2 * kDim, KeyTile::kPanelBytes>(cache, index, 0, tile_of<kDim>(stage, side).copy_target(0),
-                                                             Eviction::first);
-      }
-    });
+        for (int i = 0; i < Tiles::kOfStage; ++i) {
+          const int tile = Tiles::kOfStage > 1 ? i : first;
+          const Rows cache = a.caches[tile / Tiles::kOfSide].from_byte(tile % Tiles::kOfSide * 2 * Tiles::kColumns);
+          copy_rows<kStepKeys, 2 * Tiles::kColumns, KeyTile::kPanelBytes>(
+              cache, cache.index(slot, steps.kv_head), 0, Tiles::at(stage, tile).copy_target(0), Eviction::first);
+        }
+      });
+    }
   }
 }
 
 WOOTZ_DEVICE void run(Producer& p, const AttentionPhase& a) {
   const KeySteps steps(p, a);
   for (int i = 0; p.block == 0 && i < 3; ++i) p.prefetch(a.norm_weights[i], 2 * a.dim);
-  if (steps.rank < a.head_blocks) a.dim == 64 ? load_keys<64>(p, a, steps) : load_keys<128>(p, a, steps);
+  if (steps.rank < a.head_blocks) with_head_dim(a.dim, [&]<int kDim>() { load_keys<kDim>(p, a, steps); });
 }
 
 /// The KV head's queries go to where x was. Its first block also takes its key and its value.
 template <int kDim, class T>
 WOOTZ_DEVICE void rotate_heads(const Consumer<T>& c, const AttentionPhase& a, const KeySteps& steps) {
-  constexpr int kLanes = kDim / 8;
+  using Tiles = StepTiles<kDim>;
+  constexpr int kLanes = Tiles::kColumns / 8, kEights = Tiles::kOfSide;
   const int vector = c.lane % kLanes, heads = a.group + (steps.rank == 0 ? 2 : 0);
   const int64_t slot = a.slots[0], position = clamp<int64_t>(a.positions[0], 0, a.last_position);
 #pragma unroll 1
@@ -78,36 +97,42 @@ WOOTZ_DEVICE void rotate_heads(const Consumer<T>& c, const AttentionPhase& a, co
     const Rotation rotation(8 * vector, a.half, a.interleaved, kind < 2);
     const Angles<float> angles(a.cos_sin.row(position) + rotation.first_pair, a.half, rotation.pairs);
     const char* weight = a.norm_weights[kind];
-    const char* from = a.qkv[kind] + (kind ? steps.kv_head : steps.kv_head * a.group + head) * 2 * kDim;
-    uint4 weights[2];
-    Letter<4> letters[2];
-    for (int i = 0; i < 2; ++i) {
-      const int byte = vector * kVectorBytes + i * 2 * rotation.to_partner;
+    const char* from = a.qkv[kind] + (kind ? steps.kv_head : steps.kv_head * a.group + head) * a.head_bytes[kind];
+    uint4 weights[kEights + 1], vectors[kEights + 1];
+    Letter<4> letters[kEights + 1];
+    for (int i = 0; i <= kEights; ++i) {
+      const int byte = vector * kVectorBytes + 2 * (i < kEights ? i * Tiles::kColumns : rotation.to_partner);
       weights[i] = load_vector_if(weight, weight + byte, 0), letters[i] = {head < heads, from + byte};
     }
     receive(letters);
 
-    uint4 vectors[2] = {letters[0].as<uint4>(), letters[1].as<uint4>()};
+    for (int i = 0; i <= kEights; ++i) vectors[i] = letters[i].template as<uint4>();
     normalize_and_rotate<T>(vectors, weights, {weight != nullptr, kLanes, 1.0f / kDim, a.eps, a.offset}, rotation,
                             angles);
-    if (kind == 0) {
-      shared<uint4>(RowTile<kWarpRows>{c.x()}.at(head, vector)) = vectors[0];
-    } else if (head < heads && slot >= 0 && slot < a.cache_slots) {
-      if (steps.count > 0)
-        shared<uint4>(tile_of<kDim>(c.await_stage(), kind == 2).at((steps.keys.end - 1) % kStepKeys, vector)) =
-            vectors[0];
-      const Rows& cache = a.caches[kind - 1];
-      const uint32_t index = cache.index(uint32_t(slot) / a.page_size, uint32_t(slot) % a.page_size, steps.kv_head);
-      *reinterpret_cast<uint4*>(const_cast<char*>(cache.at(index, vector * kVectorBytes))) = vectors[0];
+#pragma unroll
+    for (int i = 0; i < kEights; ++i) {
+      if (kind == 0) {
+        shared<uint4>(RowTile<kWarpRows>{c.x()}.at(head, i * kLanes + vector)) = vectors[i];
+      } else if (head < heads && slot >= 0 && slot < a.cache_slots) {
+        if (const int tile = (kind - 1) * kEights + i; steps.count > 0) {
+          const KeyTile own = Tiles::at(c.await_stage(Tiles::kOfStage > 1 ? 0 : tile), tile);
+          shared<uint4>(own.at((steps.keys.end - 1) % kStepKeys, vector)) = vectors[i];
+        }
+        const Rows& cache = a.caches[kind - 1];
+        const uint32_t index = cache.index(uint32_t(slot) / a.page_size, uint32_t(slot) % a.page_size, steps.kv_head);
+        *reinterpret_cast<uint4*>(const_cast<char*>(cache.at(index, (i * kLanes + vector) * kVectorBytes))) =
+            vectors[i];
+      }
     }
     __syncwarp();
   }
 }
 
-/// All consumers pass through the block's stages, and two work on each.
+/// All consumers pass through the block's stages, and a few work on each.
 template <int kDim, class T>
 WOOTZ_DEVICE void attend(Consumer<T>& c, const AttentionPhase& a, const KeySteps& steps) {
-  constexpr int kDepth = kDim / 16, kWidth = kDepth / kSlices;
+  using Tiles = StepTiles<kDim>;
+  constexpr int kSlices = slices_of(kDim), kDepth = Tiles::kColumns / 16, kWidth = kDim / 16 / kSlices;
   using Products = StepProducts<T, /*kFp8=*/false, kWidth>;
   using QueryTile = RowTile<kWarpRows>;
   const int own_split = c.warp / kSlices, slice = c.warp % kSlices;
@@ -120,18 +145,28 @@ WOOTZ_DEVICE void attend(Consumer<T>& c, const AttentionPhase& a, const KeySteps
   typename Products::Accumulators acc[1] = {};
 #pragma unroll 1
   for (int step = steps.rank, split = 0; step < steps.count; step += a.head_blocks) {
-    const SharedAddress stage = c.await_stage();
-    if (split == own_split) {
-      typename Products::Scores scores[1] = {};
-      Products::template of_keys<kDepth>(
-          scores, tile_of<kDim>(stage, false), [](int i) { return i; },
-          [&](int i, int) { return load_matrices(QueryTile::beside(queries, 2 * i)); });
-      softmax.hide(scores[0], steps.first_key(step), [&](int) { return steps.keys; });
-      softmax.admit(scores[0], a.scale, [&](RowFactors shrink) { shrink.apply(acc[0]); });
-      softmax.exponentiate(scores[0], a.scale);
-      Products::of_values(acc, scores, tile_of<kDim>(stage, true), [&](int i) { return slice * kWidth + i; });
+    typename Products::Scores scores[1] = {};
+    auto take_tile = [&](SharedAddress stage, int tile) {
+      if (tile < Tiles::kOfSide) {
+        Products::template of_keys<kDepth>(
+            scores, Tiles::at(stage, tile), [](int i) { return i; },
+            [&](int i, int) { return load_matrices(QueryTile::beside(queries, 2 * (tile * kDepth + i))); });
+      } else if (Tiles::kOfSide == 1 || tile == Tiles::kOfSide + slice * kWidth / kDepth) {
+        softmax.hide(scores[0], steps.first_key(step), [&](int) { return steps.keys; });
+        softmax.admit(scores[0], a.scale, [&](RowFactors shrink) { shrink.apply(acc[0]); });
+        softmax.exponentiate(scores[0], a.scale);
+        Products::of_values(acc, scores, Tiles::at(stage, tile), [&](int i) { return slice * kWidth % kDepth + i; });
+      }
+    };
+#pragma unroll(Tiles::kOfSide > 1 ? 1 : 2)
+    for (int first = 0; first < 2 * Tiles::kOfSide; first += Tiles::kOfStage) {
+      const SharedAddress stage = c.await_stage();
+      if (split == own_split) {
+#pragma unroll
+        for (int i = 0; i < Tiles::kOfStage; ++i) take_tile(stage, first + i);
+      }
+      c.release_stage();
     }
-    c.release_stage();
     split = split + 1 == a.block_splits ? 0 : split + 1;
   }
 
@@ -197,19 +232,30 @@ template <class T>
 WOOTZ_DEVICE void run(Consumer<T>& c, const AttentionPhase& a) {
   const KeySteps steps(c, a);
   if (steps.rank == 0 || steps.rank < min(steps.count, a.head_blocks))
-    a.dim == 64 ? attend<64>(c, a, steps) : attend<128>(c, a, steps);
+    with_head_dim(a.dim, [&]<int kDim>() { attend<kDim>(c, a, steps); });
 #pragma unroll 1
   for (int piece = c.block; piece < a.pieces; piece += c.blocks) combine(c, a, piece, steps.splits(a));
 }
 
-/// It then empties the partial results. The layer after the next sends its own there, and cannot do so before it has
-/// had what this warp sends in the next.
+/// It then empties the partial results. Of the layers that attend alike, the one after the next sends its own there,
+/// and cannot do so before it has had what this warp sends in the next.
 template <class T>
 WOOTZ_DEVICE void run(Finisher<T>& f, const AttentionPhase& a) {
   const int splits = KeySteps(f, a).splits(a);
   char* const out = a.out;
 #pragma unroll 1
-  for (int piece = f.block; piece < a.pieces; piece += f.blocks) f.send_pairs(out, piece, f.take_sums());
+  for (int piece = f.block; piece < a.pieces; piece += f.blocks) {
+    float2 gates = {1, 1};
+    if (a.gates) {
+      const int column = piece * kWarpTileRows + 2 * f.pair;
+      Letter<1> letter[1] = {{true, a.gates + column / a.dim * a.gate_bytes + 2 * (column & (a.dim - 1))}};
+      receive(letter);
+      const auto logits = letter[0].as<std::array<T, 2>>();
+      gates = {times_sigmoid(1, float(logits[0])), times_sigmoid(1, float(logits[1]))};
+    }
+    const float2 sums = f.take_sums();
+    f.send_pairs(out, piece, {sums.x * gates.x, sums.y * gates.y});
+  }
 #pragma unroll 1
   for (int piece = f.block; piece < a.pieces; piece += f.blocks) {
     auto* lses = reinterpret_cast<uint32_t*>(a.lses + piece * a.splits());

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/warp_mma.cuh"
-#include "step/roles.cuh"
+#include "step/input.cuh"
 
 namespace wootz::persistent {
 
@@ -33,10 +33,9 @@ WOOTZ_DEVICE int first_result(const Role& role, const GemmPhase& g) {
   return role.block - g.first_block + (role.block < g.first_block ? role.blocks : 0);
 }
 
-WOOTZ_DEVICE void run(Producer& p, const GemmPhase& g) {
-  constexpr int kScaleBytes = sizeof(StageHeader::row_scales);
-  const int64_t warp_tile_bytes = int64_t{g.k_blocks} * g.tile_bytes;
-  if (p.block == 0) p.prefetch(g.x.norm_weight, g.x.mail.bytes);
+/// Calls `copy(stage, expert, warp tile, K blocks, whether they end a slot)` for each of the block's stages.
+template <class Copy>
+WOOTZ_DEVICE void fill_stages(Producer& p, const GemmPhase& g, Copy copy) {
 #pragma unroll 1
   for (int result = first_result(p, g); result < g.results; result += p.blocks) {
     const Share share(g, result);
@@ -44,34 +43,93 @@ WOOTZ_DEVICE void run(Producer& p, const GemmPhase& g) {
 #pragma unroll 1
     for (int slot = share.slots.begin; slot < share.slots.end; ++slot) {
       const SlotChoice choice(p, g, slot);
-      const char* matrix = g.weights + choice.expert * g.expert_pitch;
-      const char* tiles = matrix + share.warp_tile * warp_tile_bytes;
-      const char* scales = matrix + g.warp_tiles.value() * warp_tile_bytes + share.warp_tile * kScaleBytes;
 #pragma unroll 1
       for (int k_block = share.k_blocks.begin; k_block < share.k_blocks.end; k_block += g.stage_tiles) {
         const int left = share.k_blocks.end - k_block, count = min(left, g.stage_tiles);
         const Ends ends = count < left ? Ends::nothing : (slot + 1 < share.slots.end ? Ends::slot : last);
         const StageHeader::Order order{count, g.adds_slots * slot * g.k_blocks + k_block, choice.weight, ends};
-        const bool scaled = g.has_row_scales && count == left;
-        p.fill_by_tma(count * g.tile_bytes + scaled * kScaleBytes, [&](SharedAddress stage, Barrier full) {
-          copy_bulk(stage + sizeof(StageHeader), tiles + int64_t{k_block} * g.tile_bytes, count * g.tile_bytes, full,
-                    Eviction::first);
-          if (scaled) copy_bulk(stage + sizeof(order), scales, kScaleBytes, full, Eviction::first);
-          shared<StageHeader>(stage).order = order;
+        p.fill_by_tma([&](Producer::Stage stage) {
+          copy(stage, choice.expert, share.warp_tile, Range{k_block, k_block + count}, count == left);
+          shared<StageHeader>(stage.header).order = order;
         });
       }
     }
   }
 }
 
-/// The main loop, for all the block's results. Every column of the `mma` has the token, so lane 4g + t can take the
-/// sums of pair 8 * (t % 2) + g.
-template <class Loader, class T>
-WOOTZ_DEVICE void multiply(Consumer<T>& c) {
-  constexpr int kTurn = tiles_per_turn(Loader::kInfo);
-  const int half = c.lane % 2, pair = 8 * half + c.lane / 4;
-  float acc[kTurn][2][1][4] = {};
+WOOTZ_DEVICE void load_tiled(Producer& p, const GemmPhase& g) {
+  constexpr int kScaleBytes = sizeof(StageHeader::scales);
+  const int64_t warp_tile_bytes = int64_t{g.k_blocks} * g.tile_bytes;
+  fill_stages(p, g, [&](Producer::Stage stage, int expert, int warp_tile, Range k_blocks, bool ends) {
+    const char* matrix = g.weights + expert * g.expert_pitch;
+    stage.copy(stage.address, matrix + warp_tile * warp_tile_bytes + int64_t{k_blocks.begin} * g.tile_bytes,
+               k_blocks.size() * g.tile_bytes);
+    if (g.has_row_scales && ends) {
+      stage.copy(stage.header + offsetof(StageHeader, scales),
+                 matrix + g.warp_tiles.value() * warp_tile_bytes + warp_tile * kScaleBytes, kScaleBytes);
+    }
+  });
+}
+
+/// Block scales may begin anywhere, so the aligned vectors around them are copied.
+WOOTZ_DEVICE void load_row_major(Producer& p, const GemmPhase& g) {
+  const RowMajor& r = g.rows();
+  const auto& descriptor = *reinterpret_cast<const TmaDescriptor*>(p.s.tape + r.descriptor);
+  if (r.descriptor > p.s.last_descriptor && elect()) (&descriptor - 1)->prefetch();
+  if (p.block == 0 && r.rounding.fixed) prefetch_line(r.rounding.fixed);
+  fill_stages(p, g, [&](Producer::Stage stage, int expert, int warp_tile, Range k_blocks, bool ends) {
+    const int first_pair = warp_tile * kWarpTilePairs;
+    stage.full.expect(g.stage_tiles * g.tile_bytes);
+    descriptor.copy(stage.address, {0, expert * r.expert_pairs + first_pair, 0, k_blocks.begin}, stage.full,
+                    Eviction::first);
+    if (!r.scales || !(r.block_scales || ends)) return;
+    for (int run = 0; run < 2; ++run) {
+      const int row = (first_pair * r.pair_rows + run * r.run_rows) >> r.row_shift, to = run * kWarpTilePairs;
+      const float* from =
+          r.scales + int64_t{expert} * r.expert_scales + int64_t{row} * r.row_scales + r.block_scales * k_blocks.begin;
+      const int before = reinterpret_cast<uintptr_t>(from) / 4 % 4;
+      stage.copy(stage.header + offsetof(StageHeader, scales) + 4 * to, from - before,
+                 4 * (r.block_scales ? round_up(before + k_blocks.size(), 4) : kWarpTilePairs));
+      shared<StageHeader>(stage.header).first_scales[run] = !r.block_scales && r.pair_rows > 1 ? run : to + before;
+    }
+  });
+}
+
+WOOTZ_DEVICE void run(Producer& p, const GemmPhase& g) {
+  if (p.block == 0) p.prefetch(g.x.norm.weight, g.x.mail.bytes);
+  g.row_major ? load_row_major(p, g) : load_tiled(p, g);
+}
+
+/// A consumer's sums. Every column of the `mma` has the token, so lane 4g + t can take those of pair 8 * (t % 2) + g.
+template <int kTurns>
+struct Sums {
+  const int half = lane_index() % 2, pair = 8 * half + lane_index() / 4;
+  float acc[kTurns][2][1][4] = {};
   float2 sum = {};
+
+  WOOTZ_DEVICE void promote(float2 scales, float factor) {
+    float2 own = {};
+    for (auto& [first, second] : acc) {
+      own = {own.x + (half ? second[0][0] : first[0][0]), own.y + (half ? second[0][2] : first[0][2])};
+      for (int i = 0; i < 4; ++i) first[0][i] = second[0][i] = 0;
+    }
+    sum = {fmaf(own.x, scales.x * factor, sum.x), fmaf(own.y, scales.y * factor, sum.y)};
+  }
+
+  template <class T>
+  WOOTZ_DEVICE void hand_over(Consumer<T>& c) {
+    c.hand_over([&](SharedAddress to) {
+      if (c.lane % 4 < 2) shared<float2>(to + pair * sizeof(float2)) = sum;
+    });
+    sum = {};
+  }
+};
+
+/// The main loop for all the block's results, where a warp takes whole tiles.
+template <class Loader, class T>
+WOOTZ_DEVICE void multiply_tiled(Consumer<T>& c) {
+  constexpr int kTurns = tiles_per_stage(Loader::kInfo) / kConsumers;
+  Sums<kTurns> sums;
   // Two warps share a scheduler. If one lags, each dequantises while the other goes from stage to stage.
   constexpr uint32_t kLagCycles = 320;
   if (c.warp >= kConsumers / 2) {
@@ -82,17 +140,16 @@ WOOTZ_DEVICE void multiply(Consumer<T>& c) {
 #pragma unroll 1
   while (true) {
     const SharedAddress stage = c.await_stage();
-    const StageHeader::Order order = shared<StageHeader>(stage).order;
+    const StageHeader::Order order = c.header().order;
     const float2 scales =
-        Loader::kRowScales ? shared<float2>(stage + sizeof(order) + pair * sizeof(float2)) : float2{1, 1};
-    auto load = [&](int turn) {
-      return Loader(stage + sizeof(StageHeader) + (turn * kConsumers + c.warp) * Loader::kTileBytes, 0);
-    };
-    const SharedAddress x = c.x() + x_offset<Loader>(order.first_line + c.warp, 1, 0);
+        Loader::kRowScales ? reinterpret_cast<const float2*>(c.header().scales)[sums.pair] : float2{1, 1};
+    auto load = [&](int turn) { return Loader(stage + (turn * kConsumers + c.warp) * Loader::kTileBytes, 0); };
+    const SharedAddress x = c.x() + x_offset<Loader>(order.first_k_block + c.warp, 1, 0);
     auto take = [&](int turn, const Loader& weights) {
-      mma_k_block<1>(acc[turn], weights, [&](int, int bits) { return (x ^ bits) + turn * kConsumers * kRowBytes; });
+      mma_k_block<1>(sums.acc[turn], weights,
+                     [&](int, int bits) { return (x ^ bits) + turn * kConsumers * kRowBytes; });
     };
-    if constexpr (kTurn == 2) {
+    if constexpr (kTurns == 2) {
       const Loader first = load(0), second = load(1);  // They need not wait for the order.
       if (order.tiles > kConsumers + c.warp) {
         take(0, first), take(1, second);
@@ -104,21 +161,39 @@ WOOTZ_DEVICE void multiply(Consumer<T>& c) {
     }
     c.release_stage();
     if (order.ends == Ends::nothing) continue;
-
-    float2 own = {};
-    for (auto& [first, second] : acc) {
-      own = {own.x + (half ? second[0][0] : first[0][0]), own.y + (half ? second[0][2] : first[0][2])};
-      for (int i = 0; i < 4; ++i) first[0][i] = second[0][i] = 0;
-    }
-    const float factor = order.weight * Loader::kFactor;
-    sum = {fmaf(own.x, scales.x * factor, sum.x), fmaf(own.y, scales.y * factor, sum.y)};
-    if (order.ends == Ends::slot) continue;
-
-    c.hand_over([&](SharedAddress to) {
-      if (c.lane % 4 < 2) shared<float2>(to + pair * sizeof(float2)) = sum;
-    });
+    sums.promote(scales, order.weight * Loader::kFactor);
+    if (order.ends != Ends::slot) sums.hand_over(c);
     if (order.ends == Ends::phase) return;
-    sum = {};
+  }
+}
+
+/// The same, where two warps share a tile. FP8 is upcast, as x has been.
+template <class Loader, bool kBlockScales, class T>
+WOOTZ_DEVICE void multiply_row_major(Consumer<T>& c, bool scaled_x, int pair_rows) {
+  const int tile = c.warp / 2;
+  Sums<1> sums;
+#pragma unroll 1
+  while (true) {
+    const SharedAddress stage = c.await_stage();
+    const StageHeader& header = c.header();
+    const StageHeader::Order order = header.order;
+    const bool has_tile = tile < order.tiles, promotes = kBlockScales ? has_tile : order.ends != Ends::nothing;
+    float2 scales = {1, 1};
+    float x_scale = 1;
+    if (Loader::kFp8 && promotes) {
+      const float* own = header.scales + (kBlockScales ? tile : sums.pair * pair_rows);
+      scales = {own[header.first_scales[0]], own[header.first_scales[1]]};
+      if (scaled_x) x_scale = c.x_scale(order.first_k_block + kBlockScales * tile);
+    }
+    if (has_tile) {
+      const SharedAddress x = c.x() + x_offset<Loader>((order.first_k_block + tile) * Loader::kXLines, 1, 0);
+      mma_slice<1>(sums.acc[0], Loader(stage + tile * Loader::kTileBytes, 0), c.warp % 2,
+                   [&](int, int bits) { return x ^ bits; });
+    }
+    c.release_stage();
+    if (promotes) sums.promote(scales, x_scale * order.weight * Loader::kFactor);
+    if (order.ends > Ends::slot) sums.hand_over(c);
+    if (order.ends == Ends::phase) return;
   }
 }
 
@@ -126,10 +201,18 @@ template <class T>
 WOOTZ_DEVICE void run(Consumer<T>& c, const GemmPhase& g) {
   if (first_result(c, g) >= g.results) return;
   const int format = g.format;
-  c.receive_x(g.x);
+  const bool rounds = g.row_major && g.rows().rounding.rounds();
+  const float fixed = rounds ? g.rows().rounding.fixed_scale(0) : 1;
+  receive_x(c, g.x);
+  if (rounds) round_x(c, g.rows(), fixed);
+  c.sync();
   Formats::at(format, [&]<class Format>() {
-    if constexpr (Format::kInfo.tiled && (Format::kInfo.dtype == DType::none || !kIsFloat16<T>))
-      multiply<typename Format::template Loader<T>>(c);
+    constexpr FormatInfo kInfo = Format::kInfo;
+    if constexpr (kInfo.tiled && (kInfo.dtype == DType::none || !kIsFloat16<T>)) {
+      multiply_tiled<typename Format::template Loader<T>>(c);
+    } else if constexpr (!kInfo.tiled && !kInfo.has_group_scales()) {
+      multiply_row_major<typename Format::template Loader<T>, kInfo.block_scales>(c, rounds, g.rows().pair_rows);
+    }
   });
 }
 

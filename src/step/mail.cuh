@@ -27,6 +27,14 @@ WOOTZ_DEVICE void send(bool wanted, void* to, float first, float second) {
                : "memory");
 }
 
+WOOTZ_DEVICE void send(bool wanted, void* to, uint4 vector) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.gpu.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(int{wanted}), "l"(to), "r"(never_empty(vector.x)), "r"(never_empty(vector.y)),
+                 "r"(never_empty(vector.z)), "r"(never_empty(vector.w))
+               : "memory");
+}
+
 /// Other blocks see this thread's earlier stores before any later one. It leaves L1 as it is.
 WOOTZ_DEVICE void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
 

@@ -4,7 +4,8 @@
 #include "attention/problem.h"
 #include "core/pipeline_layout.h"
 #include "epilogue/activation.h"
-#include "formats/format.h"
+#include "epilogue/rounding.h"
+#include "ops/delta/problem.h"
 #include "ops/route/kernels.h"
 
 namespace wootz::persistent {
@@ -12,28 +13,48 @@ namespace wootz::persistent {
 /// The warps of a block that multiply. A producer and a finisher follow them.
 inline constexpr int kConsumers = 8;
 
-/// The tiles that each of them takes from a stage.
-constexpr int tiles_per_turn(const FormatInfo& format) { return format.small_tiles() ? 2 : 1; }
+/// Each of them takes two small tiles from a stage, or a large one, or a slice of a row-major one.
+constexpr int tiles_per_stage(const FormatInfo& format) {
+  return format.tiled ? kConsumers * (format.small_tiles() ? 2 : 1) : kConsumers / 2;
+}
 
 /// What a stage of weights is the last of. Each implies those before it.
 enum class Ends : int { nothing, slot, result, phase };
 
-/// A stage of weights begins with this. It tells the consumers all that they need to know of their share.
+/// Each stage of weights has one. It tells the consumers all that they need to know of their share.
 struct StageHeader {
   struct alignas(16) Order {
-    int tiles, first_line;  ///< The latter of x.
-    float weight;           ///< Of the slot.
+    int tiles, first_k_block;  ///< The latter of x.
+    float weight;              ///< Of the slot.
     Ends ends;
   } order;
-  float row_scales[kWarpTileRows];  ///< If it ends a slot.
+  /// Of its rows by pairs, if it ends a slot. Those of a row-major weight lie in two runs, from `first_scales` on.
+  float scales[kWarpTileRows];
+  int first_scales[2];
 };
 
 inline constexpr int kMostSlots = 32, kMostExperts = 512;
 
 /// Of attention: the keys of a stage, and the splits of a KV head's keys.
 inline constexpr int kStepKeys = 32, kMostSplits = 64;
-/// Two warps share a split, with half of the values' columns each.
-inline constexpr int kSlices = 2;
+/// So many warps share a split, with a slice of the values' columns each.
+constexpr int slices_of(int dim) { return std::max(dim / 128, 2); }
+
+constexpr bool is_head_dim(int64_t dim) { return dim == 64 || dim == 128 || dim == 256 || dim == 512; }
+
+/// A stage has so many columns of its keys and their values together.
+constexpr int stage_columns(int dim) { return std::min(2 * dim, 256); }
+
+/// Of the delta rule: a piece is 32 rows of a head's state.
+inline constexpr int kHeadPieces = delta::kMaxDim / kWarpTileRows;
+/// The value heads of a key head. A warp has a lane for each of their pieces.
+inline constexpr int kMostGroup = 32 / kHeadPieces;
+
+/// What a piece of that needs of the token.
+struct DeltaInputs {
+  alignas(16) float mixed[3][delta::kMaxDim];
+  float decay, beta;
+};
 
 /// A vector of 16-bit values that one phase leaves for another. If K was split in two, the residual and both parts
 /// follow each other as terms, which the readers add up. So the large one is still rounded only once.
@@ -43,13 +64,32 @@ struct Mail {
   int bytes, terms;  ///< The former of each.
 };
 
-struct Input {
-  Mail mail;                ///< Without any, the last phase's input serves again.
-  const char* norm_weight;  ///< If it is to be normalised.
+struct Norm {
+  const char* weight;
   float inverse_width, eps, offset;
 };
 
-enum class Kind : int8_t { end, gemm, attention, route };
+struct Input {
+  Mail mail;  ///< Without any, what the last phase left in shared memory serves.
+  Norm norm;  ///< Optional.
+};
+
+enum class Kind : int8_t { end, gemm, dots, choice, attention, delta, branch };
+
+/// It follows a GEMM whose weight is row-major.
+struct RowMajor {
+  int descriptor;  ///< Where it lies on the tape.
+  int expert_pairs;
+  int x_vectors;
+  Divisor slot_vectors;
+  Rounding rounding;  ///< Of x.
+
+  const float* scales;
+  int expert_scales, row_scales;  ///< Their strides.
+  int row_shift;
+  int pair_rows, run_rows;  ///< From a row to the next pair's, and from a warp tile's first run of 16 to its second.
+  bool block_scales;
+};
 
 /// A linear layer, or one projection of the chosen experts. A block's share of it is whole results: the 32 sums of a
 /// warp tile, over one part.
@@ -57,7 +97,8 @@ struct GemmPhase {
   Kind kind = Kind::gemm;
   int8_t format;    ///< Among `Formats`.
   bool adds_slots;  ///< Whether each has its own columns of x, and its weight in one sum.
-  int slots;        ///< 0 for a linear layer.
+  bool row_major;
+  int slots;  ///< 0 for a linear layer.
   Input x;
   Mail residual;
   char* out;           ///< The results, in their order.
@@ -73,14 +114,19 @@ struct GemmPhase {
   int results, first_block;
   Gate gate;
   bool has_row_scales;  ///< They follow the tiles.
+
+  WOOTZ_INLINE const RowMajor& rows() const { return *reinterpret_cast<const RowMajor*>(this + 1); }
 };
 
 /// Rope, the cache write, attention and its combine.
 struct AttentionPhase {
   Kind kind = Kind::attention;
   bool interleaved;
-  int dim, half;                ///< The latter of the values that are rotated.
-  const char* qkv[3];           ///< In the mail.
+  int dim, half;       ///< The latter of the values that are rotated.
+  const char* qkv[3];  ///< In the mail.
+  int head_bytes[3];   ///< From one to the next.
+  int gate_bytes;
+  const char* gates;            ///< Optional, in the mail. Their sigmoids multiply the result.
   const char* norm_weights[3];  ///< Each is optional.
   char* out;
 
@@ -103,16 +149,52 @@ struct AttentionPhase {
   WOOTZ_INLINE int splits() const { return head_blocks * block_splits; }
 };
 
-/// A router's 16-bit weight, and the choice of experts.
-struct RoutePhase {
-  Kind kind = Kind::route;
-  int rows;
+/// The convolution, the recurrence and the gated norm. It leaves their result in every block as x.
+struct DeltaPhase {
+  Kind kind = Kind::delta;
+  bool wide_states;  ///< Whether they are float32.
+  int pieces;
+  Divisor group;
+  delta::Batch batch;
+  delta::Inputs<uint16_t> in;  ///< q, k and v are in the mail, as are the gates and z.
+  delta::Gates<float> gates;
+  View<const uint16_t, 3> z;
+  View<char, 3> states;
+  const uint16_t* norm_weight;
+  float eps;
+
+  // In the mail. A piece is normalised by itself, and readers make up for that with its root mean square.
+  char* out;
+  float* norms;
+};
+
+/// A sublayer's result gets a norm of its own, and is added to the hidden states. Their norm is left as x.
+struct BranchPhase {
+  Kind kind = Kind::branch;
+  Input branch;
+  Mail hidden;
+  const uint16_t* scale;  ///< Optional, of the sum.
+  char* out;
+  const char* weight;  ///< Of the second norm.
+};
+
+/// A small 16-bit weight, of which a block has a row or two.
+struct DotsPhase {
+  Kind kind = Kind::dots;
+  int rows, row_bytes;
   Input x;
   View<const char> weight;
   const uint16_t* bias;
-  float* logits;     ///< In the mail.
-  Router router;     ///< Its logits and results are to be in shared memory.
-  int shared_logit;  ///< Its row, if there is one.
+  float* out;
+};
+
+/// The choice of experts.
+struct ChoicePhase {
+  Kind kind = Kind::choice;
+  int rows;
+  const float* logits;  ///< In the mail.
+  Router router;        ///< Its logits and results are to be in shared memory.
+  int shared_logit;     ///< Its row, if there is one.
   Divisor group_size;
   int slots, routed;
 
@@ -129,16 +211,23 @@ struct Choices {
   float weights[kMostSlots];
 };
 
+/// What consumers share while they receive x.
+struct Statistics {
+  alignas(16) float squares[2][kConsumers];
+  uint32_t largest[kMostSlots];  ///< The bits of each slot's.
+};
+
 struct Schedule {
-  static constexpr int kTapeBytes = 32 * kKiB - 128;
+  static constexpr int kDescriptorBytes = 128, kTapeBytes = 32 * kKiB - 2 * kDescriptorBytes;
 
   PipelineLayout stages, sums;  ///< From the producer to the consumers, and from those to the finisher.
   // In shared memory, after the stages.
-  int x_offset, sums_offset, squares_offset, choices_offset, router_offset;
+  int x_offset, x_scales_offset, headers_offset, sums_offset, statistics_offset, choices_offset, router_offset;
   int shared_memory;
+  int last_descriptor;
 
-  /// Phases, each of which begins with its kind.
-  alignas(8) char tape[kTapeBytes];
+  /// Phases, each of which begins with its kind. TMA's descriptors fill it from the end.
+  alignas(kDescriptorBytes) char tape[kTapeBytes];
 };
 
 }  // namespace wootz::persistent

@@ -1,6 +1,7 @@
 #include "step/plan.h"
 
 #include <cstring>
+#include <map>
 #include <numbers>
 #include <utility>
 
@@ -19,95 +20,128 @@ constexpr int64_t kMostAhead = 6 << 20;
 constexpr size_t kFewestSublayers = 4;
 
 /// What some sublayers take of the schedule and of shared memory.
-struct Needs {
-  int tape_bytes = sizeof(Kind);
-  int64_t stage_bytes = 0, x_bytes = 0, router_bytes = 0;
-  int64_t pieces = 0, kv_heads = 0;
-  bool attends_alike = true;  ///< Layers take turns at two buffers of partial results.
-
-  void add(const AttentionSublayer& s) {
-    const Attention a = attention_of(s.attention);
-    const int64_t own_pieces = a.heads() * a.dim() / kWarpTileRows;
-    attends_alike &= pieces == 0 || (pieces == own_pieces && kv_heads == a.kv_heads());
-    pieces = own_pieces, kv_heads = a.kv_heads();
-    tape_bytes += sizeof(AttentionPhase);
-    take(2 * kStepKeys * 2 * a.dim(), 16 * 2 * a.dim());
-    add(s.first.spec), add(s.last.spec);
-  }
-
-  void add(const MlpSublayer& s) { add(s.first.spec), add(s.last.spec); }
-
-  void add(const MoeSublayer& s) {
-    tape_bytes += sizeof(RoutePhase);
-    router_bytes = (2 + 3) * kMostExperts * sizeof(float);  // The logits, and a `TokenRouter`'s scratch.
-    take(2 * s.first.spec.k, 0);
-    add(s.last.gate_up.spec), add(s.last.down.spec, slots_of(s.last));
+class Needs {
+ public:
+  void add(const Sublayer& s) {
+    tape_bytes_ += s.norm.x_weight ? sizeof(BranchPhase) : 0;
+    std::visit([&](const auto& own) { add(own); }, s.ops);
   }
 
   /// All but the phases.
   void lay_out(Schedule& s, const DeviceInfo& device) const {
-    constexpr int kSumsBytes = kConsumers * kWarpTileRows * sizeof(float);
     s.sums = {kSumsStages, kSumsBytes, kSumsStages * kSumsBytes};
-    s.stages = {stages(device), static_cast<int>(stage_bytes), 0};
+    s.stages = {stages(device), static_cast<int>(stage_bytes_), 0};
     s.shared_memory = s.stages.stages * s.stages.stage_bytes;
     auto take = [&](int64_t bytes) { return std::exchange(s.shared_memory, s.shared_memory + round_up(bytes, 16)); };
-    s.x_offset = take(x_bytes), s.router_offset = take(router_bytes), s.sums_offset = take(s.sums.shared_memory());
-    s.squares_offset = take(kConsumers * sizeof(float)), s.choices_offset = take(sizeof(Choices));
+    s.x_offset = take(x_bytes_), s.x_scales_offset = take(x_scale_bytes()), s.router_offset = take(router_bytes_);
+    s.headers_offset = take(s.stages.stages * sizeof(StageHeader)), s.sums_offset = take(s.sums.shared_memory());
+    s.statistics_offset = take(sizeof(Statistics)), s.choices_offset = take(sizeof(Choices));
     s.stages.barriers_offset = take(PipelineLayout::kBarrierBytes);
   }
 
   bool fit(const DeviceInfo& device) const {
-    return tape_bytes <= Schedule::kTapeBytes && attends_alike && kv_heads <= device.sms &&
-           stages(device) >= kFewestStages;
+    return tape_bytes_ <= Schedule::kTapeBytes && kv_heads_ <= device.sms && stages(device) >= kFewestStages;
   }
 
  private:
+  static constexpr int kSumsBytes = kConsumers * kWarpTileRows * sizeof(float);
+
+  void add(const AttentionSublayer& s) {
+    const Attention a = attention_of(s.attention);
+    kv_heads_ = std::max(kv_heads_, a.kv_heads());
+    take(sizeof(AttentionPhase), 2 * kStepKeys * stage_columns(static_cast<int>(a.dim())), 16 * 2 * a.dim());
+    add(s.first.args->spec), add(s.last.args->spec);
+  }
+
+  void add(const DeltaSublayer& s) {
+    take(sizeof(DotsPhase), 2 * s.gates.spec.k, 0);
+    take(sizeof(DeltaPhase), kWarpTileRows * delta::kMaxDim * size_of(s.rule.states.dtype), 2 * sizeof(DeltaInputs));
+    add(s.first.args->spec), add(s.last.args->spec);
+  }
+
+  void add(const MlpSublayer& s) { add(s.first.args->spec), add(s.last.args->spec); }
+
+  void add(const MoeSublayer& s) {
+    router_bytes_ = (2 + 3) * kMostExperts * sizeof(float);  // The logits, and a `TokenRouter`'s scratch.
+    take(sizeof(DotsPhase) + sizeof(ChoicePhase), 2 * s.router.spec.k, 0);
+    add(s.moe.gate_up.spec), add(s.moe.down.spec, slots_of(s.moe));
+  }
+
   void add(const WeightSpec& spec, int64_t slots = 1) {
     const FormatInfo& format = info_of(spec);
-    tape_bytes += sizeof(GemmPhase);
-    take(sizeof(StageHeader) + kConsumers * tiles_per_turn(format) * format.tile_bytes, 2 * slots * spec.k);
+    take(sizeof(GemmPhase) + (format.tiled ? 0 : sizeof(RowMajor) + Schedule::kDescriptorBytes),
+         tiles_per_stage(format) * format.tile_bytes, 2 * slots * spec.k);
   }
 
-  void take(int64_t of_stage, int64_t of_x) {
-    stage_bytes = std::max(stage_bytes, round_up(of_stage, kRowBytes)), x_bytes = std::max(x_bytes, of_x);
+  void take(int64_t of_tape, int64_t of_stage, int64_t of_x) {
+    tape_bytes_ += of_tape;
+    stage_bytes_ = std::max(stage_bytes_, round_up(of_stage, PipelineLayout::kAlignment));
+    x_bytes_ = std::max(x_bytes_, of_x);
   }
+
+  int64_t x_scale_bytes() const { return ceil_div(x_bytes_, 2 * kFp8BlockK) * int64_t{sizeof(float)}; }
 
   int stages(const DeviceInfo& device) const {
-    constexpr int kOtherBytes = 5 * kKiB;  // More than the sums, the choices and the barriers take.
-    const int64_t room = device.shared_memory - x_bytes - router_bytes - kOtherBytes;
-    return static_cast<int>(std::min<int64_t>(room / stage_bytes, PipelineLayout::kMaxStages));
+    constexpr int kOtherBytes = kSumsStages * kSumsBytes + 2 * PipelineLayout::kBarrierBytes + sizeof(Statistics) +
+                                sizeof(Choices) + 2 * 16;  // With what rounds x and its scales up.
+    const int64_t room = device.shared_memory - x_bytes_ - x_scale_bytes() - router_bytes_ - kOtherBytes;
+    return static_cast<int>(
+        std::min<int64_t>(room / (stage_bytes_ + int64_t{sizeof(StageHeader)}), PipelineLayout::kMaxStages));
   }
+
+  int64_t tape_bytes_ = sizeof(Kind), stage_bytes_ = 0, x_bytes_ = 0, router_bytes_ = 0, kv_heads_ = 0;
 };
+
+/// A view of the row `whole`, as it lies in a copy of that whose values may be of another dtype.
+Tensor moved(Tensor view, const Tensor& whole, void* copy, DType dtype) {
+  const int64_t first = (data_of<char>(view) - data_of<char>(whole)) / size_of(whole.dtype);
+  view.data = copy ? static_cast<char*>(copy) + first * size_of(dtype) : nullptr, view.dtype = dtype;
+  return view;
+}
 
 /// Writes the phases of sublayers, one after another, and gives each its place in the mail.
 class Writer {
  public:
   Writer(Plan& plan, const DeviceInfo& device)
-      : plan_(plan), blocks_(static_cast<int>(device.sms)), carver_(plan.mail), hidden_(mail(plan.hidden.shape[1])) {}
-
-  void add(const AttentionSublayer& s, const Sublayer* next) {
-    const Mail qkv = project(gemm_of(s.first, normalized(s.first)));
-    add_to_hidden(gemm_of(s.last, {attend(s, qkv)}), !next);
+      : plan_(plan), blocks_(static_cast<int>(device.sms)), carver_(plan.mail), hidden_(mail(plan.hidden.shape[1])) {
+    if (plan.branch) branch_ = mail(plan.hidden.shape[1]);
   }
 
-  void add(const MlpSublayer& s, const Sublayer* next) {
-    add_to_hidden(gemm_of(s.last, {project(gemm_of(s.first, normalized(s.first)))}), !next);
-  }
-
-  void add(const MoeSublayer& s, const Sublayer* next) {
-    const MoeArgs& moe = s.last;
-    const int slots = static_cast<int>(slots_of(moe));
-    route(s, slots, next ? std::get_if<AttentionSublayer>(&next->ops) : nullptr);
-    GemmPhase gate_up = gemm_of(moe.gate_up, {}, slots);
-    gate_up.gate = gate_of(moe);
-    GemmPhase down = gemm_of(moe.down, {project(gate_up)}, slots);
-    down.adds_slots = true;
-    add_to_hidden(down, !next);
+  void add(const Sublayer& s, const Sublayer* next) {
+    sublayer_ = &s, next_ = next;
+    const Input x = normalized(s.norm);
+    std::visit([&](const auto& own) { add(own, x); }, s.ops);
   }
 
   void finish() { append(Kind::end), plan_.mail_bytes = carver_.bytes(); }
 
  private:
+  struct Gemm : GemmPhase {
+    std::optional<RowMajor> sequel;
+  };
+
+  void add(const AttentionSublayer& s, const Input& x) {
+    const Mail qkv = project(gemm_of(s.first, x));
+    end_with(gemm_of(s.last, {attend(s, qkv)}));
+  }
+
+  void add(const DeltaSublayer& s, const Input& x) {
+    float* const gates = dots(s.gates, x);
+    recur(s, project(gemm_of(s.first, {})), gates);
+    end_with(gemm_of(s.last, {}));
+  }
+
+  void add(const MlpSublayer& s, const Input& x) { end_with(gemm_of(s.last, {project(gemm_of(s.first, x))})); }
+
+  void add(const MoeSublayer& s, const Input& x) {
+    const MoeArgs& moe = s.moe;
+    const int slots = static_cast<int>(slots_of(moe));
+    choose(s, dots(s.router, x), slots);
+    Gemm gate_up = gemm_of(moe.gate_up, {}, Rounding::of_x(moe), slots, /*adds_slots=*/false);
+    gate_up.gate = gate_of(moe);
+    end_with(gemm_of(moe.down, {project(gate_up)}, Rounding::of_hidden(moe), slots, /*adds_slots=*/true));
+  }
+
   template <class Phase>
   void append(const Phase& phase) {
     std::memcpy(plan_.schedule.tape + std::exchange(written_, written_ + sizeof(phase)), &phase, sizeof(phase));
@@ -117,62 +151,102 @@ class Writer {
     return {carver_.take<char>(2 * values * terms), static_cast<int>(2 * values), terms};
   }
 
-  Input normalized(const LinearArgs& a) const {
-    return {hidden_, data_of<const char>(a.norm_weight), 1.0f / a.spec.k, static_cast<float>(a.eps),
-            static_cast<float>(a.norm_offset)};
+  /// What the sublayer's first phase is to receive.
+  Input normalized(const RmsNormArgs& a) {
+    auto norm_by = [&](const Tensor& weight) {
+      return Norm{data_of<const char>(weight), 1.0f / a.x.shape[1], static_cast<float>(a.eps),
+                  static_cast<float>(a.offset)};
+    };
+    if (!a.x_weight) return {hidden_, norm_by(a.weight)};
+    const Mail before = std::exchange(hidden_, mail(a.x.shape[1]));
+    append(BranchPhase{.branch = {branch_, norm_by(a.x_weight)},
+                       .hidden = before,
+                       .scale = data_of<const uint16_t>(a.residual_scale),
+                       .out = !next_ && sublayer_->branch ? data_of<char>(plan_.hidden) : hidden_.data,
+                       .weight = data_of<const char>(a.weight)});
+    return {};
   }
 
   template <class Weights>
-  static GemmPhase gemm_of(const Weights& w, Input x, int slots) {
-    const FormatInfo& format = info_of(w.spec);
-    return {.format = static_cast<int8_t>(Formats::index_of(w.spec)),
-            .slots = slots,
-            .x = x,
-            .weights = data_of<const char>(w.weight),
-            .bias = data_of<const uint16_t>(w.bias),
-            .expert_pitch = w.weight.strides[0],
-            .bias_stride = static_cast<int>(w.bias.strides[0]),
-            .k_blocks = static_cast<int>(k_blocks_of(w.spec)),
-            .tile_bytes = format.tile_bytes,
-            .stage_tiles = kConsumers * tiles_per_turn(format),
-            .warp_tiles = Divisor(warp_tiles_of(w.spec)),
-            .has_row_scales = format.row_scales};
-  }
+  Gemm gemm_of(const Weights& w, const Input& x, const Rounding& rounding, int slots, bool adds_slots) {
+    const WeightSpec& spec = w.spec;
+    const FormatInfo& format = info_of(spec);
+    Gemm gemm{{.format = static_cast<int8_t>(Formats::index_of(spec)),
+               .adds_slots = adds_slots,
+               .row_major = !format.tiled,
+               .slots = slots,
+               .x = x,
+               .weights = data_of<const char>(w.weight),
+               .bias = data_of<const uint16_t>(w.bias),
+               .expert_pitch = w.weight.strides[0],
+               .bias_stride = static_cast<int>(w.bias.strides[0]),
+               .k_blocks = static_cast<int>(k_blocks_of(spec)),
+               .tile_bytes = format.tile_bytes,
+               .stage_tiles = tiles_per_stage(format),
+               .warp_tiles = Divisor(warp_tiles_of(spec)),
+               .has_row_scales = format.row_scales}};
+    if (format.tiled) return gemm;
 
-  static GemmPhase gemm_of(const LinearArgs& a, Input x) {
-    GemmPhase gemm = gemm_of(a, x, 0);
-    gemm.gate = {a.activation};
+    const Tensor& scales = w.weight_scales;
+    const int place = Schedule::kTapeBytes - static_cast<int>(plan_.described.size() + 1) * Schedule::kDescriptorBytes;
+    plan_.described.push_back({w.weight, spec, plan_.schedule.last_descriptor = place});
+    gemm.sequel =
+        RowMajor{.descriptor = place,
+                 .expert_pairs = static_cast<int>(spec.n / row_of(spec, 1, 0)),
+                 .x_vectors = static_cast<int>((adds_slots ? slots : 1) * spec.k / 8),
+                 .slot_vectors = Divisor(spec.k / 8),
+                 .rounding = rounding,
+                 .scales = is_quantized(spec) ? data_of<const float>(scales) : nullptr,
+                 .expert_scales = static_cast<int>(scales.strides[0]),
+                 .row_scales = format.block_scales ? static_cast<int>(scales.strides[scales.dims - 2]) : 1,
+                 .row_shift = format.block_scales ? std::countr_zero(static_cast<uint64_t>(spec.block_rows)) : 0,
+                 .pair_rows = static_cast<int>(row_of(spec, 1, 0)),
+                 .run_rows = static_cast<int>(spec.gated ? spec.n / 2 : kWarpTilePairs),
+                 .block_scales = format.block_scales};
     return gemm;
   }
 
+  Gemm gemm_of(const Projection& p, const Input& x) {
+    Gemm gemm = gemm_of(*p.args, x, Rounding(p.quantizer), 0, /*adds_slots=*/false);
+    gemm.gate = {p.args->activation};
+    return gemm;
+  }
+
+  /// In slots if it has any, or else in K blocks. A box of a row-major weight is a whole stage.
+  static int part_size(const GemmPhase& gemm, int parts) {
+    if (gemm.slots) return ceil_div(gemm.slots, parts);
+    return std::min(round_up(ceil_div(gemm.k_blocks, parts), gemm.row_major ? gemm.stage_tiles : 1), gemm.k_blocks);
+  }
+
   /// Its results go to the blocks after those that had the last.
-  void deal(GemmPhase gemm, int parts, char* out) {
-    gemm.part_size = ceil_div(gemm.slots ? gemm.slots : gemm.k_blocks, parts);
+  void deal(Gemm gemm, int parts, char* out) {
+    gemm.part_size = part_size(gemm, parts);
     gemm.results = parts * gemm.warp_tiles.value(), gemm.out = out;
     gemm.first_block = std::exchange(next_block_, (next_block_ + gemm.results) % blocks_);
-    append(gemm);
+    append<GemmPhase>(gemm);
+    if (gemm.sequel) append(*gemm.sequel);
   }
 
   /// With an activation, each slot has results of its own.
-  Mail project(const GemmPhase& gemm) {
+  Mail project(const Gemm& gemm) {
     const int slots = std::max(gemm.slots, 1);
     const int width = gemm.gate.activation == Activation::none ? kWarpTileRows : kWarpTilePairs;
     const Mail out = mail(int64_t{slots} * gemm.warp_tiles.value() * width);
     return deal(gemm, slots, out.data), out;
   }
 
-  /// In two parts, if that clearly shortens the longest share.
-  void add_to_hidden(GemmPhase gemm, bool is_last) {
-    gemm.residual = hidden_;
-    if (is_last) return deal(gemm, 1, data_of<char>(plan_.hidden));
-    const int units = gemm.slots ? gemm.slots : gemm.k_blocks;
+  /// The sublayer's last GEMM. It is in two parts, if that clearly shortens the longest share.
+  void end_with(Gemm gemm) {
+    const bool adds = !sublayer_->branch;
+    if (adds) gemm.residual = hidden_;
+    if (!next_) return deal(gemm, 1, data_of<char>(adds ? plan_.hidden : sublayer_->branch));
     auto longest = [&](int parts) {
-      return ceil_div(parts * gemm.warp_tiles.value(), blocks_) * ceil_div(units, parts);
+      return ceil_div(parts * gemm.warp_tiles.value(), blocks_) * part_size(gemm, parts);
     };
     const int parts = 5 * longest(2) < 4 * longest(1) ? 2 : 1;
-    hidden_ = mail(plan_.hidden.shape[1], parts == 1 ? 1 : Mail::kMostTerms);
-    if (parts > 1 && hidden_.data) gemm.out_residual = hidden_.data + parts * hidden_.bytes;
-    deal(gemm, parts, hidden_.data);
+    const Mail out = (adds ? hidden_ : branch_) = mail(plan_.hidden.shape[1], parts + (adds && parts > 1));
+    if (out.terms > parts && out.data) gemm.out_residual = out.data + parts * out.bytes;
+    deal(gemm, parts, out.data);
   }
 
   Mail attend(const AttentionSublayer& s, Mail qkv) {
@@ -180,14 +254,19 @@ class Writer {
     const Attention a = attention_of(s.attention);
     const Mail out = mail(a.out.elements());
     auto within = [&](const Tensor& part) {
-      return qkv.data ? qkv.data + (data_of<char>(part) - data_of<char>(s.first.out)) : nullptr;
+      return part ? data_of<const char>(moved(part, s.first.args->out, qkv.data, part.dtype)) : nullptr;
     };
+    auto pitch = [](const Tensor& heads) { return static_cast<int>(bytes_of(heads).strides[1]); };
+    const Tensor gates = s.gate ? s.gate->gates : Tensor{};
     const int head_blocks = static_cast<int>(std::min<int64_t>(blocks_ / a.kv_heads(), kMostSplits / 2));
     AttentionPhase phase{
         .interleaved = r.interleaved != 0,
         .dim = static_cast<int>(a.dim()),
         .half = static_cast<int>(r.cos_sin.shape[1] / 2),
         .qkv = {within(r.q), within(r.k), within(r.v)},
+        .head_bytes = {pitch(r.q), pitch(r.k), pitch(r.v)},
+        .gate_bytes = pitch(gates),
+        .gates = within(gates),
         .norm_weights = {data_of<char>(r.q_weight), data_of<char>(r.k_weight), data_of<char>(r.v_weight)},
         .out = out.data,
         .batch = Batch(a),
@@ -206,44 +285,85 @@ class Writer {
         .kv_heads = Divisor(a.kv_heads()),
         .group = static_cast<int>(a.group()),
         .head_blocks = head_blocks,
-        .block_splits = std::min(kConsumers / kSlices, kMostSplits / head_blocks),
+        .block_splits = std::min(kConsumers / slices_of(static_cast<int>(a.dim())), kMostSplits / head_blocks),
         .pieces = static_cast<int>(a.out.elements() / kWarpTileRows)};
-    auto& [partials, lses] = partials_[attentions_ % 2];
-    if (const int64_t count = int64_t{phase.pieces} * phase.splits(); attentions_++ < 2)
+    auto& [turns, buffers] = partials_[{phase.pieces, phase.splits()}];
+    auto& [partials, lses] = buffers[turns % 2];
+    if (const int64_t count = int64_t{phase.pieces} * phase.splits(); turns++ < 2)
       partials = carver_.take<float>(count * kWarpTileRows), lses = carver_.take<float>(count);
     phase.partials = partials, phase.lses = lses;
     return append(phase), out;
   }
 
-  void route(const MoeSublayer& s, int slots, const AttentionSublayer* next) {
-    auto start_of = [](const LinearArgs& a) {
-      return RoutePhase::Ahead{data_of<const char>(a.weight),
-                               static_cast<int>(std::min(a.weight.shape[0], kMostAhead))};
-    };
+  void recur(const DeltaSublayer& s, Mail inputs, float* gates) {
+    DeltaRuleArgs a = s.rule;
+    for (Tensor* own : {&a.q, &a.k, &a.v, &a.z}) *own = moved(*own, s.first.args->out, inputs.data, own->dtype);
+    for (Tensor* own : {&a.a, &a.b}) *own = moved(*own, s.gates.out, gates, DType::float32);
+    const delta::Heads heads(a);
+    const int pieces = heads.value_heads() * kHeadPieces;
+    append(DeltaPhase{.wide_states = a.states.dtype == DType::float32,
+                      .pieces = pieces,
+                      .group = Divisor(heads.group),
+                      .batch = delta::Batch(a),
+                      .in = delta::Inputs<uint16_t>(a),
+                      .gates = delta::Gates<float>(a),
+                      .z = a.z,
+                      .states = bytes_of(a.states),
+                      .norm_weight = data_of<const uint16_t>(a.norm_weight),
+                      .eps = static_cast<float>(a.eps),
+                      .out = mail(heads.width()).data,
+                      .norms = carver_.take<float>(pieces)});
+  }
+
+  float* dots(const LinearArgs& a, const Input& x) {
+    float* const out = carver_.take<float>(a.spec.n);
+    append(DotsPhase{.rows = static_cast<int>(a.spec.n),
+                     .row_bytes = static_cast<int>(2 * a.spec.k),
+                     .x = x,
+                     .weight = bytes_of(a.weight),
+                     .bias = data_of<const uint16_t>(a.bias),
+                     .out = out});
+    return out;
+  }
+
+  void choose(const MoeSublayer& s, const float* logits, int slots) {
     const Router router(s.route);
     const Tensor& shared = s.route.shared_logits;
-    append(
-        RoutePhase{.rows = static_cast<int>(s.first.spec.n),
-                   .x = normalized(s.first),
-                   .weight = bytes_of(s.first.weight),
-                   .bias = data_of<const uint16_t>(s.first.bias),
-                   .logits = carver_.take<float>(s.first.spec.n),
-                   .router = router,
-                   .shared_logit = shared ? static_cast<int>(data_of<float>(shared) - data_of<float>(s.first.out)) : 0,
-                   .group_size = Divisor(router.group_size),
-                   .slots = slots,
-                   .routed = static_cast<int>(experts_of(s.last) - s.last.shared),
-                   .ahead = {next ? start_of(next->first) : RoutePhase::Ahead{},
-                             next ? start_of(next->last) : RoutePhase::Ahead{}}});
+    ChoicePhase phase{
+        .rows = static_cast<int>(s.router.spec.n),
+        .logits = logits,
+        .router = router,
+        .shared_logit = shared ? static_cast<int>(data_of<float>(shared) - data_of<float>(s.router.out)) : 0,
+        .group_size = Divisor(router.group_size),
+        .slots = slots,
+        .routed = static_cast<int>(experts_of(s.moe) - s.moe.shared)};
+    auto start_of = [](const Projection& p) {
+      const Tensor& w = p.args->weight;
+      const int64_t bytes = w.dims == 1 || row_pitch(w) == row_bytes(w) ? w.elements() * size_of(w.dtype) : 0;
+      return ChoicePhase::Ahead{data_of<const char>(w), static_cast<int>(std::min(bytes, kMostAhead))};
+    };
+    auto look_ahead = [&](const auto& next) {
+      if constexpr (requires { next.first; })
+        phase.ahead[0] = start_of(next.first), phase.ahead[1] = start_of(next.last);
+    };
+    if (next_) std::visit(look_ahead, next_->ops);
+    append(phase);
   }
+
+  /// Layers that attend alike take turns at two buffers of partial results and their lses.
+  struct Partials {
+    int turns;
+    std::pair<float*, float*> buffers[2];
+  };
 
   Plan& plan_;
   const int blocks_;
   Carver carver_;
-  Mail hidden_;
+  Mail hidden_, branch_ = {};
+  const Sublayer *sublayer_ = nullptr, *next_ = nullptr;
   size_t written_ = 0;
-  int next_block_ = 0, attentions_ = 0;
-  std::pair<float*, float*> partials_[2];
+  int next_block_ = 0;
+  std::map<std::pair<int, int>, Partials> partials_;
 };
 
 }  // namespace
@@ -252,22 +372,27 @@ std::optional<std::vector<Sublayer>> sublayers_of_launch(std::span<const StepOp>
   std::vector<Sublayer> taken;
   Needs needs;
   while (const auto next = first_sublayer(ops)) {
-    std::visit([&](const auto& own) { needs.add(own); }, next->ops);
-    if (!needs.fit(device) || (!taken.empty() && !is_same(next->hidden(), taken[0].hidden()))) break;
+    needs.add(*next);
+    if (!needs.fit(device) || (!taken.empty() && !next->follows(taken.back()))) break;
     taken.push_back(*next);
     ops = ops.subspan(next->op_count);
   }
+  // Only an addition writes the hidden states back.
+  if (!taken.empty() && taken.back().branch && !taken.back().norm.x_weight) taken.pop_back();
   if (taken.size() < kFewestSublayers) return {};
   return taken;
 }
 
 Plan::Plan(std::span<const Sublayer> sublayers, const DeviceInfo& device, void* workspace)
-    : schedule{}, hidden(sublayers[0].hidden()), mail(static_cast<char*>(workspace)) {
+    : schedule{},
+      hidden(sublayers[0].hidden()),
+      branch(sublayers[0].norm.x_weight ? sublayers[0].norm.x : Tensor{}),
+      mail(static_cast<char*>(workspace)) {
   Needs needs;
   Writer writer(*this, device);
   for (const Sublayer& sublayer : sublayers) {
-    const Sublayer* next = &sublayer == &sublayers.back() ? nullptr : &sublayer + 1;
-    std::visit([&](const auto& own) { needs.add(own), writer.add(own, next); }, sublayer.ops);
+    needs.add(sublayer);
+    writer.add(sublayer, &sublayer == &sublayers.back() ? nullptr : &sublayer + 1);
   }
   writer.finish();
   needs.lay_out(schedule, device);

@@ -9,9 +9,17 @@
 namespace wootz::persistent {
 
 struct Plan {
+  /// A weight whose descriptor the tape has room for.
+  struct Described {
+    Tensor weight;
+    WeightSpec spec;
+    int place;
+  };
+
   Schedule schedule;
-  Tensor hidden;  ///< The mail begins with a copy of it, and all the rest must be empty.
-  char* mail;     ///< The workspace.
+  std::vector<Described> described;
+  Tensor hidden, branch;  ///< The mail begins with copies of them, and all the rest must be empty.
+  char* mail;             ///< The workspace.
   int64_t mail_bytes;
 
   /// Without a workspace, only the sizes are of use.
@@ -21,6 +29,6 @@ struct Plan {
 /// The sublayers at the start of `ops` that one launch can take on this device, if there are enough.
 std::optional<std::vector<Sublayer>> sublayers_of_launch(std::span<const StepOp> ops, const DeviceInfo& device);
 
-void sm90a_launch(Context& context, const Plan& plan);
+void sm90a_launch(Context& context, Plan plan);
 
 }  // namespace wootz::persistent

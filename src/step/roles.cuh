@@ -4,7 +4,6 @@
 
 #include "device/pipeline.cuh"
 #include "device/reduce.cuh"
-#include "epilogue/norm.h"
 #include "step/mail.cuh"
 #include "step/phases.h"
 
@@ -20,6 +19,10 @@ struct Role {
 
   WOOTZ_DEVICE Choices& choices() const { return shared<Choices>(memory + s.choices_offset); }
 
+  WOOTZ_DEVICE SharedAddress header_of(int slot) const {
+    return memory + s.headers_offset + slot * sizeof(StageHeader);
+  }
+
   /// By all the block's warps, once one of them has written those.
   WOOTZ_DEVICE static void await_choices() { sync_named<2>(kThreads); }
 };
@@ -30,15 +33,23 @@ class Producer : public Role {
  public:
   WOOTZ_DEVICE explicit Producer(const Schedule& schedule) : Role{schedule} {}
 
-  /// `copy(stage, barrier)` starts bulk copies of so many bytes, in one lane.
+  struct Stage {
+    SharedAddress address, header;
+    Barrier full;
+
+    WOOTZ_DEVICE void copy(SharedAddress to, const void* from, int bytes) const {
+      full.expect(bytes), copy_bulk(to, from, bytes, full, Eviction::first);
+    }
+  };
+
+  /// `copy(stage)` starts bulk copies, in one lane.
   template <class Copy>
-  WOOTZ_DEVICE void fill_by_tma(int bytes, Copy copy) {
-    const SharedAddress stage = acquire();
-    const Barrier full = stages.full(at_.slot);
+  WOOTZ_DEVICE void fill_by_tma(Copy copy) {
+    const Stage stage{acquire(), header_of(at_.slot), stages.full(at_.slot)};
     reclaim_shared();
-    if (elect()) full.expect(bytes), copy(stage, full);
+    if (elect()) copy(stage);
     __syncwarp();
-    full.arrive(), stages.advance(at_);
+    stage.full.arrive(), stages.advance(at_);
   }
 
   /// `copy(stage)` starts each lane's `cp.async`.
@@ -88,10 +99,13 @@ class Consumer : public Role {
 
   WOOTZ_DEVICE static void sync() { sync_named(kConsumerThreads); }
 
-  /// The present stage.
-  WOOTZ_DEVICE SharedAddress await_stage() const {
-    return stages.full(at_.slot).wait(at_.parity), stages.stage(at_.slot);
+  /// The present stage, or one so many after it.
+  WOOTZ_DEVICE SharedAddress await_stage(int ahead = 0) const {
+    PipelineState at = at_;
+    for (; ahead > 0; --ahead) stages.advance(at);
+    return stages.full(at.slot).wait(at.parity), stages.stage(at.slot);
   }
+  WOOTZ_DEVICE const StageHeader& header() const { return shared<StageHeader>(header_of(at_.slot)); }
   WOOTZ_DEVICE void release_stage() { stages.release(at_.slot), stages.advance(at_); }
 
   /// `store(address)` leaves this warp's addends of a result's 32 sums there.
@@ -107,80 +121,10 @@ class Consumer : public Role {
   WOOTZ_DEVICE SharedAddress x() const { return memory + s.x_offset; }
   WOOTZ_DEVICE uint4& x_vector(unsigned vector) const { return shared<uint4>(x() + swizzled(vector / 8, vector % 8)); }
 
-  /// By all consumers.
-  WOOTZ_DEVICE void receive_x(const Input& input) const {
-    if (!input.mail.data) return;
-    sync();  // All are done with the last.
-    input.norm_weight ? receive_normalized(input) : receive_plain(input.mail);
-    sync();
-  }
+  WOOTZ_DEVICE float& x_scale(int k_block) const { return shared<float>(memory + s.x_scales_offset + 4 * k_block); }
+  WOOTZ_DEVICE Statistics& statistics() const { return shared<Statistics>(memory + s.statistics_offset); }
 
  private:
-  WOOTZ_DEVICE static int vector_of(int i) { return threadIdx.x + i * kConsumerThreads; }
-
-  WOOTZ_DEVICE void receive_plain(const Mail& mail) const {
-    constexpr int kBatch = 8;
-    const int vectors = mail.bytes / kVectorBytes;
-#pragma unroll 1
-    for (int first = 0; first < vectors; first += kBatch * kConsumerThreads) {
-      const char* own = mail.data + (first + threadIdx.x) * kVectorBytes;
-      Letter<4> letters[kBatch];
-      for (int i = 0; i < kBatch; ++i)
-        letters[i] = {first + vector_of(i) < vectors, own + i * kConsumerThreads * kVectorBytes};
-      receive(letters);
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + vector_of(i) < vectors) x_vector(first + vector_of(i)) = letters[i].as<uint4>();
-      }
-    }
-  }
-
-  /// Every instruction here is on the critical path, so narrow models have fewer.
-  template <int kKept = 1>
-  WOOTZ_DEVICE void receive_normalized(const Input& input) const {
-    using Values = std::array<T, 8>;
-    const Mail mail = input.mail;
-    const int vectors = mail.bytes / kVectorBytes;
-    if constexpr (kKept * kConsumerThreads * 8 < kMostNormalizedColumns) {
-      if (vectors > kKept * kConsumerThreads) return receive_normalized<2 * kKept>(input);
-    }
-    uint4 weights[kKept];
-    Letter<4> terms[Mail::kMostTerms][kKept];
-    for (int i = 0; i < kKept; ++i) {
-      const bool own = vector_of(i) < vectors;
-      weights[i] = load_vector_if(own, input.norm_weight + vector_of(i) * kVectorBytes, 0);
-      for (int term = 0; term < Mail::kMostTerms; ++term)
-        terms[term][i] = {own && term < mail.terms, mail.data + term * mail.bytes + vector_of(i) * kVectorBytes};
-    }
-    float inverse_width = input.inverse_width, eps = input.eps, offset = input.offset;
-    pin(inverse_width), pin(eps), pin(offset);
-    receive(terms[0], terms[1], terms[2]);
-
-    Values values[kKept];
-    Squares squares;
-    for (int i = 0; i < kKept; ++i)
-      squares.add<8>(values[i] = bit_cast<Values>(add_terms<T>(terms[0][i], terms[1][i], terms[2][i])));
-    const float scale = rsqrtf(total(squares.sum()) * inverse_width + eps);
-    for (int i = 0; i < kKept; ++i) {
-      const auto factors = bit_cast<Values>(weights[i]);
-      const uint4 result =
-          make_vector<T>([&](int j) { return float(values[i][j]) * scale * (float(factors[j]) + offset); });
-      if (vector_of(i) < vectors) x_vector(vector_of(i)) = result;
-    }
-  }
-
-  WOOTZ_DEVICE float total(float own) const {
-    const SharedAddress of_warps = memory + s.squares_offset;
-    own = warp_reduce(own, Sum{});
-    if (lane == 0) shared<float>(of_warps + warp * sizeof(float)) = own;
-    sync();
-    float4 sum = shared<float4>(of_warps);
-    for (int i = 1; i < kConsumers / 4; ++i) {
-      const float4 next = shared<float4>(of_warps + i * sizeof(float4));
-      sum = {sum.x + next.x, sum.y + next.y, sum.z + next.z, sum.w + next.w};
-    }
-    return (sum.x + sum.y) + (sum.z + sum.w);
-  }
-
   PipelineState at_, sums_at_;
 };
 

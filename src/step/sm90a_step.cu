@@ -4,10 +4,13 @@
 // therefore runs ahead through the phases, by as much as shared memory holds. Nothing stops it but a choice of experts.
 
 #include "device/launch.cuh"
+#include "gemm/row_tiles.cuh"
 #include "step/attention.cuh"
+#include "step/choice.cuh"
+#include "step/delta.cuh"
+#include "step/dots.cuh"
 #include "step/gemm.cuh"
 #include "step/plan.h"
-#include "step/route.cuh"
 
 namespace wootz::persistent {
 namespace {
@@ -18,6 +21,7 @@ WOOTZ_DEVICE void run_phases(Own role) {
   auto run_next = [&]<class Phase>() {
     const auto& phase = *reinterpret_cast<const Phase*>(std::exchange(tape, tape + sizeof(Phase)));
     warm_parameters(phase);
+    if constexpr (requires { phase.rows(); }) tape += phase.row_major * sizeof(RowMajor);
     run(role, phase);
   };
 #pragma unroll 1
@@ -25,7 +29,10 @@ WOOTZ_DEVICE void run_phases(Own role) {
     switch (*reinterpret_cast<const Kind*>(tape)) {
       case Kind::gemm: run_next.template operator()<GemmPhase>(); break;
       case Kind::attention: run_next.template operator()<AttentionPhase>(); break;
-      case Kind::route: run_next.template operator()<RoutePhase>(); break;
+      case Kind::dots: run_next.template operator()<DotsPhase>(); break;
+      case Kind::choice: run_next.template operator()<ChoicePhase>(); break;
+      case Kind::delta: run_next.template operator()<DeltaPhase>(); break;
+      case Kind::branch: run_next.template operator()<BranchPhase>(); break;
       default: return;
     }
   }
@@ -46,24 +53,39 @@ __global__ void __launch_bounds__(kThreads, 1) step_kernel(const __grid_constant
 
 /// An item is a vector of the mail.
 struct OpenMail {
-  remote::Packet* mail;
-  const uint4* hidden;
-  int64_t vectors, hidden_vectors;
+  uint4* mail;
+  const uint4* rows[2];  ///< The hidden states, and any branch.
+  int64_t vectors;
+  int row_vectors, row_pitch;
 
   int64_t items() const { return vectors; }
 
   WOOTZ_DEVICE void operator()(int64_t item) const {
     remote::Packet packet = {kEmpty, kEmpty, kEmpty, kEmpty};
-    if (item < hidden_vectors) packet = never_empty(bit_cast<remote::Packet>(uint4(hidden[item])));
-    reinterpret_cast<uint4*>(mail)[item] = bit_cast<uint4>(packet);
+    for (int i = 0; i < 2; ++i) {
+      if (const int64_t own = item - i * row_pitch; rows[i] && own >= 0 && own < row_vectors)
+        packet = never_empty(bit_cast<remote::Packet>(uint4(rows[i][own])));
+    }
+    mail[item] = bit_cast<uint4>(packet);
   }
 };
 
 }  // namespace
 
-void sm90a_launch(Context& context, const Plan& plan) {
-  launch_job(context, OpenMail{reinterpret_cast<remote::Packet*>(plan.mail), data_of<const uint4>(plan.hidden),
-                               plan.mail_bytes / kVectorBytes, row_bytes(plan.hidden) / kVectorBytes});
+void sm90a_launch(Context& context, Plan plan) {
+  static_assert(sizeof(TmaDescriptor) == Schedule::kDescriptorBytes);
+  for (const auto& [weight, spec, place] : plan.described) {
+    const bool stack = weight.dims > 2;
+    new (plan.schedule.tape + place)
+        TmaDescriptor(describe_tiles(stack ? select(weight, 0, 0) : weight, spec, tiles_per_stage(info_of(spec)),
+                                     stack ? (weight.shape[0] - 1) * spec.n / row_of(spec, 1, 0) : 0));
+  }
+  const int row_vectors = static_cast<int>(row_bytes(plan.hidden) / kVectorBytes);
+  launch_job(context, OpenMail{reinterpret_cast<uint4*>(plan.mail),
+                               {data_of<const uint4>(plan.hidden), data_of<const uint4>(plan.branch)},
+                               plan.mail_bytes / kVectorBytes,
+                               row_vectors,
+                               round_up(row_vectors, 8)});
   const Grid grid{.blocks = context.info().sms,
                   .threads = kThreads,
                   .shared_memory = plan.schedule.shared_memory,

@@ -1,6 +1,10 @@
 #include "ops/attention/checks.h"
+#include "ops/delta/kernels.h"
+#include "ops/gate/kernels.h"
 #include "ops/linear/kernels.h"
 #include "ops/moe/kernels.h"
+#include "ops/norm/kernels.h"
+#include "ops/quantize/kernels.h"
 #include "ops/rope/kernels.h"
 #include "step/plan.h"
 
@@ -34,6 +38,10 @@ void run_op(Context& context, const RopeArgs& args) { rope(context, args); }
 void run_op(Context& context, const AttentionArgs& args) { attention(context, args); }
 void run_op(Context& context, const RouteArgs& args) { route(context, args); }
 void run_op(Context& context, const MoeArgs& args) { moe(context, args); }
+void run_op(Context& context, const RmsNormArgs& args) { rms_norm(context, args); }
+void run_op(Context& context, const QuantizeArgs& args) { quantize(context, args); }
+void run_op(Context& context, const GateArgs& args) { gate(context, args); }
+void run_op(Context& context, const DeltaRuleArgs& args) { delta_rule(context, args); }
 
 void chain(Context& context, const Stretch& stretch) {
   for_each_op(stretch.ops, stretch.workspace, [&](const auto& args) { run_op(context, args); });
@@ -51,7 +59,7 @@ constexpr const char* kPersistent = "sm90a_step";
 const Table<Stretch> kKernels(
     "step", {{kPersistent, feature::cuda | feature::bulk_copy | feature::wgmma, WOOTZ_IF_SM90A(sm90a_step),
               [](const Stretch& stretch) { return stretch.sublayers.has_value(); },
-              "one token, tiled weights, and two layers or more of GQA with an MLP or experts", kVaries},
+              "one token, and two layers or more of GQA or the delta rule, with an MLP or experts", kVaries},
              {"cuda_chained_step", feature::cuda, WOOTZ_IF_CUDA(chain)},
              {"cpu_step", feature::cpu, chain}});
 
@@ -68,25 +76,30 @@ std::vector<Stretch> stretches_of(const Context& context, const StepArgs& args) 
   return stretches;
 }
 
-/// Checks all that does not need the workspace. Gives its size.
-int64_t check_ops(const Check& check, const Context& context, const StepArgs& args) {
-  check.that(args.op_count >= 0 && (args.ops || args.op_count == 0), "op_count is ", args.op_count,
-             ", expected 0, or as many as ops has");
+/// All of a step that can be settled without its workspace.
+struct Survey {
+  std::vector<Stretch> stretches;
   int64_t bytes = 0;
-  auto check_one = [&]<class Args>(const Args& op) {
-    if constexpr (requires { op.reduce; }) check.that(!op.reduce, "an op has an all-reduce, expected none");
-    if constexpr (HasWorkspace<Args>) {
-      check.that(!op.workspace, "an op has a workspace, expected only the step's");
-      bytes = std::max(bytes, workspace_size(context, op));
+
+  Survey(const Check& check, const Context& context, const StepArgs& args) {
+    check.that(args.op_count >= 0 && (args.ops || args.op_count == 0), "op_count is ", args.op_count,
+               ", expected 0, or as many as ops has");
+    auto check_one = [&]<class Args>(const Args& op) {
+      if constexpr (requires { op.reduce; }) check.that(!op.reduce, "an op has an all-reduce, expected none");
+      if constexpr (HasWorkspace<Args>) {
+        check.that(!op.workspace, "an op has a workspace, expected only the step's");
+        bytes = std::max(bytes, workspace_size(context, op));
+      }
+      // These two have had their inputs checked by that, and the rest needs the workspace.
+      if constexpr (!std::is_same_v<Args, AttentionArgs> && !std::is_same_v<Args, DeltaRuleArgs>) check_op(context, op);
+    };
+    for (const StepOp& op : std::span(args.ops, args.op_count)) std::visit(check_one, op);
+    stretches = stretches_of(context, args);
+    for (const Stretch& own : stretches) {
+      if (own.sublayers) bytes = std::max(bytes, persistent::Plan(*own.sublayers, context.info(), nullptr).mail_bytes);
     }
-    if constexpr (!std::is_same_v<Args, AttentionArgs>) check_op(context, op);
-  };
-  for (const StepOp& op : std::span(args.ops, args.op_count)) std::visit(check_one, op);
-  for (const Stretch& own : stretches_of(context, args)) {
-    if (own.sublayers) bytes = std::max(bytes, persistent::Plan(*own.sublayers, context.info(), nullptr).mail_bytes);
   }
-  return bytes;
-}
+};
 
 }  // namespace
 
@@ -98,14 +111,17 @@ bool fuses_steps(const Context& context) {
 }
 
 int64_t workspace_size(const Context& context, const StepArgs& args) {
-  return check_ops(Check("step", context.device()), context, args);
+  return Survey(Check("step", context.device()), context, args).bytes;
 }
 
 void step(Context& context, const StepArgs& args) {
   const Check check("step", context.device());
-  check.workspace(args.workspace, check_ops(check, context, args));
-  for_each_op({args.ops, args.ops + args.op_count}, args.workspace, [&](const auto& op) { check_op(context, op); });
-  for (const Stretch& stretch : stretches_of(context, args)) kKernels.run(context, stretch);
+  const Survey survey(check, context, args);
+  check.workspace(args.workspace, survey.bytes);
+  for_each_op({args.ops, args.ops + args.op_count}, args.workspace, [&]<class Args>(const Args& op) {
+    if constexpr (HasWorkspace<Args>) check_op(context, op);
+  });
+  for (const Stretch& stretch : survey.stretches) kKernels.run(context, stretch);
 }
 
 }  // namespace wootz

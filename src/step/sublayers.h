@@ -9,30 +9,49 @@
 
 namespace wootz::persistent {
 
+/// A linear layer, and what its x has been through since it was floats.
+struct Projection {
+  const LinearArgs* args;
+  Quantizer quantizer;
+};
+
 struct AttentionSublayer {
-  const LinearArgs& first;
+  Projection first;
   const RopeArgs& rope;
   const AttentionArgs& attention;
-  const LinearArgs& last;
+  const GateArgs* gate;
+  Projection last;
+};
+
+struct DeltaSublayer {
+  Projection first;
+  const LinearArgs& gates;
+  const DeltaRuleArgs& rule;
+  Projection last;
 };
 
 struct MlpSublayer {
-  const LinearArgs &first, &last;
+  Projection first, last;
 };
 
 struct MoeSublayer {
-  const LinearArgs& first;
+  const LinearArgs& router;
   const RouteArgs& route;
-  const MoeArgs& last;
+  const MoeArgs& moe;
 };
 
+inline const Tensor& hidden_of(const RmsNormArgs& norm) { return norm.x_weight ? norm.residual : norm.x; }
+
 struct Sublayer {
-  std::variant<AttentionSublayer, MlpSublayer, MoeSublayer> ops;
+  RmsNormArgs norm;  ///< With an `x_weight`, it first adds the last sublayer's `branch`.
+  std::variant<AttentionSublayer, DeltaSublayer, MlpSublayer, MoeSublayer> ops;
+  Tensor branch;  ///< Its result, if that is left for the next norm to add.
   int op_count;
 
-  const Tensor& hidden() const {
-    return std::visit([](const auto& own) -> const Tensor& { return own.first.x; }, ops);
-  }
+  const Tensor& hidden() const { return hidden_of(norm); }
+
+  /// Whether it goes on from where that one ends.
+  bool follows(const Sublayer& last) const;
 };
 
 inline size_t op_count_of(std::span<const Sublayer> sublayers) {
@@ -43,8 +62,5 @@ inline size_t op_count_of(std::span<const Sublayer> sublayers) {
 
 /// The one that `ops` begin with. They have been checked.
 std::optional<Sublayer> first_sublayer(std::span<const StepOp> ops);
-
-/// Whether two tensors with dense rows are the same values.
-bool is_same(const Tensor& a, const Tensor& b);
 
 }  // namespace wootz::persistent

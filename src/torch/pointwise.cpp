@@ -16,34 +16,36 @@ void activation(const TorchTensor& out, const TorchTensor& x, int64_t function, 
 void gate(const TorchTensor& out, const TorchTensor& x, const TorchTensor& gates, int64_t function,
           const MaybeTensor& weight, double eps, const Integers& recipe, const MaybeTensor& scales,
           const MaybeTensor& scale) {
-  wootz::gate(context_of(x), {.out = view(out),
-                              .x = view(x),
-                              .gates = view(gates),
-                              .activation = static_cast<Activation>(function),
-                              .weight = view(weight),
-                              .eps = eps,
-                              .quantizer = quantizer_of(recipe, scales, scale)});
+  run_or_defer(wootz::gate, x,
+               {.out = view(out),
+                .x = view(x),
+                .gates = view(gates),
+                .activation = static_cast<Activation>(function),
+                .weight = view(weight),
+                .eps = eps,
+                .quantizer = quantizer_of(recipe, scales, scale)});
 }
 
 void rms_norm(const TorchTensor& out, const TorchTensor& x, const MaybeTensor& weight, double eps, double offset,
               const MaybeTensor& residual, bool round_before_weight, const MaybeTensor& x_weight,
               const MaybeTensor& residual_scale, const Integers& recipe, const MaybeTensor& scales,
               const MaybeTensor& scale) {
-  wootz::rms_norm(context_of(x), {.out = view(out),
-                                  .x = view(x),
-                                  .weight = view(weight),
-                                  .residual = view(residual),
-                                  .eps = eps,
-                                  .quantizer = quantizer_of(recipe, scales, scale),
-                                  .round_before_weight = round_before_weight,
-                                  .offset = offset,
-                                  .x_weight = view(x_weight),
-                                  .residual_scale = view(residual_scale)});
+  run_or_defer(wootz::rms_norm, x,
+               {.out = view(out),
+                .x = view(x),
+                .weight = view(weight),
+                .residual = view(residual),
+                .eps = eps,
+                .quantizer = quantizer_of(recipe, scales, scale),
+                .round_before_weight = round_before_weight,
+                .offset = offset,
+                .x_weight = view(x_weight),
+                .residual_scale = view(residual_scale)});
 }
 
 void quantize(const TorchTensor& out, const TorchTensor& x, const Integers& recipe, const MaybeTensor& scales,
               const MaybeTensor& scale) {
-  wootz::quantize(context_of(x), {.out = view(out), .x = view(x), .quantizer = quantizer_of(recipe, scales, scale)});
+  run_or_defer(wootz::quantize, x, {.out = view(out), .x = view(x), .quantizer = quantizer_of(recipe, scales, scale)});
 }
 
 void tensor_scale(const TorchTensor& out, const TorchTensor& x, double range) {

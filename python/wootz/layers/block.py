@@ -97,7 +97,7 @@ class Layer:
 
     @functools.cached_property
     def defers(self) -> bool:
-        return all(block.sublayer.defers and block.after is None for block in self.blocks)
+        return all(block.sublayer.defers for block in self.blocks)
 
     def add_to(self, hidden: Hidden, step: Step, index: int) -> None:
         for block in self.blocks:

@@ -61,7 +61,7 @@ class DeltaConfig:
         return assemble(
             functools.partial(Delta, replace(c, key_heads=heads.size)),
             inputs=Projection.name(reader, inputs, c.hidden),
-            gates=Projection.name(reader, gates, c.hidden, quantize=False),
+            gates=Projection.name(reader, gates, c.hidden, quantize=False, lossless=False),
             out=Projection.name(reader, {f"{own}.out_proj": c.hidden}, z),
             conv_weight=taps.then(lambda weight: weight.squeeze(1)),
             a_log=reader.tensor(f"{own}.A_log", value_heads, dtype=torch.float32),
@@ -81,7 +81,9 @@ class Delta:
     dt_bias: Tensor
     norm_weight: Tensor
 
-    defers = False
+    @property
+    def defers(self) -> bool:
+        return self.inputs.defers and self.gates.defers and self.out.defers
 
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         c, adapters = self.config, step.tokens(layer).adapters

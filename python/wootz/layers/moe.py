@@ -96,7 +96,7 @@ class Moe:
 
     @property
     def defers(self) -> bool:
-        return self.router.fuses and self.experts.down.is_tiled and not self.shared
+        return self.router.fuses and not self.shared
 
     def addend(self, hidden: Hidden, norm: Norm | None, step: Step, layer: int) -> Addend:
         x, logits = self.router.with_input(*hidden.read(norm), out_dtype=torch.float32)

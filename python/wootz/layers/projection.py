@@ -55,7 +55,7 @@ class Projection:
 
     @property
     def defers(self) -> bool:
-        return self.fuses and self.weights[0].is_tiled
+        return self.fuses and (self.quantizer is None or self.quantizer.is_fp8_by_rows)
 
     @property
     def quantizer(self) -> Quantizer | None:

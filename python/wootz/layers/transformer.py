@@ -121,7 +121,7 @@ class Transformer:
             with together(self.layers, hidden, step):
                 for index, layer in enumerate(self.layers):
                     layer.add_to(hidden, step, index)
-            return hidden.settled()
+                return hidden.settled()
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         with self._settings():

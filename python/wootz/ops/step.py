@@ -1,23 +1,31 @@
 """The ops of a decoder's layers, as one call of `wootz::step`."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from wootz._library import call, native
-from wootz.runtime import device_index, settings
+from wootz.runtime import device_index
+
+_op_by_op = contextvars.ContextVar("op_by_op", default=False)
 
 
 def fuses_steps(device: torch.device) -> bool:
     """Whether deferring can gain anything on this device, with this thread's settings."""
-    return bool(call(native._fuses_steps, device_index(device)))
+    return not _op_by_op.get() and bool(call(native._fuses_steps, device_index(device)))
 
 
-def op_by_op() -> contextlib.AbstractContextManager[None]:
-    """For those who watch a model's ops. None is deferred while any kernel but the persistent one is forced."""
-    return settings(kernel="cpu_step")
+@contextlib.contextmanager
+def op_by_op() -> Iterator[None]:
+    """Models defer none of this thread's ops until the block ends."""
+    before = _op_by_op.set(True)
+    try:
+        yield
+    finally:
+        _op_by_op.reset(before)
 
 
 @contextlib.contextmanager

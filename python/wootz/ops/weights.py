@@ -62,11 +62,6 @@ class PackedWeight:
         return not format_of(self.spec).quantized
 
     @property
-    def is_tiled(self) -> bool:
-        """Whether it lies as tiles that are dequantised for 16-bit activations."""
-        return format_of(self.spec).packed_dims == 1 and self.quantizer is None
-
-    @property
     def device(self) -> torch.device:
         return self.tensors[0].device
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/pipeline.cuh"
+#include "gemm/row_tiles.cuh"
 #include "gemm/small_m/config.h"
 #include "gemm/warp_mma.cuh"
 
@@ -109,16 +110,13 @@ class SplitKSource {
   int shift_;
 };
 
-/// Row-major weights, seen as [K blocks][sides][pairs][128 bytes].
+/// Row-major weights.
 class RowSource {
  public:
   static constexpr bool kFixedSplits = false;
 
   RowSource(const LinearArgs& args, const SmallMConfig& config)
-      : descriptor_(args.weight.data, kRowBytes,
-                    {{args.spec.n / 2, (args.spec.gated ? 1 : 2) * row_pitch(args.weight), kWarpTilePairs},
-                     {2, row_of(args.spec, 0, 1) * row_pitch(args.weight), 2},
-                     {k_blocks_of(args.spec), kRowBytes, config.depth}}) {}
+      : descriptor_(describe_tiles(args.weight, args.spec, config.depth)) {}
 
   WOOTZ_DEVICE static int k_blocks_copied(int, int depth) { return depth; }
 

@@ -145,12 +145,16 @@ int64_t workspace_size(const Context& context, const DeltaRuleArgs& args) {
   return delta::Workspace(args).bytes;
 }
 
-void delta_rule(Context& context, const DeltaRuleArgs& args) {
+void check_op(const Context& context, const DeltaRuleArgs& args) {
   const Check check("delta_rule", context.device());
   delta::check_inputs(check, args);
   check_output(check, args.out, args.quantizer, args.q.shape[0], delta::Heads(args).width(), args.q.dtype);
   for (const char* name : {"out", "scales", "states", "conv_states"}) check.writes(name);
   check.workspace(args.workspace, delta::Workspace(args).bytes);
+}
+
+void delta_rule(Context& context, const DeltaRuleArgs& args) {
+  check_op(context, args);
   if (args.q.shape[0]) delta::kKernels.run(context, args);
 }
 

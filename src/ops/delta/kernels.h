@@ -23,3 +23,9 @@ void cuda_chunked(Context& context, const DeltaRuleArgs& args);
 void sm90a_chunked(Context& context, const DeltaRuleArgs& args);
 
 }  // namespace wootz::delta
+
+namespace wootz {
+
+void check_op(const Context& context, const DeltaRuleArgs& args);
+
+}  // namespace wootz

@@ -115,6 +115,11 @@ class Gates {
         dt_bias_(data_of<const float>(args.dt_bias)),
         wide_(args.a.dtype == DType::float32) {}
 
+  /// Where a float32 `a` lies, or `b`.
+  WOOTZ_INLINE const char* address(bool of_b, int token, int key_head, int member) const {
+    return (of_b ? b_ : a_).row(token, key_head) + member * sizeof(float);
+  }
+
   WOOTZ_INLINE Raw load(int token, int key_head, int member) const {
     auto as = [&]<class Bits>(Bits) {
       auto of = [&](const View<const char, 3>& x) {

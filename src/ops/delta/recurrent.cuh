@@ -8,9 +8,8 @@
 
 #include "device/cluster.cuh"
 #include "device/copy.cuh"
-#include "epilogue/activation.h"
 #include "epilogue/row_writer.cuh"
-#include "ops/delta/problem.h"
+#include "ops/delta/recurrence.cuh"
 
 namespace wootz::delta {
 
@@ -63,15 +62,13 @@ class RecurrentBlock {
   }
 
  private:
-  static constexpr int kLanes = 8, kRows = 4, kFours = kMaxDim / kLanes / 4;  // A row's lanes, and a lane's share.
+  static constexpr int kLanes = Columns::kLanes, kFours = Columns::kFours, kRows = kMaxDim * kLanes / kThreads;
   using Four = Vector<State, 4, kAligned ? 4 * int{sizeof(State)} : 0>;
   using FourInputs = typename Four::template Of<T>;
   using Eight = Vector<T, 8, kVectorBytes>;
-  using Columns = float[4 * kFours];
 
   WOOTZ_DEVICE int value_head() const { return key_head * heads.group + member; }
   WOOTZ_DEVICE static int own_row(int i) { return threadIdx.x / kLanes + i * (kThreads / kLanes); }
-  WOOTZ_DEVICE static int own_column(int j) { return (j * kLanes + threadIdx.x % kLanes) * 4; }
 
   WOOTZ_DEVICE void run_head() {
 #pragma unroll 1
@@ -137,20 +134,22 @@ class RecurrentBlock {
 
   WOOTZ_DEVICE void load_state() {
     Four loaded[kRows][kFours];
-    for_fours(r.source, !r.is_padding() && !r.fresh,
-              [&](int i, int j, const State* row, int width) { loaded[i][j] = Four::load(row, own_column(j), width); });
-    for (int i = 0; i < kRows * 4 * kFours; ++i) state[i / 16][i % 16] = float(loaded[i / 16][i % 16 / 4][i % 4]);
+    for_fours(r.source, !r.is_padding() && !r.fresh, [&](int i, int j, const State* row, int width) {
+      loaded[i][j] = Four::load(row, Columns::first(j), width);
+    });
+    for (int i = 0; i < kRows * 4 * kFours; ++i)
+      state[i / 16].values[i % 16] = float(loaded[i / 16][i % 16 / 4][i % 4]);
   }
 
   WOOTZ_DEVICE void store_state(int slot) const {
     for_fours(slot, true, [&](int i, int j, State* row, int width) {
-      const float* own = state[i] + 4 * j;
+      const float* own = state[i].values + 4 * j;
       const Four four{State(own[0]), State(own[1]), State(own[2]), State(own[3])};
       if constexpr (kAligned) {  // The compiler would take some plain stores apart.
         using Word = std::conditional_t<sizeof(State) == 4, float4, uint2>;
-        store_if(own_column(j) < width, reinterpret_cast<Word*>(row + own_column(j)), bit_cast<Word>(four));
+        store_if(Columns::first(j) < width, reinterpret_cast<Word*>(row + Columns::first(j)), bit_cast<Word>(four));
       } else {
-        four.store(row, own_column(j), width);
+        four.store(row, Columns::first(j), width);
       }
     });
   }
@@ -190,44 +189,23 @@ class RecurrentBlock {
     for (int token = warp / kKinds; token < count; token += 2) {
       FourInputs window[kMaxTaps];
       for (int i = 0; i < kMaxTaps; ++i) window[i] = load_inputs(inputs[first + token + i + 1 - kMaxTaps]);
-      float x[4], squares = 0;
-      for (int c = 0; c < 4; ++c) {
-        float sum = 0;
-        for (int i = 0; i < kMaxTaps; ++i) sum = fmaf(float(taps[c * kMaxTaps + i]), float(window[i][c]), sum);
-        x[c] = p.in.weight ? times_sigmoid(sum, sum) : float(window[kMaxTaps - 1][c]),
-        squares = fmaf(x[c], x[c], squares);
-      }
-      const float scale =
-          p.in.weight && warp % kKinds != Column::v ? rsqrtf(warp_reduce(squares, Sum{}) + kUnitEps) : 1;
-      *reinterpret_cast<float4*>(memory.mixed[token][warp % kKinds] + column) = {x[0] * scale, x[1] * scale,
-                                                                                 x[2] * scale, x[3] * scale};
+      const FourInputs& own = window[kMaxTaps - 1];
+      *reinterpret_cast<float4*>(memory.mixed[token][warp % kKinds] + column) =
+          p.in.weight ? convolved(taps, window, warp % kKinds != Column::v)
+                      : float4{float(own[0]), float(own[1]), float(own[2]), float(own[3])};
     }
-  }
-
-  WOOTZ_DEVICE static float dot(const Columns& a, const Columns& b) {
-    float sums[2] = {};
-    for (int j = 0; j < 4 * kFours; ++j) sums[j % 2] = fmaf(a[j], b[j], sums[j % 2]);
-    return warp_reduce<kLanes>(sums[0] + sums[1], Sum{});
-  }
-
-  WOOTZ_DEVICE static void load_columns(Columns& columns, const float* from) {
-    for (int j = 0; j < kFours; ++j)
-      reinterpret_cast<float4*>(columns)[j] = *reinterpret_cast<const float4*>(from + own_column(j));
   }
 
   WOOTZ_DEVICE void step(int token) {
-    const auto [decay, beta] = memory.gates[token];
-    alignas(16) Columns columns;
-    load_columns(columns, memory.mixed[token][Column::k]);
+    const auto& mixed = memory.mixed[token];
+    const float2 gates = memory.gates[token];
+    const auto k = Columns::of(mixed[Column::k]);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) state[i].template update<State>(k, mixed[Column::v][own_row(i)], gates);
+    const auto q = Columns::of(mixed[Column::q]);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const float change = fmaf(-decay, dot(state[i], columns), memory.mixed[token][Column::v][own_row(i)]) * beta;
-      for (int j = 0; j < 4 * kFours; ++j) state[i][j] = rounded<State>(fmaf(change, columns[j], decay * state[i][j]));
-    }
-    load_columns(columns, memory.mixed[token][Column::q]);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const float o = dot(state[i], columns) * p.scale;
+      const float o = state[i].dot(q) * p.scale;
       if (threadIdx.x % kLanes == 0) memory.o[token][own_row(i)] = rounded<T>(o);
     }
   }

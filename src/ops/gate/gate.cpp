@@ -21,7 +21,7 @@ const Table<GateArgs> kKernels("gate", {{"cuda_gate", feature::cuda, WOOTZ_IF_CU
 
 }  // namespace
 
-void gate(Context& context, const GateArgs& args) {
+void check_op(const Context& context, const GateArgs& args) {
   const Check check("gate", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   const int64_t tokens = args.x.shape[0], width = args.x.shape[1];
@@ -37,6 +37,10 @@ void gate(Context& context, const GateArgs& args) {
   check.norm(args.eps, 0, true);
   check_output(check, args.out, args.quantizer, tokens, width, args.x.dtype);
   check.writes("out"), check.writes("scales");
+}
+
+void gate(Context& context, const GateArgs& args) {
+  check_op(context, args);
   kKernels.run(context, args);
 }
 

@@ -7,6 +7,8 @@
 
 namespace wootz {
 
+void check_op(const Context& context, const GateArgs& args);
+
 void cuda_gate(Context& context, const GateArgs& args);
 
 template <class T>

@@ -4,6 +4,8 @@
 
 namespace wootz {
 
+void check_op(const Context& context, const RmsNormArgs& args);
+
 void cuda_rms_norm(Context& context, const RmsNormArgs& args);
 
 }  // namespace wootz

@@ -44,7 +44,7 @@ const Table<RmsNormArgs> kKernels("rms_norm", {{"cuda_rms_norm", feature::cuda, 
 
 }  // namespace
 
-void rms_norm(Context& context, const RmsNormArgs& args) {
+void check_op(const Context& context, const RmsNormArgs& args) {
   const Check check("rms_norm", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   const int64_t tokens = args.x.shape[0], width = args.x.shape[1];
@@ -58,6 +58,10 @@ void rms_norm(Context& context, const RmsNormArgs& args) {
   check.that(!args.residual_scale || args.x_weight, "residual_scale is given, expected it only with x_weight");
   check.writes("out", {"x"}), check.writes("residual"), check.writes("scales");
   check.norm(args.eps, args.offset, args.weight || args.x_weight);
+}
+
+void rms_norm(Context& context, const RmsNormArgs& args) {
+  check_op(context, args);
   kKernels.run(context, args);
 }
 

@@ -4,6 +4,8 @@
 
 namespace wootz {
 
+void check_op(const Context& context, const QuantizeArgs& args);
+
 void cuda_quantize(Context& context, const QuantizeArgs& args);
 void cuda_tensor_scale(Context& context, const TensorScaleArgs& args);
 void cuda_widen_nvfp4(Context& context, const WidenNvfp4Args& args);

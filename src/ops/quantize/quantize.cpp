@@ -44,11 +44,15 @@ const Table<WidenNvfp4Args> kWidenKernels("widen_nvfp4",
 
 }  // namespace
 
-void quantize(Context& context, const QuantizeArgs& args) {
+void check_op(const Context& context, const QuantizeArgs& args) {
   const Check check("quantize", context.device());
   check.tensor("x", args.x, kFloats, {kAny, kAny});
   check_output(check, args.out, args.quantizer, args.x.shape[0], args.x.shape[1], args.x.dtype);
   check.writes("out"), check.writes("scales");
+}
+
+void quantize(Context& context, const QuantizeArgs& args) {
+  check_op(context, args);
   kQuantizeKernels.run(context, args);
 }
 

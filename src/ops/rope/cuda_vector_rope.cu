@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int i = 0; i < kEights && i * 8 * kWarp < left; ++i) {
-    if (!is_v && (weight || (i == 0 && rotation.rotates))) *reinterpret_cast<uint4*>(x + i * 8 * kWarp) = vectors[i];
+    if (!is_v && (weight || rotation.changes(i))) *reinterpret_cast<uint4*>(x + i * 8 * kWarp) = vectors[i];
     if (slot < 0 || slot >= p.cache_slots) continue;
     const int64_t place = uint32_t(slot) / p.by_page * page_stride + uint32_t(slot) % p.by_page * slot_stride;
     store_cached<T>(cache + place + i * 8 * kWarp, vectors[i], cache_scale);

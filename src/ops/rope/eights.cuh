@@ -38,7 +38,7 @@ struct Angles {
   }
 };
 
-/// Of a lane's first eight, which begins at `column`. Only that can be rotated.
+/// Of a lane's first eight, which begins at `column`. Its second is rotated only as the partner of that.
 struct Rotation {
   bool interleaved, rotates, second;
   int to_partner;  ///< The columns to the eight that it is paired with, or 0.
@@ -51,6 +51,9 @@ struct Rotation {
         to_partner(rotates && !interleaved ? (second ? -half : half) : 0),
         pairs(!rotates ? 0 : (interleaved ? 4 : 8)),
         first_pair(interleaved ? column / 2 : column + min(to_partner, 0)) {}
+
+  /// Whether a lane's i-th eight is rotated.
+  WOOTZ_DEVICE bool changes(int i) const { return i == 0 ? rotates : to_partner == 8 * kWarp; }
 };
 
 struct HeadNorm {
@@ -88,6 +91,8 @@ WOOTZ_DEVICE void normalize_and_rotate(uint4 (&vectors)[kCount], const uint4 (&w
       for (int j = 0; j < 8; ++j) turned[j] = angles.turn(j, own[j], rotation.second ? other[j] : -other[j]);
     }
     vectors[0] = narrowed<T>(turned);
+    if (kEights > 1 && rotation.changes(1))
+      vectors[1] = make_vector<T>([&](int j) { return angles.turn(j, other[j], own[j]); });
   }
 }
 

@@ -7,6 +7,12 @@ namespace wootz {
 
 void check_op(const Context& context, const RopeArgs& args);
 
+/// Whether lanes that have eight values each, or two eights that lie 256 apart, can rotate a head.
+inline bool rotates_in_eights(const RopeArgs& a) {
+  const int64_t rotated = a.cos_sin.shape[1];
+  return rotated % (a.interleaved ? 8 : 16) == 0 && (rotated <= 256 || (rotated == 512 && !a.interleaved));
+}
+
 void cuda_vector_rope(Context& context, const RopeArgs& args);
 void cuda_rope(Context& context, const RopeArgs& args);
 

@@ -21,10 +21,10 @@ void cpu_rope(Context&, const RopeArgs& args) {
 }
 
 bool in_eights(const RopeArgs& a) {
-  const int64_t rotated = a.cos_sin.shape[1], widest = std::max({a.q.shape[2], a.k.shape[2], a.v.shape[2]});
+  const int64_t widest = std::max({a.q.shape[2], a.k.shape[2], a.v.shape[2]});
   const int64_t heads = tokens_of(a) * (a.q.shape[1] + a.k.shape[1] + a.v.shape[1]);
   return k16BitFloats.contains((a.q ? a.q : a.k).dtype) && (a.q.shape[2] | a.k.shape[2] | a.v.shape[2]) % 8 == 0 &&
-         rotated % (a.interleaved ? 8 : 16) == 0 && rotated <= 256 && widest <= 512 &&
+         rotates_in_eights(a) && widest <= 512 &&
          std::max(heads, a.k_cache.shape[0] * a.k_cache.shape[1]) <= kMaxPositions &&
          rows_aligned(16, a.q, a.k, a.v, a.q_weight, a.k_weight, a.v_weight, a.cos_sin) &&
          rows_aligned(std::max<int64_t>(8 * size_of(a.k_cache.dtype), 1), a.k_cache, a.v_cache);

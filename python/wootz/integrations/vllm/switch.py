@@ -19,6 +19,7 @@ PARTS = (
     "lora",
     "all_reduce",
     "lossless",
+    "step",
 )
 MOVED = (AttributeError, ImportError, TypeError)  # What comes of a hook that is no longer as we know it.
 MISFIT = f"a new weight has too many outliers to replace a lossless one: start vLLM with {SWITCH}=-lossless"

@@ -73,6 +73,7 @@ class Decoder(nn.Module, EagleModelMixin):  # type: ignore[misc]
             lossless_from=switch.lossless_from,
         )  # fmt: skip
         self._config, self._about, self._specs = c, config.model_config, c.cache_specs(split)
+        self._steps = "step" in switch.parts
         self.peers, self.owners, self.stage = tp_peers(config, switch), dict[int, Any](), dict[int, StreamedLayer]()
 
         def make_layer(prefix: str) -> StreamedLayer:
@@ -124,14 +125,14 @@ class Decoder(nn.Module, EagleModelMixin):  # type: ignore[misc]
         step = VllmStep(self.owners, self._specs, self.ropes, positions, self._about)
         for_drafts = [hidden.settled() * c.scales.unit] if 0 in wanted else []
         layers = {index: own.layer for index, own in self.stage.items()}
-        with contextlib.nullcontext() if wanted else together(layers.values(), hidden, step):
+        with together(layers.values(), hidden, step) if self._steps and not wanted else contextlib.nullcontext():
             for index, layer in layers.items():
                 layer.add_to(hidden, step, index)
                 if index + 1 in wanted:
                     for_drafts.append(hidden.settled() * c.scales.unit)
-        if isinstance(self.norm, PPMissingLayer):
-            return IntermediateTensors({STATES: hidden.settled()})
-        states = hidden.normalized(Norm(self.norm.weight, c.norm.eps, c.norm.offset))
+            if isinstance(self.norm, PPMissingLayer):
+                return IntermediateTensors({STATES: hidden.settled()})
+            states = hidden.normalized(Norm(self.norm.weight, c.norm.eps, c.norm.offset))
         return (states, for_drafts) if for_drafts else states
 
     def take_weights(self, weights: Stream, loaded: set[str]) -> Iterator[tuple[str, Tensor]]:
