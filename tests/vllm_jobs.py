@@ -272,6 +272,7 @@ def family_jobs(models, finest):
             "gemma4_text, padded pages": lambda: uncached(of("padded pages")),
             "gemma4_text, nvfp4": lambda: job(get("steady gemma4_text, experts", "nvfp4"), "bfloat16"),
             "hybrid, nvfp4": lambda: job(get("steady qwen3_5_moe_text", "nvfp4"), "bfloat16"),
+            "hybrid, past a page": lambda: of("qwen3_5_text") | {"new_tokens": 115},
             "hybrid, uncached": lambda: uncached(of("qwen3_5_text")),
             "hybrid, ngram": lambda: drafting(get("hybrid, few tokens"), finest, "ngram", **ngram),
             "hybrid, mtp": lambda: uncached(drafting(get("hybrid mtp"), deep, "mtp")),

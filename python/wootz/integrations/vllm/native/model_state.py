@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
@@ -54,4 +55,29 @@ class ModelState(DefaultModelState):  # type: ignore[misc]
 
 
 class HybridModelState(ModelState, MambaHybridModelState):  # type: ignore[misc]
-    """For a model with delta rule layers."""
+    """For a model with delta rule layers.
+
+    With prefix caching, a request's state moves on whenever its tokens begin a page. vLLM looks for that on the GPU,
+    before and after every step. Without drafts the host knows when it is due, and nothing is ever due afterwards.
+    """
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        self._pages = np.full(self.max_num_reqs, -1)  # Each request's, in its last step.
+
+    def add_request(self, req_index: int, *others: Any) -> None:
+        super().add_request(req_index, *others)
+        self._pages[req_index] = -1
+
+    def preprocess_state(self, input_batch: Any, *others: Any) -> None:
+        if self.prefix_caching and not self._drafts:
+            rows, lengths = input_batch.idx_mapping_np, input_batch.seq_lens_cpu_upper_bound.numpy()
+            pages = (lengths[: len(rows)] - 1) // self._mamba_ctx.block_size
+            if np.array_equal(pages, self._pages[rows]):
+                return
+            self._pages[rows] = pages
+        super().preprocess_state(input_batch, *others)
+
+    def postprocess_state(self, *given: Any, **named: Any) -> None:
+        if self._drafts:
+            super().postprocess_state(*given, **named)
