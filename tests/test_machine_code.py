@@ -21,8 +21,8 @@ WAIT = "ACQBULK"
 ACCESS = re.compile(r"(LDG|LDGSTS|STG|ATOMG|REDG|LD|ST|ATOM|RED|UBLK\w+|UTMA(LDG|STG|REDG|PF))\b")
 PREFETCH = re.compile(r"CCTL\.E")
 MMA = re.compile(r"\b([HQO]MMA|[HQ]GMMA|UTC[HQO]MMA)\b")
-# They load weights early, or are the exception in `moe`. Names follow their length when mangled.
-EARLY = re.compile(r"\d(small_m|batched|sm90_gemm|down|round)_kernel")
+# They load weights early, or are the exceptions in `moe`. Names follow their length when mangled.
+EARLY = re.compile(r"\d(small_m|batched|sm90_gemm|down|grouped|group)_kernel")
 # It guesses a slot to prefetch, by a load that passes L1.
 GUESSING, GUESS = re.compile(r"\drecurrent_kernel"), re.compile(r"LDG\.E\.STRONG\.SYS")
 # They are launched without PDL.

@@ -4,6 +4,9 @@
 // Blocks are persistent. A scheduler warp reads the list of tiles and passes work tiles to the other warps, in a
 // pipeline of their own. Weights come through TMA. So does x, unless it is gathered from the tokens' rows. Where
 // experts have several tiles, blocks go in pairs that multicast their weights.
+//
+// The first GEMM releases the second right after its own wait. So the second knows that the list is written, and its
+// blocks load weights as soon as they get an SM, while the first's last tiles leave memory half idle.
 
 #include <utility>
 
@@ -56,7 +59,9 @@ constexpr bool serves_gate_up(const TileShape& shape) { return shape.groups != 3
 /// With both operands in whole lines and only two warpgroups, a block alone asks for all that L2 gives an SM.
 constexpr bool may_pair(const TileShape& shape) { return !shape.swapped() && shape.groups == 2; }
 
-/// The rows of x that TMA brings at a time.
+inline constexpr int kFewRows = 8;
+
+/// The rows of x that TMA brings at a time, unless experts have no more than kFewRows each.
 constexpr int box_rows(const TileShape& shape) { return shape.swapped() ? 2 * kWidthStep : kWgmmaM; }
 
 /// A warp, or where M tiles are weights a warpgroup, stages its results as rows of so many pairs.
@@ -102,12 +107,13 @@ struct GroupedParams {
   int32_t* claimed;   ///< Null if blocks take tiles in a fixed order.
   int claim_k_block;  ///< The next tile is claimed as this one's is requested.
   bool paired;        ///< Whether blocks take neighbouring tiles two by two, in clusters.
+  bool starts_early;  ///< Whether tiles are scheduled, and their weights loaded, before the PDL wait.
   Divisor row_tiles;
   int k_blocks;
 
   const int32_t* sources;  ///< If x is gathered.
   const char* x;
-  int x_pitch, x_bytes;
+  int x_pitch, x_bytes, x_box_rows;
   TokenScales x_scales;
 
   Epilogue epilogue;
@@ -174,7 +180,7 @@ class GroupedScheduler {
   StageLayout layout_;
 };
 
-// The warps that serve the grouped kernel's consumers: a scheduler, one for TMA, and two that gather.
+// The warps that serve the grouped kernel's consumers: a scheduler, one for the weights, and two for x and its scales.
 
 inline constexpr int kGatherWarps = 2, kGatherThreads = kGatherWarps * kWarp;
 
@@ -187,10 +193,15 @@ template <class Mainloop>
 WOOTZ_DEVICE TileCoordinates coordinates_of(const GroupedParams& p, int wanted, int items) {
   const auto [paired, rank] = Pairing<Mainloop>(p);
   const int item = min(wanted, items - 1);
-  const int index = item / p.row_tiles, band = p.list.tiles[index].band;
-  const int band_start = index - p.list.tiles[index].place;
+  // Past L1, which only this kernel's own wait would bring up to date.
+  auto listed = [&](int index) {
+    return bit_cast<TokenTile>(__ldcg(reinterpret_cast<const int4*>(p.list.tiles + index)));
+  };
+  const int index = item / p.row_tiles;
+  TokenTile tile = listed(index);
+  const int band = tile.band, band_start = index - tile.place;
   const unsigned within = item - band_start * p.row_tiles.value(), place = within % band;
-  const TokenTile tile = p.list.tiles[band_start + place];
+  if (band > 1) tile = listed(band_start + place);
   const bool with_partner = paired && wanted < items && place != (rank ? 0 : band - 1);
   return {tile.matrix, tile.first, int(within / band) * (Mainloop::kShape.rows() / 2), int16_t(tile.count),
           with_partner ? Readers::partner : (band > 1 ? Readers::band : Readers::none)};
@@ -219,7 +230,7 @@ template <class Mainloop>
 WOOTZ_DEVICE void schedule_tiles(const GroupedParams& p) {
   constexpr TileShape kShape = Mainloop::kShape;
   const Pipeline work_pipeline = p.work_tiles();
-  const int lane = lane_index(), items = *p.list.count * p.row_tiles.value();
+  const int lane = lane_index(), items = __ldcg(p.list.count) * p.row_tiles.value();
   PipelineState at;
   const int at_once = p.claimed ? 1 : kWarp, rank = Pairing<Mainloop>(p).rank;
   uint32_t parity = 0;
@@ -270,34 +281,31 @@ WOOTZ_DEVICE void schedule_tiles(const GroupedParams& p) {
 /// What ends a phase of a stage's `full` barrier.
 template <class Mainloop>
 WOOTZ_DEVICE int producer_arrivals(const GroupedParams& p) {
-  return 1 + (p.sources ? kGatherThreads : Mainloop::kBlockScaled * (1 + 2 * Mainloop::kShape.units()));
+  return 1 + (p.sources ? kGatherThreads : 1 + Mainloop::kBlockScaled * (1 + 2 * Mainloop::kShape.units()));
 }
 
-/// By one warp: the weights, and x unless it is gathered.
+/// By one warp.
 template <class Mainloop>
-WOOTZ_DEVICE void load_with_tma(const GroupedParams& p) {
+WOOTZ_DEVICE void load_weights(const GroupedParams& p) {
   constexpr TileShape kShape = Mainloop::kShape;
-  constexpr int kBox = box_rows(kShape), kDepth = kShape.depth();
   const auto [paired, rank] = Pairing<Mainloop>(p);
   const Pipeline pipeline = p.operands();
   PipelineState at;
   GroupedScheduler<Mainloop> scheduler(p);
 #pragma unroll 1
   for (bool found = scheduler.begin(); found; found = scheduler.next()) {
-    const int count = scheduler.tokens();
     const auto& work = scheduler.work();
-    const int matrix = uniform(work.matrix), first = uniform(work.first), first_pair = uniform(work.first_pair);
-    const int boxed = p.sources ? 0 : round_up(count, kBox);
+    const int matrix = uniform(work.matrix), first_pair = uniform(work.first_pair);
     const auto readers = Readers(uniform(int(work.readers)));
     const Eviction eviction = readers == Readers::none ? Eviction::first : Eviction::normal;
 #pragma unroll 1
-    for (int k_block = 0; k_block < p.k_blocks; k_block += kDepth, pipeline.advance(at)) {
+    for (int k_block = 0; k_block < p.k_blocks; k_block += kShape.depth(), pipeline.advance(at)) {
       const SharedAddress stage = pipeline.stage(at.slot);
       const Barrier full = pipeline.full(at.slot);
       pipeline.empty(at.slot).wait(at.parity ^ 1);
       if (!elect()) continue;
       if (k_block == p.claim_k_block) p.work_tiles().reduced().arrive_expecting(rank * sizeof(int));
-      full.arrive_expecting(kShape.weight_bytes() + kDepth * boxed * kRowBytes);
+      full.arrive_expecting(kShape.weight_bytes());
       auto place = [&](int half) { return weights_half<Mainloop>(stage + p.layout.weights_offset, half); };
       auto corner = [&](int half) {
         return weights_corner<Mainloop>(p.epilogue.spec.gated, first_pair, k_block, half, matrix);
@@ -308,8 +316,29 @@ WOOTZ_DEVICE void load_with_tma(const GroupedParams& p) {
         p.weights.copy(place(0), corner(0), full, eviction);
         if (paired) p.weights.copy(place(1), corner(1), full, eviction);
       }
+    }
+  }
+}
+
+/// By one warp, if it is not gathered.
+template <class Mainloop>
+WOOTZ_DEVICE void load_x(const GroupedParams& p) {
+  constexpr int kDepth = Mainloop::kShape.depth();
+  const Pipeline pipeline = p.operands();
+  PipelineState at;
+  GroupedScheduler<Mainloop> scheduler(p);
 #pragma unroll 1
-      for (int row = 0; row < boxed; row += kBox) {
+  for (bool found = scheduler.begin(); found; found = scheduler.next()) {
+    const int first = uniform(scheduler.work().first), boxed = (scheduler.tokens() + p.x_box_rows - 1) & -p.x_box_rows;
+#pragma unroll 1
+    for (int k_block = 0; k_block < p.k_blocks; k_block += kDepth, pipeline.advance(at)) {
+      const SharedAddress stage = pipeline.stage(at.slot);
+      const Barrier full = pipeline.full(at.slot);
+      pipeline.empty(at.slot).wait(at.parity ^ 1);
+      if (!elect()) continue;
+      full.arrive_expecting(kDepth * boxed * kRowBytes);
+#pragma unroll 1
+      for (int row = 0; row < boxed; row += p.x_box_rows) {
         for (int i = 0; i < kDepth; ++i) {
           p.x_tma.copy(stage + (i * p.layout.tokens + row) * kRowBytes, {(k_block + i) * kRowBytes, first + row, 0, 0},
                        full, Eviction::normal);
@@ -581,14 +610,17 @@ __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 
   const bool paired = Pairing<Mainloop>(p).paired;
   if (warp == 0) {
     p.operands().init(producer_arrivals<Mainloop>(p), paired ? 2 * kConsumers : kConsumers);
-    p.work_tiles().init(kWorkArrivals, kConsumers + 1 + (p.sources ? kGatherWarps : Mainloop::kBlockScaled));
+    p.work_tiles().init(kWorkArrivals, kConsumers + 1 + (p.sources ? kGatherWarps : 1 + Mainloop::kBlockScaled));
     if (lane_index() == 0) p.work_tiles().reduced().init(1);
     publish_barriers();
     if (elect()) p.weights.prefetch(), p.x_tma.prefetch(), p.out_tma.prefetch();
   }
   __syncthreads();
   if (paired) cluster::arrive(), cluster::wait();
-  pdl::wait();
+  if (!p.starts_early || warp < kConsumers + kGatherWarps) {
+    pdl::wait();
+    if (p.epilogue.spec.gated) pdl::release();
+  }
 
   if (warp < kConsumers) {
     wgmma::grow_to<kConsumerRegisters[kShape.groups]>();
@@ -597,9 +629,11 @@ __global__ void __launch_bounds__(Mainloop::kShape.threads() + wgmma::kThreads, 
   wgmma::shrink_to<kProducerRegisters[kShape.groups]>();
   if (warp < kConsumers + kGatherWarps) {
     if (serves_gate_up(kShape) && p.sources) return load_gathered<Mainloop>(p, threadIdx.x - kShape.threads());
-    if (Mainloop::kBlockScaled && warp == kConsumers) load_scales<Mainloop>(p);
+    if (warp == kConsumers) return load_x<Mainloop>(p);
+    if (Mainloop::kBlockScaled) load_scales<Mainloop>(p);
   } else if (warp == kConsumers + kGatherWarps) {
-    load_with_tma<Mainloop>(p);
+    load_weights<Mainloop>(p);
+    if (p.starts_early) pdl::wait();
     pdl::release();
   } else {
     schedule_tiles<Mainloop>(p);
@@ -618,12 +652,15 @@ GroupedParams::GroupedParams(const GroupedGemm& gemm, const TileShape& shape, in
       bias_pitch(row_pitch(gemm.args.bias)),
       list(gemm.tiles),
       paired(takes_pairs(gemm, shape, device)),
+      // The scheduler loads any scales of whole rows of x.
+      starts_early(!gemm.args.spec.gated && (!gemm.args.x_scales || info_of(gemm.args.spec).block_scales)),
       row_tiles(ceil_div(gemm.args.spec.n, shape.rows())),
       k_blocks(static_cast<int>(k_blocks_of(gemm.args.spec))),
       sources(gemm.sources),
       x(data_of<const char>(gemm.args.x)),
       x_pitch(static_cast<int>(row_pitch(gemm.args.x))),
       x_bytes(static_cast<int>(row_bytes(gemm.args.x))),
+      x_box_rows(gemm.args.out.shape[0] <= kFewRows * gemm.args.weight.shape[0] ? kFewRows : box_rows(shape)),
       x_scales(gemm.args.x_scales),
       epilogue(gemm.args, gemm.gate),
       out_bytes(static_cast<int>(row_pitch(gemm.args.out))),
@@ -639,7 +676,7 @@ GroupedParams::GroupedParams(const GroupedGemm& gemm, const TileShape& shape, in
   claim_k_block = claimed ? (stages_of_tile - kClaimStages) * shape.depth() : -1;
   weights = describe_weights(select(args.weight, 0, 0), args.spec, shape.rows() / (1 + paired), shape.depth(),
                              {args.weight.shape[0], row_pitch(args.weight)});
-  x_tma = sources ? weights : describe_rows(args.x, box_rows(shape));
+  x_tma = sources ? weights : describe_rows(args.x, x_box_rows);
   // A box is wider than what it is stored to, so the padding of staged rows is dropped.
   const int staged_bytes = staged_pairs(shape) * pair_bytes;
   out_tma = TmaDescriptor(

@@ -37,13 +37,12 @@ void run_gemms(Context& context, const MoeArgs& args, const GroupedKernel& kerne
 void run(Context& context, const MoeArgs& args, const GroupedKernel& kernel) {
   const Buffers buffers(args);
   if (slots_of(args) > 0) {
-    group_slots(context, args, buffers, kernel.rules);
-    ScaledRows x{args.x, args.x_scales};
     const Rounding rounding = Rounding::of_x(args);
     const bool near = rows_aligned(16, args.x) && std::abs(row_pitch(args.x)) <= INT_MAX;
-    if (!kernel.gathers || rounding.rounds() || !near)
-      x = round_rows(context, args, buffers, x, buffers.x, rounding,
-                     kernel.gathers ? RowOrder::tokens : RowOrder::scattered);
+    const bool rounds_beside = kernel.gathers && (rounding.rounds() || !near);
+    ScaledRows x = rounds_beside ? buffers.x : ScaledRows{args.x, args.x_scales};
+    group_slots(context, args, buffers, kernel.rules, {rounds_beside ? &x : nullptr, kernel.ahead_bytes});
+    if (!kernel.gathers) x = round_rows(context, args, buffers, x, buffers.x, rounding, RowOrder::scattered);
     run_gemms(context, args, kernel, buffers, x, kernel.gathers ? buffers.tokens : nullptr);
   }
   combine_results(context, args, buffers);
@@ -75,9 +74,14 @@ GroupedKernel sm90a_kernel(const Context& context, const MoeArgs& args) {
   const WeightSpec& first = args.gate_up.spec;
   // Threads that gather slow the tensor cores by a sixth. Where those are the bound, a copy of x soon repays itself.
   const bool gathers = first.n <= (info_of(first).promotes() ? 1536 : 512) || slots_of(args) < 128 * experts_of(args);
+  // Memory idles until the sort has ended. Where it is the bound and most experts are chosen, it can begin on the
+  // first.
+  constexpr int64_t kAheadBytes = 32 << 20;
+  const int64_t rows_each = slots_of(args) / std::max<int64_t>(Routing(args).known_ids, 1);
   return {.rules = {rule_for(first), rule_for(args.down.spec)},
           .gathers = gathers,
           .quantizes = true,
+          .ahead_bytes = rows_each >= 1 && rows_each <= 32 ? kAheadBytes : 0,
           .multiply = sm90a_grouped_gemm};
 }
 #endif

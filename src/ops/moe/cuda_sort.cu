@@ -1,13 +1,16 @@
 // A counting sort of the slots, where a block places its own share. It counts them all itself, unless they are so many
 // that a kernel before it should tally each share. The bound is latency.
 //
+// Further blocks of that launch round x, and ask L2 for weights.
+//
 // The order of an expert's rows varies from run to run. No result depends on it.
 
 #include "device/launch.cuh"
 #include "device/pdl.cuh"
+#include "device/prefetch.cuh"
 #include "device/reduce.cuh"
 #include "gemm/routing.h"
-#include "ops/moe/grouped.h"
+#include "ops/moe/round.cuh"
 
 namespace wootz {
 namespace {
@@ -43,7 +46,26 @@ struct GroupParams {
   Routing routing;
   int32_t *rows, *tokens, *experts, *row_count, *tallies;
   ListWriter writers[2];
-  int share;
+  int share, sorters;
+};
+
+/// The first experts' weights, and the blocks that ask L2 for them.
+struct Ahead {
+  const char* data;
+  int bytes = 0, blocks = 0;
+
+  Ahead(const Tensor& weights, int64_t wanted, int64_t sms) : data(data_of<const char>(weights)) {
+    // Tiled weights have their scales between them.
+    const int64_t each = weights.shape[1] * weights.shape[2] * size_of(weights.dtype), pitch = row_pitch(weights);
+    if (pitch >= each && pitch < 2 * each) bytes = static_cast<int>(std::min(wanted, (weights.shape[0] - 1) * pitch));
+    if (bytes > 0) blocks = static_cast<int>(sms);
+  }
+
+  WOOTZ_DEVICE void fetch(int block) const {
+#if __CUDA_ARCH__ >= 900
+    if (warp_index() == 0) prefetch_paced(data, bytes, 8 << 10, block, blocks, [] { return false; });
+#endif
+  }
 };
 
 /// By all threads. Gives `total` plus the values of earlier threads, and then adds all to it.
@@ -85,7 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads) tally_kernel(const __grid_constan
   for (int i = threadIdx.x; i < experts; i += blockDim.x) p.tallies[blockIdx.x * experts + i] = counts[i];
 }
 
-__global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constant__ GroupParams p) {
+WOOTZ_DEVICE void sort_share(const GroupParams& p) {
   const Routing& routing = p.routing;
   // For each expert: the slots before this block's share, and the others.
   int* const earlier = &shared<int>(dynamic_shared_memory());
@@ -93,12 +115,11 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
   for (int i = threadIdx.x; i < 2 * routing.experts; i += blockDim.x) earlier[i] = 0;
   __syncthreads();
   pdl::wait();
-  pdl::release();  // Only now, because the next kernel may run beside this one.
 
   const int first = blockIdx.x * p.share, end = min(first + p.share, routing.slots);
   if (p.tallies) {
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < gridDim.x * routing.experts; i += blockDim.x) {
+    for (unsigned i = threadIdx.x; i < p.sorters * routing.experts; i += blockDim.x) {
       atomicAdd((i / routing.experts < blockIdx.x ? earlier : later) + i % routing.experts, p.tallies[i]);
     }
   } else {
@@ -125,6 +146,16 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constan
     p.rows[slot] = row;
     if (row >= 0) p.tokens[row] = routing.token_of(slot), p.experts[row] = expert;
   }
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    group_kernel(const __grid_constant__ GroupParams p, Ahead ahead, const __grid_constant__ RoundParams round) {
+  pdl::release();
+  const int other = blockIdx.x - p.sorters;
+  if (other < 0) return sort_share(p);
+  if (other < ahead.blocks) return ahead.fetch(other);
+  pdl::wait();
+  round_span(round, other - ahead.blocks);
 }
 
 struct BatchParams {
@@ -175,11 +206,12 @@ void group_batches(Context& context, const BatchedMoeArgs& args, const Buffers& 
                                      max_rows});
 }
 
-void group_slots(Context& context, const MoeArgs& args, const Buffers& b, const TileRules& rules) {
+void group_slots(Context& context, const MoeArgs& args, const Buffers& b, const TileRules& rules,
+                 const Errands& errands) {
   const Routing routing(args);
   const int blocks = clamp(ceil_div(routing.slots, kMaxThreads), 2, kMaxSorters);
   const int threads = std::min(round_up(std::max(routing.slots, routing.experts), kWarp), kMaxThreads);
-  const Grid grid{blocks, threads, 2 * routing.experts * int64_t{sizeof(int)}};
+  Grid grid{blocks, threads, 2 * routing.experts * int64_t{sizeof(int)}};
   const GroupParams params{routing,
                            b.rows,
                            b.tokens,
@@ -187,9 +219,16 @@ void group_slots(Context& context, const MoeArgs& args, const Buffers& b, const 
                            b.row_count,
                            routing.slots > kMostUntallied ? b.tallies : nullptr,
                            {{b.lists[0], rules[0]}, {b.lists[1], rules[1]}},
-                           ceil_div(routing.slots, blocks)};
+                           ceil_div(routing.slots, blocks),
+                           blocks};
   if (params.tallies) launch<tally_kernel>(context, grid, params);
-  launch<group_kernel>(context, grid, params);
+
+  const Ahead ahead(args.gate_up.weight, errands.ahead_bytes, context.info().sms);
+  ScaledRows unused = b.x;
+  const auto round = RoundParams::of(args, b, {args.x, args.x_scales}, errands.rounded_x ? *errands.rounded_x : unused,
+                                     Rounding::of_x(args), RowOrder::tokens);
+  grid.blocks += ahead.blocks + (errands.rounded_x ? round.blocks(threads / kWarp) : 0);
+  launch<group_kernel>(context, grid, params, ahead, round);
 }
 
 }  // namespace wootz

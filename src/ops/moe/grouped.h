@@ -46,8 +46,15 @@ int64_t most_tiles(const MoeArgs& args, int tile_tokens);
 /// For each projection.
 using TileRules = std::array<TileRule, 2>;
 
+/// What other blocks of the sort's launch do meanwhile.
+struct Errands {
+  ScaledRows* rounded_x;  ///< Optional. It gets x, in `RowOrder::tokens`.
+  int64_t ahead_bytes;    ///< Of the first experts' weights, for L2. That needs `feature::bulk_copy`.
+};
+
 /// Writes the lists of `buffers`.
-void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, const TileRules& rules);
+void group_slots(Context& context, const MoeArgs& args, const Buffers& buffers, const TileRules& rules,
+                 const Errands& errands = {});
 
 /// The same for rows that come in batches. Their `tokens` are then their places within those.
 void group_batches(Context& context, const BatchedMoeArgs& args, const Buffers& buffers, const TileRules& rules);
@@ -70,6 +77,7 @@ struct GroupedKernel {
   TileRules rules;
   bool gathers;    ///< Whether it takes `sources`.
   bool quantizes;  ///< Whether it takes `out_scales`.
+  int64_t ahead_bytes;
   void (*multiply)(Context&, const GroupedGemm&);
 };
 
