@@ -25,6 +25,7 @@ from wootz.tune.work import of_model
 MOE = Shape(width=192, experts=12)
 HYBRID = Shape(hybrid=True, dim=256)
 FP8 = Shape("blocks fp8", hidden=384, width=640, layers=2)
+ALL_PHASES = replace(FP8, experts=6, extras=True, hybrid=True)
 SHAPES = {
     "one key": Shape(length=1),
     "a whole step of keys": Shape(length=32, page=1),
@@ -49,7 +50,7 @@ SHAPES = {
     "FP8 by blocks": FP8,
     "FP8 by tokens": replace(FP8, format="rows fp8", width=4224),
     "static FP8": replace(FP8, format="rows static", dtype=torch.float16),
-    "FP8 experts by blocks": replace(FP8, experts=6, extras=True, hybrid=True),
+    "FP8 experts by blocks": ALL_PHASES,
     "FP8 experts by tokens": replace(FP8, format="rows fp8", experts=6),
     "static FP8 experts": replace(FP8, format="rows static", experts=6, hybrid=True),
     "the delta rule": HYBRID,
@@ -85,23 +86,39 @@ def test_layers_match_float64(persistent, name):
         layers.check()
 
 
-@pytest.mark.parametrize("shape", [Shape(extras=True), MOE], ids=["dense", "experts"])
+@pytest.mark.parametrize("shape", [Shape(extras=True), MOE, ALL_PHASES], ids=["dense", "experts", "FP8 hybrid"])
 def test_every_target_takes_a_step(device, shape):
     with launches(1):
         Layers(shape).check()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_shape_on_any_part_of_the_card(persistent, seed):
+    """The SMs decide which results are left over, and how they are split."""
     pick = random.Random(seed).choice
-    kv_heads, experts = pick([1, 2, 3]), pick([0, 0, 4, 20])
+    kv_heads, experts, hybrid = pick([1, 2, 3]), pick([0, 0, 4, 20]), pick([False, False, True])
+    format = pick(["nvfp4", "int4", "mxfp4", "dense", "rows", "blocks", "blocks fp8", "rows static"])
+    unit = 128 if format.startswith(("rows", "blocks")) else 64
     shape = Shape(
-        pick(["nvfp4", "int4", "mxfp4"]), hidden=64 * pick(range(1, 20)), width=64 * pick(range(1, 20)),
-        heads=kv_heads * pick(range(1, 17)), kv_heads=kv_heads, dim=pick([64, 128]), length=pick(range(1, 3000)),
-        page=pick([1, 5, 16, 256]), window=pick([None, 1, 33, 500]), experts=experts, extras=pick([False, True]),
+        format, hidden=unit * pick(range(1, 14)), width=unit * pick(range(1, 14)), kv_heads=kv_heads,
+        heads=kv_heads * pick(range(1, 9 if hybrid else 17)), dim=pick([unit, 128, 256, 512]), experts=experts,
+        length=pick(range(1, 3000)), page=pick([1, 5, 16, 256]), window=pick([None, 1, 33, 500]), hybrid=hybrid,
+        extras=pick([False, True]), branches=not (experts or hybrid) and pick([False, True]),
     )  # fmt: skip
-    with wootz.settings(max_sms=pick([3, 7, 50, 0]), max_shared_memory=pick([110 << 10, 0])), launches(1):
+    with wootz.settings(max_sms=pick([3, 7, 13, 50, 0]), max_shared_memory=pick([130 << 10, 0])), launches(1):
         Layers(shape).check()
+
+
+def test_x_is_rounded_as_its_weight_asks(persistent):
+    """Its scale is so small that all codes saturate, which nothing but that rounding would do."""
+    layers = Layers(replace(FP8, format="rows static"))
+    unsaturated = layers.run()
+    for own in layers.sublayers[1::2]:
+        own.gate_up.weight.input_scales.fill_(1e-3)
+    with launches(1):
+        got = layers.run()
+    layers.assert_near(got, layers.add_to(layers.x.clone()).double(), "the result")
+    assert (got - unsaturated).norm() > 0.15 * got.norm()
 
 
 @pytest.mark.parametrize("fault", ["sinks", "written", "bias"])
@@ -171,6 +188,28 @@ def test_a_token_without_a_slot_writes_nothing(persistent, length):
     assert_same_bits(layers.sublayers[2].cache, before)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"slots": [[-1]]}, {"slots": [[3]]}, {"checkpoints": [[1, 2]]}, {"slots": [[2, 1]], "accepted": [2]}],
+    ids=["padding", "a wild slot", "a checkpoint", "after drafts"],
+)
+def test_the_delta_rule_keeps_its_slots_as_the_op_does(persistent, options, monkeypatch):
+    layers, delta_rule, written = Layers(HYBRID), wootz.delta_rule, []
+
+    def with_options(q, k, v, a, b, states, slots, lengths, conv_states, **others):
+        given = {name: torch.tensor(own, dtype=torch.int32) for name, own in options.items()}
+        written.append((states := states.nan_to_num(0.1), histories := conv_states.nan_to_num(0.1).repeat(1, 2, 1)))
+        slots = given.pop("slots", slots)
+        return delta_rule(q, k, v, a, b, states, slots, lengths, conv_states=histories, **given, **others)
+
+    monkeypatch.setattr(wootz, "delta_rule", with_options)
+    with launches(1):
+        layers.assert_near(layers.run(), layers.add_to(layers.x.clone()).double(), "the result")
+    for got, expected in zip(written[1], written[3], strict=True):
+        for slot in range(3):
+            layers.assert_near(got[slot], expected[slot].double(), f"slot {slot}")
+
+
 def test_padding_takes_no_expert(persistent, monkeypatch):
     monkeypatch.setattr(wootz, "route", functools.partial(wootz.route, padding=torch.ones(1, dtype=torch.bool)))
     layers = Layers(replace(MOE, extras=True))
@@ -185,23 +224,35 @@ def test_the_hidden_states_are_rounded_once_by_each_sublayer(persistent):
     assert (layers.run() != layers.add_to(layers.x.clone())).float().mean() < 0.3
 
 
-@pytest.mark.parametrize("shape", [Shape(), replace(MOE, dtype=torch.float16)], ids=["dense", "experts"])
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(), replace(MOE, dtype=torch.float16), ALL_PHASES, Shape("lossless", branches=True)],
+    ids=["dense", "experts", "FP8 hybrid", "lossless branches"],
+)
 @pytest.mark.parametrize("place", ["x", "norm", "cache"])
 def test_no_value_can_stall_it(persistent, shape, place):
     """All ones is the NaN that marks a word which has still to come."""
     layers = Layers(shape)
-    {"x": layers.x, "norm": layers.norms[1], "cache": layers.sublayers[0].cache}[place].view(torch.int16).fill_(-1)
+    {"x": layers.x, "norm": layers.norms[1], "cache": layers.sublayers[2].cache}[place].view(torch.int16).fill_(-1)
     assert layers.run().isnan().all()
 
 
-@pytest.mark.parametrize("shape", [Shape(length=2000), MOE], ids=["dense", "experts"])
+@pytest.mark.parametrize(
+    "shape", [Shape(length=2000, branches=True), MOE, ALL_PHASES], ids=["branches", "experts", "FP8 hybrid"]
+)
 def test_many_steps_have_the_same_bits_beside_other_work(persistent, shape, pytestconfig):
-    """The other stream takes SMs for times of all lengths, and its traffic delays the hand-overs."""
+    """The other stream takes SMs for times of all lengths. In some steps, warps sleep for up to 8 us at a time."""
     layers, changed, other = Layers(shape), torch.zeros((), dtype=torch.int64), torch.cuda.Stream()
     first, square = layers.run(), randn(4096, 4096)
-    replay = capture(lambda: [changed.add_((layers.run() != first).any()) for _ in range(50)], first.device)
+
+    def steps():
+        for step in range(50):
+            with wootz.settings(variant=step // 5 if step % 5 == 0 and step < 45 else 0):
+                changed.add_((layers.run() != first).any())
+
+    replay = capture(steps, first.device)
     torch.cuda.synchronize()
-    for turn in range(2 if pytestconfig.getoption("--brief") else 1000):
+    for turn in range(2 if pytestconfig.getoption("--brief") else 700):
         replay()
         if turn % 2:
             with torch.cuda.stream(other):
@@ -216,8 +267,15 @@ ROUND = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 320, "moe_inte
 COVERED = {name: {"model_type": name} for name in ("llama", "mistral", "qwen2", "qwen3")}
 COVERED |= {"qwen3_moe": QWEN3_MOE, "gpt_oss": GPT_OSS}
 COVERED |= {name: families.CONFIGS[name] for name in ("mixtral", "qwen2_moe", "glm4_moe", "phi3", "granite", "smollm3")}
-ALL = families.CONFIGS | {"deepseek_v3": DEEPSEEK}
-ALL |= {name: own | ROUND for name, own in COVERED.items()}
+COVERED = {name: own | ROUND for name, own in COVERED.items()}
+WIDE = ROUND | {"head_dim": 256, "intermediate_size": 384}
+STATES = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+COVERED |= {name: families.CONFIGS[name] | WIDE | STATES for name in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")}
+COVERED["qwen3_next"]["shared_expert_intermediate_size"] = 128
+COVERED |= {name: families.CONFIGS[name] | WIDE for name in ("gemma3_text", "gemma4_text")}
+ALL = families.CONFIGS | {"deepseek_v3": DEEPSEEK} | COVERED
+QUANTIZED = [(kind, "nvfp4") for kind in ALL]
+QUANTIZED += [(kind, own) for kind in ("gemma3_text", "qwen3_5_moe_text") for own in ("fp8", "fp8-block", None)]
 
 
 def decoded(model, length):
@@ -230,27 +288,29 @@ def decoded(model, length):
     return model.logits(state.hidden_states(state.tokens.fill_(5), batch))
 
 
-@pytest.mark.parametrize("kind", ALL)
-def test_deferring_changes_nothing_in_any_family(tmp_path, kind, monkeypatch):
+@pytest.mark.parametrize(("kind", "quantize"), QUANTIZED)
+def test_deferring_changes_nothing_in_any_family(tmp_path, kind, quantize, monkeypatch):
     """An op of torch's among those that wait would read what they have not written."""
-    model = wootz.load(write_tiny(tmp_path, **ALL[kind]), device="cpu", dtype="bfloat16", quantize="nvfp4").network
+    model = wootz.load(write_tiny(tmp_path, **ALL[kind]), device="cpu", dtype="bfloat16", quantize=quantize).network
     expected = decoded(model, 60)
     monkeypatch.setattr(block, "fuses_steps", lambda device: True)
     assert_same_bits(decoded(model, 60), expected)
     assert kind not in COVERED or all(layer.defers for layer in model.layers)
 
 
-@pytest.mark.parametrize("kind", COVERED)
-def test_a_family_has_the_chains_logits(persistent, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "quantize"), [own for own in QUANTIZED if own[0] in COVERED])
+def test_a_family_has_the_chains_logits(persistent, tmp_path, kind, quantize):
     folder = write_tiny(tmp_path, **ALL[kind] | {"max_position_embeddings": 1 << 16})
-    model = wootz.load(folder, dtype="float16", quantize="nvfp4").network
+    model = wootz.load(folder, dtype="float16", quantize=quantize).network
+    # Each of the two has about ten roundings in a layer, or four to FP8.
+    step, roundings = (2**-4, 4) if "fp8" in str(quantize) else (2**-11, 10)
     lengths = 1, 2, 33, 1000, 32768
     with launches(len(lengths)):
         got = [decoded(model, length) for length in lengths]
     for own, length in zip(got, lengths, strict=True):
         with op_by_op(), launches(0):
             expected = decoded(model, length)
-        assert (own - expected).norm() <= 2**-11 * (2 * 10 * len(model.layers)) ** 0.5 * expected.norm()
+        assert (own - expected).norm() <= step * (2 * roundings * len(model.layers)) ** 0.5 * expected.norm()
 
 
 def test_tuning_sees_the_gemms_of_one_token(persistent, tmp_path):

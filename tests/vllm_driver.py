@@ -13,6 +13,7 @@ import json
 import logging
 import os
 import random
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -94,7 +95,7 @@ def generate(llm, prompts, new_tokens, adapters, regex):
     caching = llm.llm_engine.vllm_config.cache_config.enable_prefix_caching  # Not for MLA on a CPU.
     outputs = [result.outputs[0] for result in (*results, again)]
     return {
-        "calls": collections.Counter(name.partition("::")[2] for name in names if name.startswith("wootz")),
+        "calls": collections.Counter(name.partition("::")[2] for name in names if re.match("wootz::[^_]", name)),
         "tokens": [list(output.token_ids) for output in outputs],
         "logprobs": [[step[t].logprob for t, step in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs],
         "plain": list(plain.outputs[0].token_ids),

@@ -79,6 +79,7 @@ WOOTZ_DEVICE void load_keys(Producer& p, const AttentionPhase& a, const KeySteps
 
 WOOTZ_DEVICE void run(Producer& p, const AttentionPhase& a) {
   const KeySteps steps(p, a);
+  p.window = kWindow;
   for (int i = 0; p.block == 0 && i < 3; ++i) p.prefetch(a.norm_weights[i], 2 * a.dim);
   if (steps.rank < a.head_blocks) with_head_dim(a.dim, [&]<int kDim>() { load_keys<kDim>(p, a, steps); });
 }

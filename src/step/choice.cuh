@@ -1,69 +1,65 @@
-// Routing as a phase. Each block receives all the router's logits, and chooses the experts for itself.
+// Routing as a phase. Each block receives all the router's logits, and its finisher chooses the experts.
 #pragma once
 
+#include "device/prefetch.cuh"
 #include "ops/route/token_router.cuh"
-#include "step/roles.cuh"
+#include "step/input.cuh"
 
 namespace wootz::persistent {
 
+WOOTZ_DEVICE const GemmPhase& first_gemm(const ChoicePhase& r) { return *reinterpret_cast<const GemmPhase*>(&r + 1); }
+
 WOOTZ_DEVICE void run(Producer& p, const ChoicePhase& r) {
   // At half of memory's rate, so that hand-overs do not queue behind it.
-  constexpr int kChunkBytes = 4 * kKiB, kPaceCycles = 600;
-  for (const auto [data, bytes] : r.ahead) {
-#pragma unroll 1
-    for (int at = p.block * kChunkBytes; at < bytes && !p.has_been_overtaken(); at += p.blocks * kChunkBytes) {
-      const uint32_t start = clock();
-      p.prefetch(data + at, min(kChunkBytes, bytes - at));
-      while (uint32_t(clock()) - start < kPaceCycles) __nanosleep(64);
-    }
-  }
-  const auto& next = *reinterpret_cast<const GemmPhase*>(&r + 1);
-  warm_parameters(next), warm_parameters(next.rows());  // Memory idles until that has begun.
+  prefetch_paced(r.ahead, r.ahead_bytes, 4 * kKiB, p.block, p.blocks, [&] { return p.has_been_overtaken(); });
+  warm_parameters(first_gemm(r)), warm_parameters(first_gemm(r).rows());  // Memory idles until that has begun.
   p.await_choices();
 }
 
-/// By one warp, whose lanes have kOwn experts each.
-template <int kOwn = 4>
-WOOTZ_DEVICE void choose(const Role& role, const ChoicePhase& r) {
-  if constexpr (kOwn * kWarp < kMostExperts) {
-    if (r.router.experts > kOwn * kWarp) return choose<2 * kOwn>(role, r);
-  }
-  const SharedAddress memory = role.memory + role.s.router_offset;
-  float* const logits = &shared<float>(memory);
-  Choices& choices = role.choices();
-  Router router = r.router;
-  router.logits = {logits, DType::float32}, router.ids.data = choices.ids, router.weights.data = choices.weights;
-  if (router.shared_logits) router.shared_logits = {logits + r.shared_logit, DType::float32};
-
-#pragma unroll 1
-  for (int first = 0; first < r.rows; first += kOwn * kWarp) {
-    const int own = first + role.lane;
-    Letter<1> letters[kOwn];
-    for (int i = 0; i < kOwn; ++i) letters[i] = {own + i * kWarp < r.rows, r.logits + own + i * kWarp};
-    receive(letters);
-    for (int i = 0; i < kOwn; ++i) logits[own + i * kWarp] = letters[i].template as<float>();
-  }
-  __syncwarp();
-  using Scratch = typename TokenRouter<kOwn>::Scratch;
-  TokenRouter<kOwn>(router, shared<Scratch>(memory + 2 * kMostExperts * sizeof(float))).run(0, r.group_size);
-  if (r.slots == router.top_k) return;
-
-  __syncwarp();
-  const float shared_weight = router.shared_logits ? choices.weights[router.top_k] : 1;
-  __syncwarp();
-  if (const int slot = router.top_k + role.lane; slot < r.slots)
-    choices.ids[slot] = r.routed + role.lane, choices.weights[slot] = shared_weight;
-}
-
+/// They round x meanwhile.
 template <class T>
 WOOTZ_DEVICE void run(Consumer<T>& c, const ChoicePhase& r) {
-  if (c.warp == 0) choose(c, r);
+  if (const GemmPhase& next = first_gemm(r); next.rounds())
+    round_x(c, next.rows(), next.rows().rounding.fixed_scale(0));
   c.await_choices();
 }
 
-template <class T>
-WOOTZ_DEVICE void run(Finisher<T>& f, const ChoicePhase&) {
+/// Its lanes have kOwn experts each.
+template <class T, int kOwn = 4>
+WOOTZ_DEVICE void run(Finisher<T>& f, const ChoicePhase& r) {
+  if constexpr (kOwn * kWarp < kMostExperts) {
+    if (r.router.experts > kOwn * kWarp) return run<T, 2 * kOwn>(f, r);
+  }
+  const SharedAddress memory = f.memory + f.s.router_offset;
+  float* const logits = &shared<float>(memory);
+  Choices& choices = f.choices();
+  Router own = r.router;
+  own.logits = {logits, DType::float32}, own.ids.data = choices.ids, own.weights.data = choices.weights;
+  if (own.shared_logits) own.shared_logits = {logits + kMostExperts, DType::float32};
+  using Scratch = typename TokenRouter<kOwn>::Scratch;
+  TokenRouter<kOwn> router(own, shared<Scratch>(memory + kMostLogits * sizeof(float)), 0);
+
+  Letter<1> letters[kOwn + 1];
+  for (int i = 0; i <= kOwn; ++i) {
+    const int row = i < kOwn ? i * kWarp + f.lane : r.shared_logit;
+    letters[i] = {row < r.rows, r.logits + row};
+  }
+  receive(letters);
+  for (int i = 0; i < kOwn; ++i) logits[i * kWarp + f.lane] = letters[i].template as<float>();
+  if (f.lane == 0) logits[kMostExperts] = letters[kOwn].template as<float>();
+  const int shared_slot = own.top_k + f.lane;
+  if (shared_slot < r.slots) choices.ids[shared_slot] = r.routed + f.lane;
+  __syncwarp();
+  router.choose(r.group_size);
   f.await_choices();
+
+  router.weigh();
+  __syncwarp();
+  const float shared_weight = own.shared_logits ? choices.weights[own.top_k] : 1;
+  __syncwarp();
+  if (shared_slot < r.slots) choices.weights[shared_slot] = shared_weight;
+  __syncwarp();
+  f.publish_weights();
 }
 
 }  // namespace wootz::persistent

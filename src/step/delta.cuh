@@ -4,8 +4,6 @@
 // weights do, and one result. Each piece convolves its head's q, k and v for itself.
 #pragma once
 
-#include <cfloat>
-
 #include "ops/delta/recurrence.cuh"
 #include "step/input.cuh"
 
@@ -95,7 +93,8 @@ WOOTZ_DEVICE void recur(Consumer<T>& c, const DeltaPhase& d, const delta::Reques
   using Four = std::array<State, 4>;
   using Word = std::conditional_t<sizeof(State) == 4, float4, uint2>;
   static_assert(kConsumerThreads == kWarpTileRows * Columns::kLanes);
-  const int row = threadIdx.x / Columns::kLanes;
+  int row = threadIdx.x / Columns::kLanes;
+  pin(row);  // Or its addresses would hold registers through all the phases.
   auto byte_of = [&](int j) -> int { return (row * delta::kMaxDim + Columns::first(j)) * sizeof(State); };
 
   const SharedAddress stage = c.await_stage();
@@ -124,28 +123,29 @@ WOOTZ_DEVICE void recur(Consumer<T>& c, const DeltaPhase& d, const delta::Reques
   });
 }
 
-/// As x, with each piece rescaled from its own norm to its head's.
+/// As x, through the gated norm. Half a warp has a head.
 template <class T>
 WOOTZ_DEVICE void receive_heads(const Consumer<T>& c, const DeltaPhase& d) {
-  constexpr int kBatch = 3, kPieceVectors = kWarpTileRows / 8;
-  const int vectors = d.pieces * kPieceVectors, quarter = c.lane / kPieceVectors % kHeadPieces;
+  using Values = std::array<T, 8>;
+  constexpr int kBatch = 3;
+  const int vectors = d.pieces * kWarpTileRows / 8;
+  c.sync();  // All are done with the inputs.
 #pragma unroll 1
   for (int first = 0; first < vectors; first += kBatch * kConsumerThreads) {
-    Letter<4> values[kBatch], norms[kBatch];
+    Letter<4> values[kBatch], factors[kBatch];
     for (int i = 0; i < kBatch; ++i) {
       const int vector = first + own_vector(i);
       values[i] = {vector < vectors, d.out + vector * kVectorBytes};
-      norms[i] = {vector < vectors, d.norms + (vector / kPieceVectors & -kHeadPieces)};
+      factors[i] = {vector < vectors, d.factors + vector * kVectorBytes};
     }
-    receive(values, norms);
-    if (first == 0) c.sync();  // All are done with the inputs.
+    receive(values, factors);
     for (int i = 0; i < kBatch; ++i) {
-      const auto [a, b, e, f] = norms[i].template as<float4>();
-      const float own = quarter < 2 ? (quarter ? b : a) : (quarter % 2 ? f : e);
-      const float scale = own * rsqrtf((a * a + b * b + e * e + f * f) / kHeadPieces);
-      const auto y = values[i].template as<std::array<T, 8>>();
+      const auto o = values[i].template as<Values>(), own = factors[i].template as<Values>();
+      Squares squares;
+      squares.add<8>(o);
+      const float scale = rsqrtf(warp_reduce<delta::kMaxDim / 8>(squares.sum(), Sum{}) / delta::kMaxDim + d.eps);
       if (first + own_vector(i) < vectors)
-        c.x_vector(first + own_vector(i)) = make_vector<T>([&](int j) { return float(y[j]) * scale; });
+        c.x_vector(first + own_vector(i)) = make_vector<T>([&](int j) { return float(o[j]) * scale * float(own[j]); });
     }
   }
 }
@@ -188,16 +188,12 @@ WOOTZ_DEVICE void run(Finisher<T>& f, const DeltaPhase& d) {
     const auto weights = bit_cast<Pair>(*reinterpret_cast<const uint32_t*>(d.norm_weight + column));
     Letter<1> letter[1] = {{true, d.z.row(0, piece.key_head) + piece.member * delta::kMaxDim + column}};
     receive(letter);
-    float gates[2];
-    for (int i = 0; i < 2; ++i) {
+    auto factor = [&](int i) {
       const auto z = float(letter[0].as<Pair>()[i]);
-      pin(gates[i] = times_sigmoid(z, z) * float(weights[i]));
-    }
-    const float2 o = f.take_sums();
-    const float squares = warp_reduce<kWarpTilePairs>(o.x * o.x + o.y * o.y, Sum{}) / kWarpTileRows + d.eps + FLT_MIN;
-    const float inverse = rsqrtf(squares);
-    send(f.lane == 0, d.norms + index, bit_cast<uint32_t>(squares * inverse));
-    f.send_pairs(d.out, index, {o.x * inverse * gates[0], o.y * inverse * gates[1]});
+      return times_sigmoid(z, z) * float(weights[i]);
+    };
+    f.send_pairs(d.factors, index, {factor(0), factor(1)});
+    f.send_pairs(d.out, index, f.take_sums());
   }
 
   const delta::Request r = d.batch.request(0);
@@ -206,7 +202,7 @@ WOOTZ_DEVICE void run(Finisher<T>& f, const DeltaPhase& d) {
     const Piece piece(d, index);
     if (piece.quarter >= kKinds || (piece.quarter != delta::Column::v && piece.member > 0)) continue;
     const int readers = d.group.value() * kHeadPieces;
-    Letter<1> sent[1] = {{f.lane < readers, d.norms + piece.key_head * readers + f.lane}};
+    Letter<1> sent[1] = {{f.lane < readers, d.out + (piece.key_head * readers + f.lane) * kWarpTileRows * sizeof(T)}};
     receive(sent);
     piece.history(d, r, piece.quarter)
         .save(

@@ -9,12 +9,16 @@ namespace wootz::persistent {
 
 WOOTZ_DEVICE int own_vector(int i) { return threadIdx.x + i * kConsumerThreads; }
 
-/// Calls `body.operator()<kKept>()` with enough for a thread's vectors of the hidden states. Every instruction on
-/// those is on the critical path, so narrow models have fewer.
-template <int kKept = 1, class Body>
+/// The vectors of the hidden states that a thread may have.
+inline constexpr int kMostKept = kMostNormalizedColumns / 8 / kConsumerThreads;
+
+WOOTZ_DEVICE bool keeps_over(int kept, const Mail& mail) { return mail.bytes > kept * kConsumerThreads * kVectorBytes; }
+
+/// Calls `body.operator()<kKept>()` with as many as it has. Every instruction on them is on the critical path.
+template <int kKept = 1, int kMost = kMostKept, class Body>
 WOOTZ_DEVICE void with_kept(const Mail& mail, Body body) {
-  if constexpr (kKept * kConsumerThreads * 8 < kMostNormalizedColumns) {
-    if (mail.bytes > kKept * kConsumerThreads * kVectorBytes) return with_kept<2 * kKept>(mail, body);
+  if constexpr (kKept < kMost) {
+    if (keeps_over(kKept, mail)) return with_kept<kKept + 1, kMost>(mail, body);
   }
   body.template operator()<kKept>();
 }
@@ -43,6 +47,11 @@ struct Kept {
     Kept own;
     for (int i = 0; i < kKept; ++i) own.vectors[i] = add_terms<T>(terms[0][i], terms[1][i], terms[2][i]);
     return own;
+  }
+
+  /// Keeps the compiler from parting its values any sooner, which would take twice the registers.
+  WOOTZ_DEVICE void hold() {
+    for (uint4& vector : vectors) pin(vector.x), pin(vector.y), pin(vector.z), pin(vector.w);
   }
 
   WOOTZ_DEVICE float at(int i, int j) const { return float(bit_cast<Values>(vectors[i])[j]); }
@@ -90,13 +99,10 @@ WOOTZ_DEVICE void receive_plain(const Consumer<T>& c, const Mail& mail) {
   }
 }
 
-/// By all consumers. They must meet before they use each other's vectors.
-template <class T>
-WOOTZ_DEVICE void receive_x(const Consumer<T>& c, const Input& input) {
-  if (!input.mail.data) return;
-  c.sync();  // All are done with the last.
-  if (!input.norm.weight) return receive_plain(c, input.mail);
-  with_kept(input.mail, [&]<int kKept>() {
+/// By all consumers, once they are done with the last x. They must meet before they use each other's vectors.
+template <int kLeast = 1, int kMost = kMostKept, class T>
+WOOTZ_DEVICE void receive_normalized(const Consumer<T>& c, const Input& input) {
+  with_kept<kLeast, kMost>(input.mail, [&]<int kKept>() {
     const Norm norm = pinned(input.norm);
     const auto weights = Kept<T, kKept>::load(norm.weight, input.mail.bytes);
     auto x = Kept<T, kKept>::receive(input.mail);
@@ -105,16 +111,19 @@ WOOTZ_DEVICE void receive_x(const Consumer<T>& c, const Input& input) {
   });
 }
 
-/// Two FP8 codes as values of T. Unlike `upcast`, it keeps NaN.
-template <class T>
-WOOTZ_DEVICE uint32_t values_of_codes(uint16_t codes) {
-  uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  const auto halves = bit_cast<std::array<Float16, 2>>(pair);
-  return kIsFloat16<T> ? pair : make_pair<T>(float(halves[0]), float(halves[1]));
+/// Likewise, whatever it is. `meanwhile` runs before the wait, unless that needs the registers.
+template <class T, class Meanwhile>
+WOOTZ_DEVICE void receive_x(const Consumer<T>& c, const Input& input, Meanwhile meanwhile) {
+  constexpr int kFew = 2;
+  const bool is_wide = input.norm.weight && keeps_over(kFew, input.mail);
+  if (input.mail.data) c.sync();
+  if (is_wide) receive_normalized<kFew + 1>(c, input);
+  meanwhile();
+  if (is_wide || !input.mail.data) return;
+  input.norm.weight ? receive_normalized<1, kFew>(c, input) : receive_plain(c, input.mail);
 }
 
-/// Makes x the values of its FP8 codes, with a scale for each K block. `fixed` is the first expert's, if it is given.
+/// Makes FP8 codes of x, with a scale for each K block. `fixed` is the first expert's, if it is given.
 template <class T>
 WOOTZ_DEVICE void round_x(const Consumer<T>& c, const RowMajor& r, float fixed) {
   constexpr int kBlockLanes = kFp8BlockK / RowVector::kValues;
@@ -148,13 +157,13 @@ WOOTZ_DEVICE void round_x(const Consumer<T>& c, const RowMajor& r, float fixed) 
     } else if (rounding.fixed_stride) {
       scale = rounding.fixed_scale(max(c.choices().ids[vector / r.slot_vectors], 0));
     }
-    const auto codes = bit_cast<std::array<uint16_t, 4>>(values.to_fp8(rounding, scale));
+    const uint2 codes = values.to_fp8(rounding, scale);
     __syncwarp();
-    if (!own) return;
-    c.x_vector(vector) = {values_of_codes<T>(codes[0]), values_of_codes<T>(codes[1]), values_of_codes<T>(codes[2]),
-                          values_of_codes<T>(codes[3])};
-    c.x_scale(vector / kBlockLanes) = scale;
+    const int k_block = vector / kBlockLanes, eight = vector % kBlockLanes;
+    if (own) shared<uint2>(c.x() + swizzled(2 * k_block, eight / 2) + eight % 2 * sizeof(codes)) = codes;
+    if (own) c.x_scale(k_block) = scale;
   });
+  publish_shared();
 }
 
 // A branch as a phase. Every block does all of it, and the first passes the hidden states on.
@@ -172,10 +181,12 @@ WOOTZ_DEVICE void run(Consumer<T>& c, const BranchPhase& b) {
     using Row = Kept<T, kKept>;
     const int bytes = b.hidden.bytes;
     const Norm norm = pinned(b.branch.norm);
-    const Row branch_weights = Row::load(norm.weight, bytes), weights = Row::load(b.weight, bytes);
+    const Row branch_weights = Row::load(norm.weight, bytes);
     const float scale = b.scale ? float(bit_cast<T>(*b.scale)) : 1;
     Row hidden = Row::receive(b.hidden), branch = Row::receive(b.branch.mail);
+    const Row weights = Row::load(b.weight, bytes);  // No sooner, for want of registers.
     branch.normalize(c, branch_weights, norm);
+    hidden.hold();
     for (int i = 0; i < kKept; ++i) {
       hidden.vectors[i] = make_vector<T>([&](int j) { return rounded<T>(hidden.at(i, j) + branch.at(i, j)) * scale; });
       const int byte = own_vector(i) * kVectorBytes;

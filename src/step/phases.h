@@ -18,6 +18,9 @@ constexpr int tiles_per_stage(const FormatInfo& format) {
   return format.tiled ? kConsumers * (format.small_tiles() ? 2 : 1) : kConsumers / 2;
 }
 
+/// So many stages under way keep memory busy, and polls would queue behind any more. 16-bit weights gain from another.
+inline constexpr int kWindow = 2;
+
 /// What a stage of weights is the last of. Each implies those before it.
 enum class Ends : int { nothing, slot, result, phase };
 
@@ -31,14 +34,20 @@ struct StageHeader {
   /// Of its rows by pairs, if it ends a slot. Those of a row-major weight lie in two runs, from `first_scales` on.
   float scales[kWarpTileRows];
   int first_scales[2];
+
+  WOOTZ_INLINE float scale(int side, int index) const { return scales[first_scales[side] + index]; }
 };
 
 inline constexpr int kMostSlots = 32, kMostExperts = 512;
+/// With that of a shared expert, and padding.
+inline constexpr int kMostLogits = kMostExperts + 4;
+
+inline constexpr int kMostSegments = 4;
 
 /// Of attention: the keys of a stage, and the splits of a KV head's keys.
 inline constexpr int kStepKeys = 32, kMostSplits = 64;
 /// So many warps share a split, with a slice of the values' columns each.
-constexpr int slices_of(int dim) { return std::max(dim / 128, 2); }
+constexpr int slices_of(int dim) { return std::max(dim / 64, 2); }
 
 constexpr bool is_head_dim(int64_t dim) { return dim == 64 || dim == 128 || dim == 256 || dim == 512; }
 
@@ -95,27 +104,39 @@ struct RowMajor {
 /// warp tile, over one part.
 struct GemmPhase {
   Kind kind = Kind::gemm;
-  int8_t format;    ///< Among `Formats`.
-  bool adds_slots;  ///< Whether each has its own columns of x, and its weight in one sum.
+  int8_t format;  ///< Among `Formats`.
   bool row_major;
-  int slots;  ///< 0 for a linear layer.
+  bool has_row_scales;  ///< They follow the tiles.
+  int8_t stage_tiles, window;
+  int8_t slots;     ///< 0 for a linear layer.
+  bool adds_slots;  ///< Whether each has its own columns of x, and its weight in one sum.
   Input x;
   Mail residual;
-  char* out;           ///< The results, in their order.
-  char* out_residual;  ///< If that is a term of its own.
+  char* out;  ///< The results, in their order. After two parts, the residual follows as a term of its own.
+  Gate gate;
 
   const char* weights;
   const uint16_t* bias;
   int64_t expert_pitch;
   int bias_stride;
-  int k_blocks, tile_bytes, stage_tiles;
+  int k_blocks;
   Divisor warp_tiles;
-  int part_size;  ///< In slots if it has any, or else in K blocks.
-  int results, first_block;
-  Gate gate;
-  bool has_row_scales;  ///< They follow the tiles.
+  int part_size;  ///< Of the `units`.
+  int results;    ///< Those that one block has the whole of.
+  int16_t tile_bytes, first_block;
 
+  /// Those that would leave most blocks without one in the last round, as in stream-K. Blocks begin with a segment of
+  /// one each, and leave its sums in the mail. So they have long arrived when the first segment's block adds them up.
+  struct Leftovers {
+    float* sums;
+    Divisor segments;  ///< Of each.
+    int16_t blocks, segment_size;
+  } leftovers;
+
+  /// What its parts divide.
+  WOOTZ_INLINE int units() const { return slots ? slots : k_blocks; }
   WOOTZ_INLINE const RowMajor& rows() const { return *reinterpret_cast<const RowMajor*>(this + 1); }
+  WOOTZ_INLINE bool rounds() const { return row_major && rows().rounding.rounds(); }
 };
 
 /// Rope, the cache write, attention and its combine.
@@ -163,9 +184,8 @@ struct DeltaPhase {
   const uint16_t* norm_weight;
   float eps;
 
-  // In the mail. A piece is normalised by itself, and readers make up for that with its root mean square.
-  char* out;
-  float* norms;
+  // In the mail. The second is silu(z) times the norm's weight.
+  char *out, *factors;
 };
 
 /// A sublayer's result gets a norm of its own, and is added to the hidden states. Their norm is left as x.
@@ -199,10 +219,8 @@ struct ChoicePhase {
   int slots, routed;
 
   /// Weights of the next sublayer, for L2. Memory would idle until the choice, and they need not compete after it.
-  struct Ahead {
-    const char* data;
-    int bytes;
-  } ahead[2];
+  int ahead_bytes;
+  const char* ahead;
 };
 
 /// The experts that the last router chose, in each block's shared memory. One that is absent has id -1.
@@ -225,6 +243,7 @@ struct Schedule {
   int x_offset, x_scales_offset, headers_offset, sums_offset, statistics_offset, choices_offset, router_offset;
   int shared_memory;
   int last_descriptor;
+  int longest_delay;  ///< In nanoseconds. For tests, a warp may sleep for up to so long before each phase.
 
   /// Phases, each of which begins with its kind. TMA's descriptors fill it from the end.
   alignas(kDescriptorBytes) char tape[kTapeBytes];

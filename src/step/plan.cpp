@@ -7,90 +7,16 @@
 
 #include "core/carver.h"
 #include "formats/formats.h"
-#include "gemm/routing.h"
-#include "ops/attention/checks.h"
+#include "step/division.h"
+#include "step/needs.h"
 
 namespace wootz::persistent {
 namespace {
 
-constexpr int kFewestStages = 4, kSumsStages = 4;
 /// The bytes of a weight that are fetched into L2 before a choice of experts.
 constexpr int64_t kMostAhead = 6 << 20;
 /// Fewer do not repay a launch that cannot overlap with its neighbours.
 constexpr size_t kFewestSublayers = 4;
-
-/// What some sublayers take of the schedule and of shared memory.
-class Needs {
- public:
-  void add(const Sublayer& s) {
-    tape_bytes_ += s.norm.x_weight ? sizeof(BranchPhase) : 0;
-    std::visit([&](const auto& own) { add(own); }, s.ops);
-  }
-
-  /// All but the phases.
-  void lay_out(Schedule& s, const DeviceInfo& device) const {
-    s.sums = {kSumsStages, kSumsBytes, kSumsStages * kSumsBytes};
-    s.stages = {stages(device), static_cast<int>(stage_bytes_), 0};
-    s.shared_memory = s.stages.stages * s.stages.stage_bytes;
-    auto take = [&](int64_t bytes) { return std::exchange(s.shared_memory, s.shared_memory + round_up(bytes, 16)); };
-    s.x_offset = take(x_bytes_), s.x_scales_offset = take(x_scale_bytes()), s.router_offset = take(router_bytes_);
-    s.headers_offset = take(s.stages.stages * sizeof(StageHeader)), s.sums_offset = take(s.sums.shared_memory());
-    s.statistics_offset = take(sizeof(Statistics)), s.choices_offset = take(sizeof(Choices));
-    s.stages.barriers_offset = take(PipelineLayout::kBarrierBytes);
-  }
-
-  bool fit(const DeviceInfo& device) const {
-    return tape_bytes_ <= Schedule::kTapeBytes && kv_heads_ <= device.sms && stages(device) >= kFewestStages;
-  }
-
- private:
-  static constexpr int kSumsBytes = kConsumers * kWarpTileRows * sizeof(float);
-
-  void add(const AttentionSublayer& s) {
-    const Attention a = attention_of(s.attention);
-    kv_heads_ = std::max(kv_heads_, a.kv_heads());
-    take(sizeof(AttentionPhase), 2 * kStepKeys * stage_columns(static_cast<int>(a.dim())), 16 * 2 * a.dim());
-    add(s.first.args->spec), add(s.last.args->spec);
-  }
-
-  void add(const DeltaSublayer& s) {
-    take(sizeof(DotsPhase), 2 * s.gates.spec.k, 0);
-    take(sizeof(DeltaPhase), kWarpTileRows * delta::kMaxDim * size_of(s.rule.states.dtype), 2 * sizeof(DeltaInputs));
-    add(s.first.args->spec), add(s.last.args->spec);
-  }
-
-  void add(const MlpSublayer& s) { add(s.first.args->spec), add(s.last.args->spec); }
-
-  void add(const MoeSublayer& s) {
-    router_bytes_ = (2 + 3) * kMostExperts * sizeof(float);  // The logits, and a `TokenRouter`'s scratch.
-    take(sizeof(DotsPhase) + sizeof(ChoicePhase), 2 * s.router.spec.k, 0);
-    add(s.moe.gate_up.spec), add(s.moe.down.spec, slots_of(s.moe));
-  }
-
-  void add(const WeightSpec& spec, int64_t slots = 1) {
-    const FormatInfo& format = info_of(spec);
-    take(sizeof(GemmPhase) + (format.tiled ? 0 : sizeof(RowMajor) + Schedule::kDescriptorBytes),
-         tiles_per_stage(format) * format.tile_bytes, 2 * slots * spec.k);
-  }
-
-  void take(int64_t of_tape, int64_t of_stage, int64_t of_x) {
-    tape_bytes_ += of_tape;
-    stage_bytes_ = std::max(stage_bytes_, round_up(of_stage, PipelineLayout::kAlignment));
-    x_bytes_ = std::max(x_bytes_, of_x);
-  }
-
-  int64_t x_scale_bytes() const { return ceil_div(x_bytes_, 2 * kFp8BlockK) * int64_t{sizeof(float)}; }
-
-  int stages(const DeviceInfo& device) const {
-    constexpr int kOtherBytes = kSumsStages * kSumsBytes + 2 * PipelineLayout::kBarrierBytes + sizeof(Statistics) +
-                                sizeof(Choices) + 2 * 16;  // With what rounds x and its scales up.
-    const int64_t room = device.shared_memory - x_bytes_ - x_scale_bytes() - router_bytes_ - kOtherBytes;
-    return static_cast<int>(
-        std::min<int64_t>(room / (stage_bytes_ + int64_t{sizeof(StageHeader)}), PipelineLayout::kMaxStages));
-  }
-
-  int64_t tape_bytes_ = sizeof(Kind), stage_bytes_ = 0, x_bytes_ = 0, router_bytes_ = 0, kv_heads_ = 0;
-};
 
 /// A view of the row `whole`, as it lies in a copy of that whose values may be of another dtype.
 Tensor moved(Tensor view, const Tensor& whole, void* copy, DType dtype) {
@@ -172,19 +98,20 @@ class Writer {
     const WeightSpec& spec = w.spec;
     const FormatInfo& format = info_of(spec);
     Gemm gemm{{.format = static_cast<int8_t>(Formats::index_of(spec)),
-               .adds_slots = adds_slots,
                .row_major = !format.tiled,
-               .slots = slots,
+               .has_row_scales = format.row_scales,
+               .stage_tiles = static_cast<int8_t>(tiles_per_stage(format)),
+               .window = static_cast<int8_t>(kWindow + (format.bits == 16)),
+               .slots = static_cast<int8_t>(slots),
+               .adds_slots = adds_slots,
                .x = x,
                .weights = data_of<const char>(w.weight),
                .bias = data_of<const uint16_t>(w.bias),
                .expert_pitch = w.weight.strides[0],
                .bias_stride = static_cast<int>(w.bias.strides[0]),
                .k_blocks = static_cast<int>(k_blocks_of(spec)),
-               .tile_bytes = format.tile_bytes,
-               .stage_tiles = tiles_per_stage(format),
                .warp_tiles = Divisor(warp_tiles_of(spec)),
-               .has_row_scales = format.row_scales}};
+               .tile_bytes = static_cast<int16_t>(format.tile_bytes)}};
     if (format.tiled) return gemm;
 
     const Tensor& scales = w.weight_scales;
@@ -212,40 +139,31 @@ class Writer {
     return gemm;
   }
 
-  /// In slots if it has any, or else in K blocks. A box of a row-major weight is a whole stage.
-  static int part_size(const GemmPhase& gemm, int parts) {
-    if (gemm.slots) return ceil_div(gemm.slots, parts);
-    return std::min(round_up(ceil_div(gemm.k_blocks, parts), gemm.row_major ? gemm.stage_tiles : 1), gemm.k_blocks);
-  }
-
   /// Its results go to the blocks after those that had the last.
   void deal(Gemm gemm, int parts, char* out) {
-    gemm.part_size = part_size(gemm, parts);
-    gemm.results = parts * gemm.warp_tiles.value(), gemm.out = out;
-    gemm.first_block = std::exchange(next_block_, (next_block_ + gemm.results) % blocks_);
+    divide(gemm, parts, blocks_);
+    gemm.out = out, gemm.leftovers.sums = carver_.take<float>(gemm.leftovers.blocks * kWarpTileRows);
+    gemm.first_block = static_cast<int16_t>(next_block_);
+    next_block_ = (next_block_ + gemm.results + gemm.leftovers.blocks) % blocks_;
     append<GemmPhase>(gemm);
     if (gemm.sequel) append(*gemm.sequel);
   }
 
   /// With an activation, each slot has results of its own.
   Mail project(const Gemm& gemm) {
-    const int slots = std::max(gemm.slots, 1);
+    const int slots = std::max<int>(gemm.slots, 1);
     const int width = gemm.gate.activation == Activation::none ? kWarpTileRows : kWarpTilePairs;
     const Mail out = mail(int64_t{slots} * gemm.warp_tiles.value() * width);
     return deal(gemm, slots, out.data), out;
   }
 
-  /// The sublayer's last GEMM. It is in two parts, if that clearly shortens the longest share.
+  /// The sublayer's last GEMM.
   void end_with(Gemm gemm) {
     const bool adds = !sublayer_->branch;
     if (adds) gemm.residual = hidden_;
     if (!next_) return deal(gemm, 1, data_of<char>(adds ? plan_.hidden : sublayer_->branch));
-    auto longest = [&](int parts) {
-      return ceil_div(parts * gemm.warp_tiles.value(), blocks_) * part_size(gemm, parts);
-    };
-    const int parts = 5 * longest(2) < 4 * longest(1) ? 2 : 1;
+    const int parts = best_parts(gemm, blocks_);
     const Mail out = (adds ? hidden_ : branch_) = mail(plan_.hidden.shape[1], parts + (adds && parts > 1));
-    if (out.terms > parts && out.data) gemm.out_residual = out.data + parts * out.bytes;
     deal(gemm, parts, out.data);
   }
 
@@ -312,7 +230,7 @@ class Writer {
                       .norm_weight = data_of<const uint16_t>(a.norm_weight),
                       .eps = static_cast<float>(a.eps),
                       .out = mail(heads.width()).data,
-                      .norms = carver_.take<float>(pieces)});
+                      .factors = mail(heads.width()).data});
   }
 
   float* dots(const LinearArgs& a, const Input& x) {
@@ -337,14 +255,12 @@ class Writer {
         .group_size = Divisor(router.group_size),
         .slots = slots,
         .routed = static_cast<int>(experts_of(s.moe) - s.moe.shared)};
-    auto start_of = [](const Projection& p) {
-      const Tensor& w = p.args->weight;
-      const int64_t bytes = w.dims == 1 || row_pitch(w) == row_bytes(w) ? w.elements() * size_of(w.dtype) : 0;
-      return ChoicePhase::Ahead{data_of<const char>(w), static_cast<int>(std::min(bytes, kMostAhead))};
-    };
     auto look_ahead = [&](const auto& next) {
-      if constexpr (requires { next.first; })
-        phase.ahead[0] = start_of(next.first), phase.ahead[1] = start_of(next.last);
+      if constexpr (requires { next.first; }) {
+        const Tensor& w = next.first.args->weight;
+        const int64_t bytes = w.dims == 1 || row_pitch(w) == row_bytes(w) ? w.elements() * size_of(w.dtype) : 0;
+        phase.ahead = data_of<const char>(w), phase.ahead_bytes = static_cast<int>(std::min(bytes, kMostAhead));
+      }
     };
     if (next_) std::visit(look_ahead, next_->ops);
     append(phase);
@@ -371,12 +287,19 @@ class Writer {
 std::optional<std::vector<Sublayer>> sublayers_of_launch(std::span<const StepOp> ops, const DeviceInfo& device) {
   std::vector<Sublayer> taken;
   Needs needs;
-  while (const auto next = first_sublayer(ops)) {
+  size_t fitting = 0;
+  while (taken.size() < fitting + kFewestSublayers) {
+    const auto next = first_sublayer(ops);
+    if (!next || (!taken.empty() && !next->follows(taken.back()))) break;
     needs.add(*next);
-    if (!needs.fit(device) || (!taken.empty() && !next->follows(taken.back()))) break;
+    fitting += needs.fit(device);
     taken.push_back(*next);
     ops = ops.subspan(next->op_count);
   }
+  // The rest are to be enough for a launch too.
+  const bool leaves_some = taken.size() > fitting && fitting >= 2 * kFewestSublayers;
+  for (const size_t kept = leaves_some ? taken.size() - kFewestSublayers : fitting; taken.size() > kept;)
+    taken.pop_back();
   // Only an addition writes the hidden states back.
   if (!taken.empty() && taken.back().branch && !taken.back().norm.x_weight) taken.pop_back();
   if (taken.size() < kFewestSublayers) return {};

@@ -23,14 +23,20 @@ struct Role {
     return memory + s.headers_offset + slot * sizeof(StageHeader);
   }
 
-  /// By all the block's warps, once one of them has written those.
+  /// By all the block's warps, once the finisher has written their ids.
   WOOTZ_DEVICE static void await_choices() { sync_named<2>(kThreads); }
+
+  /// Their weights come later, and only the producer waits for them.
+  WOOTZ_DEVICE static void publish_weights() { arrive_named(3, 2 * kWarp); }
+  WOOTZ_DEVICE static void await_weights() { sync_named<3>(2 * kWarp); }
 };
 
 /// Loads weights and keys as far ahead as the pipeline holds them, whatever phase they belong to. All its lanes arrive
 /// for each stage.
 class Producer : public Role {
  public:
+  int window = kWindow;
+
   WOOTZ_DEVICE explicit Producer(const Schedule& schedule) : Role{schedule} {}
 
   struct Stage {
@@ -72,15 +78,10 @@ class Producer : public Role {
   }
 
  private:
-  /// So many stages under way keep memory busy. Polls would queue behind any more.
-  static constexpr int kWindow = 2;
-
   WOOTZ_DEVICE SharedAddress acquire() {
-    if (under_way_ < kWindow) {
-      ++under_way_;
-    } else {
-      stages.full(oldest_.slot).wait(oldest_.parity), stages.advance(oldest_);
-    }
+#pragma unroll 1
+    for (; under_way_ >= window; --under_way_) stages.full(oldest_.slot).wait(oldest_.parity), stages.advance(oldest_);
+    ++under_way_;
     stages.empty(at_.slot).wait(at_.parity ^ 1);
     return stages.stage(at_.slot);
   }
@@ -95,7 +96,9 @@ class Consumer : public Role {
  public:
   const int warp = warp_index();
 
-  WOOTZ_DEVICE explicit Consumer(const Schedule& schedule) : Role{schedule} {}
+  WOOTZ_DEVICE explicit Consumer(const Schedule& schedule) : Role{schedule} {
+    __builtin_assume(warp >= 0 && warp < kConsumers);
+  }
 
   WOOTZ_DEVICE static void sync() { sync_named(kConsumerThreads); }
 
@@ -121,6 +124,8 @@ class Consumer : public Role {
   WOOTZ_DEVICE SharedAddress x() const { return memory + s.x_offset; }
   WOOTZ_DEVICE uint4& x_vector(unsigned vector) const { return shared<uint4>(x() + swizzled(vector / 8, vector % 8)); }
 
+  /// Once it is FP8, a K block has only the first of its two lines.
+  WOOTZ_DEVICE SharedAddress x_codes(int k_block) const { return x() + 2 * k_block * kRowBytes; }
   WOOTZ_DEVICE float& x_scale(int k_block) const { return shared<float>(memory + s.x_scales_offset + 4 * k_block); }
   WOOTZ_DEVICE Statistics& statistics() const { return shared<Statistics>(memory + s.statistics_offset); }
 

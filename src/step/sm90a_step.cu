@@ -15,24 +15,27 @@
 namespace wootz::persistent {
 namespace {
 
+/// Moves on along the tape.
+template <class Phase, class Own>
+WOOTZ_DEVICE void run_phase(Own& role, int& at) {
+  const auto& phase = *reinterpret_cast<const Phase*>(role.s.tape + std::exchange(at, at + sizeof(Phase)));
+  warm_parameters(phase);
+  if (role.s.longest_delay) __nanosleep(uniform(uint32_t(clock()) * 0x9E3779B9 >> 8) % role.s.longest_delay);
+  if constexpr (std::is_same_v<Phase, GemmPhase>) pin(at += phase.row_major * sizeof(RowMajor));
+  run(role, phase);
+}
+
 template <class Own>
 WOOTZ_DEVICE void run_phases(Own role) {
-  const char* tape = role.s.tape;
-  auto run_next = [&]<class Phase>() {
-    const auto& phase = *reinterpret_cast<const Phase*>(std::exchange(tape, tape + sizeof(Phase)));
-    warm_parameters(phase);
-    if constexpr (requires { phase.rows(); }) tape += phase.row_major * sizeof(RowMajor);
-    run(role, phase);
-  };
 #pragma unroll 1
-  while (true) {
-    switch (*reinterpret_cast<const Kind*>(tape)) {
-      case Kind::gemm: run_next.template operator()<GemmPhase>(); break;
-      case Kind::attention: run_next.template operator()<AttentionPhase>(); break;
-      case Kind::dots: run_next.template operator()<DotsPhase>(); break;
-      case Kind::choice: run_next.template operator()<ChoicePhase>(); break;
-      case Kind::delta: run_next.template operator()<DeltaPhase>(); break;
-      case Kind::branch: run_next.template operator()<BranchPhase>(); break;
+  for (int at = 0;;) {
+    switch (Kind(role.s.tape[at])) {
+      case Kind::gemm: run_phase<GemmPhase>(role, at); break;
+      case Kind::attention: run_phase<AttentionPhase>(role, at); break;
+      case Kind::dots: run_phase<DotsPhase>(role, at); break;
+      case Kind::choice: run_phase<ChoicePhase>(role, at); break;
+      case Kind::delta: run_phase<DeltaPhase>(role, at); break;
+      case Kind::branch: run_phase<BranchPhase>(role, at); break;
       default: return;
     }
   }
@@ -73,6 +76,8 @@ struct OpenMail {
 }  // namespace
 
 void sm90a_launch(Context& context, Plan plan) {
+  // It has no tile shapes to choose from, so its variants are delays, in microseconds.
+  plan.schedule.longest_delay = static_cast<int>(1000 * std::min<int64_t>(context.settings().variant, 1000));
   static_assert(sizeof(TmaDescriptor) == Schedule::kDescriptorBytes);
   for (const auto& [weight, spec, place] : plan.described) {
     const bool stack = weight.dims > 2;

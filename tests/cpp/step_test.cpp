@@ -1,5 +1,6 @@
 // A step's ops, and the launches that are planned for them on a card that need not be present.
 
+#include "step/division.h"
 #include "step/plan.h"
 #include "support.h"
 
@@ -46,6 +47,13 @@ TEST(Step, TakesWholeSublayersOfOneToken) {
   EXPECT_EQ(taken(ops), 4);
 }
 
+TEST(Step, LeavesEnoughForAnotherLaunch) {
+  const size_t most = taken(mlps(300, 64, 64));
+  EXPECT_EQ(taken(mlps(most, 64, 64)), most);
+  EXPECT_EQ(taken(mlps(most + 1, 64, 64)), most - 3);
+  EXPECT_EQ(taken(mlps(most + 4, 64, 64)), most);
+}
+
 TEST(Step, PlansWithinTheParametersAndSharedMemory) {
   for (const int64_t hidden : {64, 2048, 8192}) {
     for (const int64_t width : {64, 9728, 53248}) {
@@ -56,6 +64,28 @@ TEST(Step, PlansWithinTheParametersAndSharedMemory) {
       const Plan plan(sublayers, hopper(), nullptr);
       EXPECT_LE(plan.schedule.shared_memory, hopper().shared_memory);
       EXPECT_GE(plan.mail_bytes, std::ssize(sublayers) * 2 * (hidden + width));
+    }
+  }
+}
+
+TEST(Step, SplitsLeftoversIntoSegmentsThatAreNotEmpty) {
+  for (const int blocks : {3, 78, 132}) {
+    for (int warp_tiles = 1; warp_tiles < 400; ++warp_tiles) {
+      for (const int k_blocks : {1, 5, 9, 32, 76}) {
+        GemmPhase gemm{.row_major = warp_tiles % 2 != 0,
+                       .stage_tiles = 4,
+                       .k_blocks = k_blocks,
+                       .warp_tiles = Divisor(warp_tiles)};
+        const int parts = best_parts(gemm, blocks);
+        divide(gemm, parts, blocks);
+        const int segments = gemm.leftovers.segments.value(), size = gemm.leftovers.segment_size;
+        ASSERT_EQ(gemm.results + gemm.leftovers.blocks / segments, parts * warp_tiles);
+        if (segments == 1) continue;
+        const int of_last_part = k_blocks - (parts - 1) * gemm.part_size;
+        ASSERT_LE(gemm.leftovers.blocks, std::min(blocks, gemm.results));
+        ASSERT_GE(gemm.results, (parts - 1) * warp_tiles);
+        ASSERT_TRUE((segments - 1) * size < of_last_part && of_last_part <= segments * size);
+      }
     }
   }
 }

@@ -14,7 +14,7 @@ from wootz.check import gemms, oracles
 from wootz.check.tensors import assert_same_bits, expect, int32, nans, randn
 from wootz.ops.step import deferred
 
-EPS = 1e-6
+EPS, FP8 = 1e-6, torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -252,10 +252,11 @@ class Layers:
     def assert_near(self, got: Tensor, exact: Tensor, what: str) -> None:
         """Roundings add up at random. Those of a layer weigh as much as about six of the hidden states.
 
-        FP8 rounds only what goes into a sublayer's GEMMs, which weighs as much as half of one.
+        FP8 rounds only what goes into a sublayer's GEMMs, which weighs as much as half of one. The norm of a branch
+        doubles that.
         """
         error = float((got - exact).norm() / exact.norm())
-        dtype, roundings = (torch.float8_e4m3fn, 0.5) if self.shape.quantizes else (self.shape.dtype, 6)
+        dtype, roundings = (FP8, 0.5 * (1 + self.shape.branches)) if self.shape.quantizes else (self.shape.dtype, 6)
         allowed = torch.finfo(dtype).eps / 2 * (roundings * self.shape.layers) ** 0.5
         expect(error <= allowed, f"{what} is off by {error:.2g}, expected at most {allowed:.2g}")
 
@@ -270,3 +271,6 @@ class Layers:
             if isinstance(sublayer, Attention | Delta):
                 sublayer.check(self.assert_near)
         self.assert_near(got, exact, "the result")
+        # FP8's noise would hide a wrong scale. But little of it lies along the result.
+        gain = float((got * exact).sum() / exact.square().sum())
+        expect(abs(gain - 1) <= torch.finfo(FP8).eps / 10, f"the result is off by a factor of {gain:.3f}")

@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) route_kernel(const __grid_const
   pdl::wait(), pdl::release();
   const int warp = warp_index();
   if (const int64_t token = int64_t{blockIdx.x} * kWarps + warp; token < r.tokens) {
-    TokenRouter<kOwn>(r, scratch[warp]).run(token, group_size);
+    TokenRouter<kOwn> router(r, scratch[warp], token);
+    router.choose(group_size), router.weigh();
   }
 }
 
