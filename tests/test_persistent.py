@@ -24,7 +24,7 @@ from wootz.tune.work import of_model
 
 MOE = Shape(width=192, experts=12)
 HYBRID = Shape(hybrid=True, dim=256)
-FP8 = Shape("blocks fp8", hidden=384, width=640, layers=2)
+FP8 = Shape("blocks fp8", hidden=512, width=640, layers=2)
 ALL_PHASES = replace(FP8, experts=6, extras=True, hybrid=True)
 SHAPES = {
     "one key": Shape(length=1),
@@ -44,7 +44,7 @@ SHAPES = {
     "16-bit weights": Shape("dense", torch.float16, extras=True),
     "16-bit experts": replace(MOE, format="dense", extras=True),
     "FP8 weights alone, by rows": replace(FP8, format="rows", dtype=torch.float16, extras=True),
-    "FP8 weights alone, by blocks": replace(FP8, format="blocks", hidden=1664),
+    "FP8 weights alone, by blocks": replace(FP8, format="blocks", hidden=1664, heads=8, width=512),
     "FP8 experts alone, by rows": replace(FP8, format="rows", experts=5),
     "FP8 experts alone, by blocks": replace(FP8, format="blocks", experts=5, extras=True),
     "FP8 by blocks": FP8,
@@ -99,8 +99,9 @@ def test_any_shape_on_any_part_of_the_card(persistent, seed):
     kv_heads, experts, hybrid = pick([1, 2, 3]), pick([0, 0, 4, 20]), pick([False, False, True])
     format = pick(["nvfp4", "int4", "mxfp4", "dense", "rows", "blocks", "blocks fp8", "rows static"])
     unit = 128 if format.startswith(("rows", "blocks")) else 64
+    hidden = pick(range(512, 2048, 512) if format.startswith("blocks") else range(unit, 14 * unit, unit))
     shape = Shape(
-        format, hidden=unit * pick(range(1, 14)), width=unit * pick(range(1, 14)), kv_heads=kv_heads,
+        format, hidden=hidden, width=unit * pick(range(1, 14)), kv_heads=kv_heads,
         heads=kv_heads * pick(range(1, 9 if hybrid else 17)), dim=pick([unit, 128, 256, 512]), experts=experts,
         length=pick(range(1, 3000)), page=pick([1, 5, 16, 256]), window=pick([None, 1, 33, 500]), hybrid=hybrid,
         extras=pick([False, True]), branches=not (experts or hybrid) and pick([False, True]),
@@ -140,7 +141,11 @@ def test_the_reference_would_show_a_fault(fault):
         layers.check()
 
 
-@pytest.mark.parametrize("shape", [Shape(dim=96), Shape(hidden=328), replace(FP8, width=576), Shape(layers=1)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(dim=96), Shape(hidden=328), replace(FP8, width=576), replace(FP8, hidden=384), Shape(layers=1)],
+    ids=["heads of 96", "a ragged tile", "a ragged block", "scales that end within a vector", "one layer"],
+)
 def test_what_it_does_not_cover_is_the_chain(device, shape):
     layers = Layers(shape)
     with launches(0):
@@ -268,7 +273,7 @@ COVERED = {name: {"model_type": name} for name in ("llama", "mistral", "qwen2", 
 COVERED |= {"qwen3_moe": QWEN3_MOE, "gpt_oss": GPT_OSS}
 COVERED |= {name: families.CONFIGS[name] for name in ("mixtral", "qwen2_moe", "glm4_moe", "phi3", "granite", "smollm3")}
 COVERED = {name: own | ROUND for name, own in COVERED.items()}
-WIDE = ROUND | {"head_dim": 256, "intermediate_size": 384}
+WIDE = ROUND | {"head_dim": 256, "hidden_size": 512, "intermediate_size": 384}
 STATES = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
 COVERED |= {name: families.CONFIGS[name] | WIDE | STATES for name in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")}
 COVERED["qwen3_next"]["shared_expert_intermediate_size"] = 128

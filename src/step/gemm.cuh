@@ -87,7 +87,7 @@ WOOTZ_DEVICE void load_tiled(Producer& p, const GemmPhase& g) {
   });
 }
 
-/// Block scales may begin anywhere, so the aligned vectors around them are copied.
+/// A row of block scales may begin anywhere, so the aligned vectors around it are copied.
 WOOTZ_DEVICE void load_row_major(Producer& p, const GemmPhase& g) {
   const RowMajor& r = g.rows();
   const auto& descriptor = *reinterpret_cast<const TmaDescriptor*>(p.s.tape + r.descriptor);
@@ -143,81 +143,11 @@ struct Sums {
   }
 };
 
-/// A warp's tiles of a phase's first stage, which it dequantises while it would wait for x.
-struct Fragments {
-  uint4 a[2][2][2][2];  ///< By turn, half and slice.
-};
-
-/// Stands in for a tile's loader, with those.
-template <class Loader>
-struct Dequantized {
-  using Operand = typename Loader::Operand;
-  static constexpr bool kFp8 = false, kTiled = true, kGroupScales = false, kInOrder = Loader::kInOrder;
-  static constexpr int kXLines = 1;
-  const uint4 (&a)[2][2][2];
-
-  WOOTZ_DEVICE void fragments(uint4 (&to)[2], int half, int slice) const {
-    to[0] = a[half][slice][0], to[1] = a[half][slice][1];
-  }
-};
-
-template <class Loader>
-inline constexpr int kTurns = tiles_per_stage(Loader::kInfo) / kConsumers;
-
-template <class Loader, class T>
-WOOTZ_DEVICE Loader load_tile(const Consumer<T>& c, SharedAddress stage, int turn) {
-  return Loader(stage + (turn * kConsumers + c.warp) * Loader::kTileBytes, 0);
-}
-
-/// A large tile may have escapes to follow, so one that is absent must not be read.
-template <class Loader, class T>
-WOOTZ_DEVICE void dequantize_first(const Consumer<T>& c, Fragments& first) {
-  const SharedAddress stage = c.await_stage();
-  if (kTurns<Loader> == 1 && c.warp >= c.header().order.tiles) return;
-#pragma unroll
-  for (int turn = 0; turn < kTurns<Loader>; ++turn) {
-    const auto weights = load_tile<Loader>(c, stage, turn);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint4(&a)[2] = first.a[turn][i % 2][i / 2];
-      weights.fragments(a, i % 2, i / 2);
-      for (uint4& own : a) pin(own.x), pin(own.y), pin(own.z), pin(own.w);
-    }
-  }
-}
-
 /// The main loop for all the block's results, where a warp takes whole tiles.
 template <class Loader, class T>
-WOOTZ_DEVICE void multiply_tiled(Consumer<T>& c, const Fragments& first) {
-  Sums<kTurns<Loader>> sums;
-  // Gives whether there is another.
-  auto take_stage = [&](auto load) {
-    const StageHeader::Order order = c.header().order;
-    const float2 scales =
-        Loader::kRowScales ? reinterpret_cast<const float2*>(c.header().scales)[sums.pair] : float2{1, 1};
-    const SharedAddress x = c.x() + x_offset<Loader>(order.first_k_block + c.warp, 1, 0);
-    auto take = [&](int turn, const auto& weights) {
-      mma_k_block<1>(sums.acc[turn], weights,
-                     [&](int, int bits) { return (x ^ bits) + turn * kConsumers * kRowBytes; });
-    };
-    if constexpr (kTurns<Loader> == 2) {
-      const auto one = load(0), other = load(1);  // They need not wait for the order.
-      if (order.tiles > kConsumers + c.warp) {
-        take(0, one), take(1, other);
-      } else if (order.tiles > c.warp) {
-        take(0, one);
-      }
-    } else if (order.tiles > c.warp) {
-      take(0, load(0));
-    }
-    c.release_stage();
-    if (order.ends == Ends::nothing) return true;
-    sums.promote(scales, order.weight * Loader::kFactor);
-    if (order.ends != Ends::slot) sums.hand_over(c);
-    return order.ends != Ends::phase;
-  };
-
-  if (!take_stage([&](int turn) { return Dequantized<Loader>{first.a[turn]}; })) return;
+WOOTZ_DEVICE void multiply_tiled(Consumer<T>& c) {
+  constexpr int kTurns = tiles_per_stage(Loader::kInfo) / kConsumers;
+  Sums<kTurns> sums;
   // Two warps share a scheduler. If one lags, each dequantises while the other goes from stage to stage.
   constexpr uint32_t kLagCycles = 320;
   if (c.warp >= kConsumers / 2) {
@@ -228,7 +158,30 @@ WOOTZ_DEVICE void multiply_tiled(Consumer<T>& c, const Fragments& first) {
 #pragma unroll 1
   while (true) {
     const SharedAddress stage = c.await_stage();
-    if (!take_stage([&](int turn) { return load_tile<Loader>(c, stage, turn); })) return;
+    const StageHeader::Order order = c.header().order;
+    const float2 scales =
+        Loader::kRowScales ? reinterpret_cast<const float2*>(c.header().scales)[sums.pair] : float2{1, 1};
+    const SharedAddress x = c.x() + x_offset<Loader>(order.first_k_block + c.warp, 1, 0);
+    auto load = [&](int turn) { return Loader(stage + (turn * kConsumers + c.warp) * Loader::kTileBytes, 0); };
+    auto take = [&](int turn, const Loader& weights) {
+      mma_k_block<1>(sums.acc[turn], weights,
+                     [&](int, int bits) { return (x ^ bits) + turn * kConsumers * kRowBytes; });
+    };
+    if constexpr (kTurns == 2) {
+      const Loader first = load(0), second = load(1);  // They need not wait for the order.
+      if (order.tiles > kConsumers + c.warp) {
+        take(0, first), take(1, second);
+      } else if (order.tiles > c.warp) {
+        take(0, first);
+      }
+    } else if (order.tiles > c.warp) {
+      take(0, load(0));
+    }
+    c.release_stage();
+    if (order.ends == Ends::nothing) continue;
+    sums.promote(scales, order.weight * Loader::kFactor);
+    if (order.ends != Ends::slot) sums.hand_over(c);
+    if (order.ends == Ends::phase) return;
   }
 }
 
@@ -298,27 +251,19 @@ WOOTZ_DEVICE void multiply_codes(Consumer<T>& c, int pair_rows) {
   }
 }
 
-template <class Format, class T>
-inline constexpr bool kStreamsTiles = Format::kInfo.tiled && (Format::kInfo.dtype == DType::none || !kIsFloat16<T>);
-
 template <class T>
 WOOTZ_DEVICE void run(Consumer<T>& c, const GemmPhase& g) {
   if (first_result(c, g) >= g.results) return;
   const int format = g.format;
   const bool codes = g.rounds(), follows_choice = g.slots && !g.adds_slots;
   const float fixed = codes ? g.rows().rounding.fixed_scale(0) : 1;
-  Fragments first = {};
-  receive_x(c, g.x, [&] {
-    Formats::at(format, [&]<class Format>() {
-      if constexpr (kStreamsTiles<Format, T>) dequantize_first<typename Format::template Loader<T>>(c, first);
-    });
-  });
+  receive_x(c, g.x);
   if (codes && !follows_choice) round_x(c, g.rows(), fixed);
   c.sync();
   Formats::at(format, [&]<class Format>() {
     constexpr FormatInfo kInfo = Format::kInfo;
-    if constexpr (kStreamsTiles<Format, T>) {
-      multiply_tiled<typename Format::template Loader<T>>(c, first);
+    if constexpr (kInfo.tiled && (kInfo.dtype == DType::none || !kIsFloat16<T>)) {
+      multiply_tiled<typename Format::template Loader<T>>(c);
     } else if constexpr (!kInfo.tiled && !kInfo.has_group_scales()) {
       if (kInfo.promotes() && codes) return multiply_codes<kInfo.block_scales>(c, g.rows().pair_rows);
       multiply_row_major<typename Format::template Loader<T>, kInfo.block_scales>(c, g.rows().pair_rows);

@@ -12,13 +12,11 @@ WOOTZ_DEVICE int own_vector(int i) { return threadIdx.x + i * kConsumerThreads; 
 /// The vectors of the hidden states that a thread may have.
 inline constexpr int kMostKept = kMostNormalizedColumns / 8 / kConsumerThreads;
 
-WOOTZ_DEVICE bool keeps_over(int kept, const Mail& mail) { return mail.bytes > kept * kConsumerThreads * kVectorBytes; }
-
 /// Calls `body.operator()<kKept>()` with as many as it has. Every instruction on them is on the critical path.
-template <int kKept = 1, int kMost = kMostKept, class Body>
+template <int kKept = 1, class Body>
 WOOTZ_DEVICE void with_kept(const Mail& mail, Body body) {
-  if constexpr (kKept < kMost) {
-    if (keeps_over(kKept, mail)) return with_kept<kKept + 1, kMost>(mail, body);
+  if constexpr (kKept < kMostKept) {
+    if (mail.bytes > kKept * kConsumerThreads * kVectorBytes) return with_kept<kKept + 1>(mail, body);
   }
   body.template operator()<kKept>();
 }
@@ -100,9 +98,9 @@ WOOTZ_DEVICE void receive_plain(const Consumer<T>& c, const Mail& mail) {
 }
 
 /// By all consumers, once they are done with the last x. They must meet before they use each other's vectors.
-template <int kLeast = 1, int kMost = kMostKept, class T>
+template <class T>
 WOOTZ_DEVICE void receive_normalized(const Consumer<T>& c, const Input& input) {
-  with_kept<kLeast, kMost>(input.mail, [&]<int kKept>() {
+  with_kept(input.mail, [&]<int kKept>() {
     const Norm norm = pinned(input.norm);
     const auto weights = Kept<T, kKept>::load(norm.weight, input.mail.bytes);
     auto x = Kept<T, kKept>::receive(input.mail);
@@ -111,16 +109,12 @@ WOOTZ_DEVICE void receive_normalized(const Consumer<T>& c, const Input& input) {
   });
 }
 
-/// Likewise, whatever it is. `meanwhile` runs before the wait, unless that needs the registers.
-template <class T, class Meanwhile>
-WOOTZ_DEVICE void receive_x(const Consumer<T>& c, const Input& input, Meanwhile meanwhile) {
-  constexpr int kFew = 2;
-  const bool is_wide = input.norm.weight && keeps_over(kFew, input.mail);
-  if (input.mail.data) c.sync();
-  if (is_wide) receive_normalized<kFew + 1>(c, input);
-  meanwhile();
-  if (is_wide || !input.mail.data) return;
-  input.norm.weight ? receive_normalized<1, kFew>(c, input) : receive_plain(c, input.mail);
+/// Likewise, whatever it is.
+template <class T>
+WOOTZ_DEVICE void receive_x(const Consumer<T>& c, const Input& input) {
+  if (!input.mail.data) return;
+  c.sync();
+  input.norm.weight ? receive_normalized(c, input) : receive_plain(c, input.mail);
 }
 
 /// Makes FP8 codes of x, with a scale for each K block. `fixed` is the first expert's, if it is given.

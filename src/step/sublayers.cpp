@@ -1,5 +1,7 @@
 #include "step/sublayers.h"
 
+#include <utility>
+
 #include "epilogue/norm.h"
 #include "gemm/routing.h"
 #include "ops/attention/checks.h"
@@ -44,6 +46,12 @@ struct Value {
   bool is_floats() const { return quantizer.format == Quantization::none; }
   bool is(const Tensor& floats) const { return is_floats() && is_same(data, floats); }
 
+  /// Whether it is the input of any such op. It then becomes the result.
+  bool goes_through(const QuantizeArgs* op) {
+    if (!op) return true;
+    return std::exchange(*this, {op->out, op->quantizer}).is(op->x);
+  }
+
   /// Whether it is the operand of that GEMM, in a form that a `Rounding` can make.
   bool feeds(const Tensor& x, const Tensor& x_scales) const {
     const Quantizer& q = quantizer;
@@ -71,6 +79,16 @@ RmsNormArgs norm_within(const LinearArgs& a) {
 
 // What the phases can do.
 
+/// Whether the aligned vectors around any of its values lie within it.
+bool is_in_whole_vectors(const Tensor& t) {
+  int64_t span = 1;
+  for (int d = 0; d < t.dims; ++d) {
+    if (t.strides[d] < 0) return false;
+    span += (t.shape[d] - 1) * t.strides[d];
+  }
+  return (reinterpret_cast<uintptr_t>(t.data) | span * size_of(t.dtype)) % 16 == 0;
+}
+
 template <class Weights>
 bool is_streamed(const Weights& w) {
   const WeightSpec& spec = w.spec;
@@ -80,7 +98,8 @@ bool is_streamed(const Weights& w) {
   const Tensor weight = bytes_of(w.weight);
   const int64_t pitch = weight.strides[weight.dims - 2];
   const bool stacks = weight.dims == 2 || weight.shape[0] == 1 || weight.strides[0] == spec.n * pitch;
-  const bool scales = format.block_scales ? spec.block_rows >= kWarpTileRows : rows_aligned(16, w.weight_scales);
+  const bool scales = format.block_scales ? spec.block_rows >= kWarpTileRows && is_in_whole_vectors(w.weight_scales)
+                                          : rows_aligned(16, w.weight_scales);
   return !format.has_group_scales() && rows_aligned(16, w.weight) && pitch > 0 && pitch <= kMaxPositions &&
          w.weight.elements() / spec.k <= kMaxPositions && stacks && scales;
 }
@@ -147,10 +166,12 @@ class Parser {
 
   std::optional<Sublayer> sublayer() {
     const auto* own_norm = take<RmsNormArgs>();
+    const auto* quantize = own_norm ? take<QuantizeArgs>() : nullptr;
     const auto* first = take<LinearArgs>();
     if (!first || bool(first->normalized) == bool(own_norm) || first->residual) return {};
     norm_ = own_norm ? *own_norm : norm_within(*first);
-    const Value x{norm_.out, norm_.quantizer};
+    Value x{norm_.out, norm_.quantizer};
+    if (!x.goes_through(quantize)) return {};
     if (!is_covered(norm_) || !x.feeds(own_norm ? first->x : first->normalized, first->x_scales)) return {};
     if (const auto* route = take<RouteArgs>()) return experts(*first, *route, x);
 
@@ -204,10 +225,7 @@ class Parser {
   template <class Own>
   std::optional<Sublayer> finish(Own own, Value x) {
     if (x.is_floats() && x.data.dtype != norm_.x.dtype) return {};
-    if (const auto* quantize = take<QuantizeArgs>()) {
-      if (!x.is(quantize->x)) return {};
-      x = {quantize->out, quantize->quantizer};
-    }
+    if (!x.goes_through(take<QuantizeArgs>())) return {};
     const auto* last = take<LinearArgs>();
     if (!last || last->normalized || !x.feeds(last->x, last->x_scales) || !is_streamed(*last) || last->spec.gated)
       return {};

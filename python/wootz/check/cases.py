@@ -267,7 +267,7 @@ def step() -> Cases:
         steps.Shape("int4", torch.float16, dim=64, window=70, extras=True),
         steps.Shape("mxfp4", width=192, experts=8, extras=True),
         steps.Shape("lossless", length=1, width=192, experts=12),
-        steps.Shape("blocks fp8", hidden=384, width=640, experts=6, hybrid=True, dim=256),
+        steps.Shape("blocks fp8", hidden=512, width=640, experts=6, hybrid=True, dim=256),
         steps.Shape("dense", dim=512, branches=True),
     ):
         yield steps.Layers(shape).check
