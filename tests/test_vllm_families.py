@@ -42,6 +42,11 @@ def test_the_native_path(jobs, results, name):
     assert_right(jobs[name], results[name])
 
 
+@pytest.mark.parametrize("name", ["phi3", "gemma3_text", "qwen3_5_text", "hybrid, one launch"])
+def test_a_lone_tokens_layers_are_one_call(results, name):
+    assert results[name]["deferred"]
+
+
 @pytest.mark.parametrize("name", SIGHT)
 def test_vllms_tower_feeds_wootzs_language_model(jobs, results, name):
     assert_sees(jobs[f"{name} sees"], results[f"{name} sees"])

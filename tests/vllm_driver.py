@@ -90,12 +90,13 @@ def generate(llm, prompts, new_tokens, adapters, regex):
         sampling.logprobs = None  # Which lets Wootz draw the tokens.
         [plain] = llm.generate(given[0], sampling, lora_request=adapters and adapters[0], use_tqdm=False)
     sampling.logprobs = 0
-    names = (event.name() for event in trace.profiler.kineto_results.events())
+    names = [event.name() for event in trace.profiler.kineto_results.events()]
     [again] = llm.generate(given[1], sampling, lora_request=adapters and adapters[1], use_tqdm=False)
     caching = llm.llm_engine.vllm_config.cache_config.enable_prefix_caching  # Not for MLA on a CPU.
     outputs = [result.outputs[0] for result in (*results, again)]
     return {
         "calls": collections.Counter(name.partition("::")[2] for name in names if re.match("wootz::[^_]", name)),
+        "deferred": names.count("wootz::_begin_step"),
         "tokens": [list(output.token_ids) for output in outputs],
         "logprobs": [[step[t].logprob for t, step in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs],
         "plain": list(plain.outputs[0].token_ids),
@@ -153,6 +154,8 @@ def run(
 
 if __name__ == "__main__":
     load_general_plugins()
+    if not torch.cuda.is_available():  # One token's ops then wait for the end of its step, as on Hopper.
+        mock.patch("wootz.layers.block.fuses_steps", return_value=True).start()
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         try:

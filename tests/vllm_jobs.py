@@ -65,6 +65,7 @@ CONFIGS = {
 CONFIGS |= families.CONFIGS | {"kimi_k2": families.CONFIGS["kimi_k2"] | ROUTING}
 CONFIGS["minimax_m2"] = CONFIGS["minimax_m2"] | {"scoring_func": "sigmoid", "use_routing_bias": True}
 CONFIGS["hybrid, few tokens"] = CONFIGS["qwen3_5_text"] | FEW_TOKENS
+CONFIGS["hybrid, one launch"] = CONFIGS["qwen3_5_text, usual heads"] | {"hidden_size": 256, "intermediate_size": 384}
 CONFIGS["padded pages"] = CONFIGS["gemma4_text"] | {"head_dim": 96}  # Neither kind's pages divide the other's.
 CONFIGS["longrope"] = CONFIGS["phi3"] | {
     "original_max_position_embeddings": 4,  # Shorter than every prompt, so that transformers takes the long factors.
@@ -274,6 +275,7 @@ def family_jobs(models, finest):
             "hybrid, nvfp4": lambda: job(get("steady qwen3_5_moe_text", "nvfp4"), "bfloat16"),
             "hybrid, past a page": lambda: of("qwen3_5_text") | {"new_tokens": 115},
             "hybrid, uncached": lambda: uncached(of("qwen3_5_text")),
+            "hybrid, one launch": lambda: uncached(of("hybrid, one launch")),
             "hybrid, ngram": lambda: drafting(get("hybrid, few tokens"), finest, "ngram", **ngram),
             "hybrid, mtp": lambda: uncached(drafting(get("hybrid mtp"), deep, "mtp")),
         }

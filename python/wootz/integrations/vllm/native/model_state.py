@@ -12,9 +12,8 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 import wootz
-from wootz.integrations.vllm.backend import Backend
 from wootz.integrations.vllm.layers.takeover import language_model
-from wootz.integrations.vllm.native.slots import StateBackend
+from wootz.integrations.vllm.native.step import are_all_ours
 
 
 class GreedySampler(Sampler):  # type: ignore[misc]
@@ -39,8 +38,7 @@ class ModelState(DefaultModelState):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, *others: Any) -> None:
         super().__init__(vllm_config, *others)
         self._drafts = vllm_config.speculative_config is not None
-        owners = language_model(self.model).model.owners.values()
-        self._attends = all(issubclass(own.attn_backend, (Backend, StateBackend)) for own in owners)
+        self._attends = are_all_ours(language_model(self.model).model.owners.values())
 
     def prepare_attn(self, input_batch: Any, mode: Any, *others: Any, for_capture: bool = False, **named: Any) -> Any:
         if mode == CUDAGraphMode.FULL and self._attends and not (for_capture or self._drafts):

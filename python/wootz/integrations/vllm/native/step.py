@@ -1,6 +1,6 @@
 """vLLM's side of `Step`: its positions, its metadata and its piecewise graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 
 from wootz.checkpoint.rope import Rope
 from wootz.integrations.vllm.backend import Backend
+from wootz.integrations.vllm.native.slots import StateBackend
 from wootz.layers.step import Attend, Cache, Recur, Tokens
 
 
@@ -49,6 +50,11 @@ def _recur(owner: Any, kernel: Recur, *tensors: Tensor) -> None:
     get_forward_context().attn_metadata[owner.layer_name].recur(kernel, owner.kv_cache, *tensors)
 
 
+def are_all_ours(owners: Iterable[Any]) -> bool:
+    """Whether vLLM attends in none of these layers."""
+    return all(issubclass(own.attn_backend, (Backend, StateBackend)) for own in owners)
+
+
 class VllmStep:
     """While vLLM measures memory, there is no cache and there are no requests."""
 
@@ -65,7 +71,7 @@ class VllmStep:
     @property
     def is_unbroken(self) -> bool:
         piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-        return bool(self._slots) and not piecewise and not any(map(self.own_attention, self._owners))
+        return bool(self._slots) and not piecewise and are_all_ours(self._owners.values())
 
     def cos_sin(self, rope: Rope) -> Tensor:
         return self._tables[rope]
