@@ -331,14 +331,6 @@ def test_pefts_adapters_still_apply(device, tiny, patched_first):
     )
 
 
-def test_another_family_is_refused_by_name():
-    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8, bos_token_id=0, eos_token_id=0)
-    with pytest.raises(ValueError, match="type is 'gpt2', expected one of llama"):
-        wootz.patch(transformers.GPT2Model(config))
-    with torch.device("meta"), pytest.raises(ValueError, match="type is 'gpt_oss'"):  # It would lose its sinks.
-        wootz.patch(transformers.GptOssModel(transformers.GptOssConfig(num_hidden_layers=1)))
-
-
 @pytest.mark.parametrize(
     ("kind", "ignored"), [("llama", ()), ("qwen3", ("k_proj", "layers.1.mlp")), ("qwen3_moe", ()), ("deepseek", ())]
 )

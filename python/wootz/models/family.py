@@ -29,8 +29,7 @@ class Family(Fields):
     config_type: ClassVar[str | None] = None  # If transformers knows it only as another.
     wrappers: ClassVar[tuple[str, ...]] = ()  # The types of multimodal models that have it as their text model.
 
-    patchable: ClassVar[bool] = False  # Whether `wootz.patch` has all that its modules in transformers do.
-    window_in_config: ClassVar[bool] = False  # Whether transformers' attention looks there, and not at itself.
+    patchable: ClassVar[bool] = False  # Whether `wootz.patch` knows its attention and masks in transformers.
     interleaved: ClassVar[bool] = False  # Whether its stacks of experts have gates and values in turn.
 
     activation_key: ClassVar[str] = "hidden_act"

@@ -10,7 +10,7 @@ from wootz.models.family import Family
 
 class Mistral(Family):
     title, model_type, wrappers = "Mistral", "mistral", ("mistral3",)
-    patchable, window_in_config = True, True
+    patchable = True
 
     def mixer(self, layer: int) -> AttentionConfig:
         return self.gqa(layer, window=self.windows[layer])

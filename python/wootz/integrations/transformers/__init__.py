@@ -1,6 +1,9 @@
-"""`patch`, and a quantizer for ModelOpt's checkpoints. Importing this registers the latter with transformers."""
+"""`patch`, and a quantizer for quantised checkpoints. Importing this registers the latter with transformers."""
 
 from wootz.integrations.transformers.patching import patch
-from wootz.integrations.transformers.quantizer import ModelOptConfig
+from wootz.integrations.transformers.quantizer import WootzConfig
+from wootz.integrations.transformers.reporting import Report, report
 
-__all__ = ["ModelOptConfig", "patch"]
+ModelOptConfig = WootzConfig
+
+__all__ = ["ModelOptConfig", "Report", "WootzConfig", "patch", "report"]

@@ -14,6 +14,8 @@ from torch.utils.dlpack import from_dlpack
 import wootz
 from wootz.ops.weights import prefetchable
 
+GATES = {"silu": wootz.silu_and_mul, "gelu": wootz.gelu_and_mul, "gelu_tanh": wootz.gelu_tanh_and_mul}
+
 
 def _part_storages(layer: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     """Gives each tensor a storage of its own, over the same memory. Savers keep only one tensor of each storage."""
@@ -52,26 +54,26 @@ def _whole(parts: Sequence[Tensor]) -> Tensor | None:
     )
 
 
-def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor], gated: bool) -> Tensor:
+def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str | None) -> Tensor:
     y: Tensor
     weight, bias = _whole(weights), _whole(biases) if biases else None
     if weight is not None and (bias is not None or not biases):
-        y = wootz.linear(x, prefetchable(weight, gated), bias=bias, activation="silu" if gated else None)
+        y = wootz.linear(x, prefetchable(weight, bool(activation)), bias=bias, activation=activation)
     else:
         y = torch.cat([wootz.linear(x, w, bias=biases[i] if biases else None) for i, w in enumerate(weights)], -1)
-        y = wootz.silu_and_mul(y) if gated else y
+        y = GATES[activation](y) if activation else y
     return y
 
 
 # A compiler's tensors have no addresses.
 _opaque_project = torch.library.custom_op("wootz_transformers::project", _project, mutates_args=())
 _opaque_project.register_fake(
-    lambda x, weights, _, gated: x.new_empty((*x.shape[:-1], sum(w.shape[0] for w in weights) // (1 + gated)))
+    lambda x, weights, _, gate: x.new_empty((*x.shape[:-1], sum(w.shape[0] for w in weights) // (2 if gate else 1)))
 )
 
 
-def project(x: Tensor, layers: Sequence[Any], gated: bool = False) -> Tensor:
-    """Their results side by side, or if `gated` silu(the first's) * the second's."""
+def project(x: Tensor, layers: Sequence[Any], activation: str | None = None) -> Tensor:
+    """Their results side by side, or activation(the first half of those) * the second."""
     weights, biases = [own.weight for own in layers], [own.bias for own in layers if own.bias is not None]
-    y: Tensor = (_opaque_project if torch.compiler.is_compiling() else _project)(x, weights, biases, gated)
+    y: Tensor = (_opaque_project if torch.compiler.is_compiling() else _project)(x, weights, biases, activation)
     return y

@@ -1,53 +1,43 @@
-"""Lets `from_pretrained` open ModelOpt's checkpoints.
+"""Lets `from_pretrained` open the quantised checkpoints that the runner does.
 
 Quantised layers are taken out of the model before transformers loads it, and are then read as the runner reads them.
 """
 
-import dataclasses
 import functools
 import re
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from wootz.checkpoint.config import read_quantization
-from wootz.checkpoint.files import Repository
+from wootz.checkpoint.files import CheckpointError, Repository
 from wootz.checkpoint.leftovers import refuse_leftovers
-from wootz.checkpoint.tensors import SafetensorsFolder
-from wootz.checkpoint.weights import Pending, WeightReader
-from wootz.formats.schemes import ACTIVATIONS, read_scheme
-from wootz.integrations.transformers import layers
-from wootz.integrations.transformers.packed import Columns, PackedLinear, PackedMoe
-from wootz.integrations.transformers.patching import check_family, mixin_for, patch
-from wootz.layers.projection import Projection
+from wootz.checkpoint.split import Share
+from wootz.checkpoint.tensors import WEIGHTS, SafetensorsFolder
+from wootz.checkpoint.weights import WeightReader
+from wootz.formats.format import NAMES
+from wootz.formats.schemes import read_scheme
+from wootz.formats.spellings import canonical
+from wootz.integrations.transformers.patching import check_activations, patch
+from wootz.integrations.transformers.places import places
 
-METHOD = "modelopt"
+METHOD = "wootz"
+_CONFIGS = "hf_quant_config.json", "quantize_config.json", "quant_config.json"  # transformers fetches none of these.
 
 
-class ModelOptConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """Pass one as `quantization_config` if `config.json` has none. `activations` is as for `wootz.load`."""
+class WootzConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """As `quantization_config`, it has Wootz open a quantised checkpoint. `activations` is as for `wootz.load`."""
 
     def __init__(self, activations: str = "auto", **stored: Any) -> None:
-        if activations not in ACTIVATIONS:
-            raise ValueError(f"activations is {activations!r}, expected one of {', '.join(ACTIVATIONS)}")
+        check_activations(activations)
         self.__dict__.update(stored, quant_method=METHOD, activations=activations)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    """A module that is still empty."""
-
-    name: str
-    module: PackedLinear | PackedMoe
-    weights: Callable[[WeightReader], Pending[Any]]
 
 
 def _download_options() -> dict[str, Any]:
@@ -56,71 +46,106 @@ def _download_options() -> dict[str, Any]:
     return dict(next((own["download_kwargs"] for own in callers if "download_kwargs" in own), {}))
 
 
-class ModelOptQuantizer(HfQuantizer):  # type: ignore[misc]
+def _layer_of(tensor: str) -> str:
+    """Experts count as one."""
+    return re.sub(r"(?<=\.experts)\.\d+\.\w+$", "", tensor.rpartition(".")[0])
+
+
+class WootzQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable, is_compileable = False, True
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
-        check_family(model.config)
-        cached_file(  # transformers does not know of this one.
-            model.config.name_or_path, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False, **_download_options(),
-        )  # fmt: skip
-        repository = Repository(Path(checkpoint_files[0]).parent)
-        self._scheme, self._source = read_quantization(repository, read_scheme), SafetensorsFolder(repository)
-        self._prefix = "model." if model.base_model is model else ""
-        self._places: list[_Place] = []
-        self._taken: list[str] = []
-        for name, module in list(model.named_modules()):
-            if name not in self._taken:
-                self._taken += self._take_out(model, name, module)
-        ignored = [r"\.[kv]_scale$", *(rf"{re.escape(name)}\." for name in self._taken)]
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
-
-    def _is_quantized(self, layer: str) -> bool:
-        return f"{self._prefix}{layer}.weight_scale" in self._source
-
-    def _take_out(self, model: Any, name: str, module: Any) -> list[str]:
-        """Replaces the module, or the layers of it that are fused, and gives their names."""
-        mixin = mixin_for(module, model.config)
-        if mixin is layers.Experts and self._is_quantized(f"{name}.0.down_proj"):
-            model.set_submodule(name, experts := PackedMoe())
-            count, hidden, width = module.down_proj.shape
-            self._places.append(_Place(name, experts, lambda r: r.experts(self._prefix + name, count, hidden, width)))
-            return [name]
-
-        fuses = mixin in (layers.Attention, layers.Mlp)
-        names = [f"{name}.{own}" for own in mixin.fused] if fuses else [name] * (mixin is layers.Linear)
-        if not any(map(self._is_quantized, names)):
-            return []
-        linears: list[nn.Linear] = [model.get_submodule(own) for own in names]
-        weights = functools.partial(
-            Projection.name,
-            extents={self._prefix + own: layer.out_features for own, layer in zip(names, linears, strict=True)},
-            columns=linears[0].in_features,
-            bias=linears[0].bias is not None,
-            gated=mixin is layers.Mlp,
-        )
-        self._places.append(_Place(name, packed := PackedLinear(), weights))
-        model.set_submodule(f"{name}.packed" if fuses else name, packed)
-        start = 0
-        for own, layer in zip(names, linears, strict=True) if fuses else ():
-            model.set_submodule(own, Columns(packed, start, start := start + layer.out_features))
-        return names
+        for name in _CONFIGS:
+            cached_file(
+                model.config.name_or_path, name, _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False, **_download_options(),
+            )  # fmt: skip
+        self._loading = _Loading(model, Repository(Path(checkpoint_files[0]).parent))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for place in self._places:
-            reader = WeightReader(
-                self._source, _device_near(model, place.name), model.dtype, scheme=self._scheme,
-                activations=self.quantization_config.activations,
-            )  # fmt: skip
-            place.module.take(place.weights(reader).read())
-        taken = tuple(f"{self._prefix}{name}." for name in self._taken)
-        refuse_leftovers(name for name in self._source.unused() if name.startswith(taken))
-        del self._source, self._scheme, self._places, self._taken
+        self._loading.finish(self.quantization_config.activations)
+        del self._loading
         return patch(model)
+
+
+class _Loading:
+    """The quantised layers of a model that is still empty.
+
+    Those that cannot be packed, as when other code reads their weight, are dequantised.
+    """
+
+    def __init__(self, model: Any, repository: Repository) -> None:
+        self.model, found = model, list(places(model))
+        self.scheme = read_quantization(repository, read_scheme)
+        weights = getattr(model.config, "transformers_weights", None) or WEIGHTS
+        self.source = SafetensorsFolder(repository, weights, any(own.gate and own.gate.interleaved for own in found))
+        self.layers = set(map(_layer_of, self.source))
+        quantized = {_layer_of(name) for name in self.source if name.rpartition(".")[2] in NAMES["scales"]}
+
+        # A checkpoint would not say whether it has a transposed weight as it is.
+        found = [own for own in found if not own.transposed and quantized.intersection(map(self.stored, own.modules))]
+        self.packed = [(place, place.empty()) for place in found]
+        taken = [name for place in found for name in place.modules]
+        self.floats = {
+            name: module
+            for name, module in model.named_modules()
+            if self.stored(name) in quantized and name not in taken and _has_plain_weight(module)
+        }
+        self._refuse(quantized.difference(map(self.stored, [*taken, *self.floats])))
+
+        # transformers initialises whatever it has not loaded, so each still shows its old parameters, which are meta.
+        for place, packed in self.packed:
+            place.install(model, packed)
+            for name, module in place.modules.items():
+                vars(model.get_submodule(name)).update(module._parameters)
+        for module in self.floats.values():
+            vars(module)["weight"] = module._parameters.pop("weight")
+        self.taken = [*taken, *self.floats]
+        ignored = [r"\.(q|k|v|kv)_scale$", *(rf"{re.escape(name)}\." for name in self.taken)]
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
+
+    def stored(self, name: str) -> str:
+        """A module's name in the checkpoint, which may be of the model with a head or of the one within."""
+        prefix = f"{self.model.base_model_prefix}."
+        names = [canonical(own) for own in (name, prefix + name, name.removeprefix(prefix))]
+        return next((own for own in names if own in self.layers), names[0])
+
+    def _refuse(self, unplaced: set[str]) -> None:
+        """transformers would drop their scales. Those of parts that the model lacks do no harm."""
+        absent, config = self.model._keys_to_ignore_on_load_unexpected or (), self.model.config.get_text_config()
+        for layer in sorted(unplaced):
+            number = re.match(r"model\.layers\.(\d+)\.", layer)
+            beyond = number and int(number[1]) >= config.num_hidden_layers
+            if not beyond and not any(re.search(pattern, f"{layer}.") for pattern in absent):
+                raise CheckpointError(f"{layer} is quantised, expected a linear layer or experts that Wootz recognises")
+
+    def finish(self, activations: str) -> None:
+        model = self.model
+
+        def reader(name: str) -> WeightReader:
+            device = _device_near(model, name)
+            return WeightReader(self.source, device, model.dtype, scheme=self.scheme, activations=activations)
+
+        for place, packed in self.packed:
+            packed.take(place.weights(reader(place.name), self.stored).read(), model.dtype)
+            for name, module in place.modules.items():
+                for role in module._parameters:
+                    del vars(model.get_submodule(name))[role]
+        for name, module in self.floats.items():
+            rows, columns = vars(module).pop("weight").shape
+            module.weight = nn.Parameter(reader(name).floats(self.stored(name), Share.of(rows), columns).read(), False)
+            self.source.skip(f"{self.stored(name)}.{role}" for role in module._parameters)
+        taken = tuple(f"{self.stored(name)}." for name in self.taken)
+        refuse_leftovers(name for name in self.source.unused() if name.startswith(taken))
+
+
+def _has_plain_weight(module: nn.Module) -> bool:
+    """[outputs, inputs]."""
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.dim() == 2 and type(module).__name__ != "Conv1D"
 
 
 def _device_near(model: Any, name: str) -> torch.device:
@@ -132,6 +157,21 @@ def _device_near(model: Any, name: str) -> torch.device:
     return device
 
 
-if METHOD not in AUTO_QUANTIZER_MAPPING:
-    register_quantization_config(METHOD)(ModelOptConfig)
-    register_quantizer(METHOD)(ModelOptQuantizer)
+def _register() -> None:
+    """transformers has no quantizer for ModelOpt, so that needs no argument. For other methods it would insist on its
+    own, whatever is passed, and so its choice is wrapped.
+    """
+    for method in {METHOD, "modelopt"} - AUTO_QUANTIZER_MAPPING.keys():
+        register_quantization_config(method)(WootzConfig)
+        register_quantizer(method)(WootzQuantizer)
+    merge = AutoHfQuantizer.merge_quantization_configs
+
+    @functools.wraps(merge)
+    def choose(quantization_config: Any, quantization_config_from_args: Any) -> Any:
+        passed = quantization_config_from_args
+        return passed if isinstance(passed, WootzConfig) else merge(quantization_config, passed)
+
+    AutoHfQuantizer.merge_quantization_configs = staticmethod(choose)
+
+
+_register()
