@@ -165,6 +165,13 @@ def test_a_weight_rebuilt_with_a_wrong_spec_is_refused(change):
         wootz.PackedWeight(w.tensors, w.spec._replace(**change))
 
 
+def test_packing_again_says_what_to_do():
+    w = wootz.pack(randn(8, 16), "nvfp4")
+    for given_weight in (w, [w, w], [randn(8, 16), w]):
+        with pytest.raises(TypeError, match=r"packed already.*pass the originals in one list"):
+            wootz.pack(given_weight)
+
+
 def test_a_spec_may_name_the_plain_format(device):
     x, weight = randn(2, 16), randn(8, 16)
     w = wootz.PackedWeight((weight,), wootz.WeightSpec(0, 8, 16))

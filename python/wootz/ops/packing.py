@@ -209,7 +209,12 @@ def pack(
         out: A weight of the same spec to overwrite, so that captured graphs see the new values.
         copy: Without it, one 16-bit or FP8 tensor on the device is used where it lies, and `out=` writes there.
     """
-    layers = [weight] if isinstance(weight, Tensor | Mapping) else weight
+    layers = [weight] if isinstance(weight, Tensor | Mapping | PackedWeight) else weight
+    if any(isinstance(layer, PackedWeight) for layer in layers):
+        raise TypeError(
+            "pack: a weight is packed already, expected a tensor or a layer's tensors by name. To fuse weights, pass "
+            "the originals in one list, as in pack([q, k, v], format). `w.dequantize()` gives a packed one's values"
+        )
     per_head = _is_stack(weight)
     parts = [read_part(layer) for layer in (unstack("weight", layers[0]) if per_head else layers)]
     if not parts:
