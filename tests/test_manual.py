@@ -68,6 +68,15 @@ def test_the_readmes_example(capsys):
     assert "Paris" in capsys.readouterr().out
 
 
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_runners_examples(capsys):
+    """But for the last, whose adapters are the reader's."""
+    exec("".join(examples("docs/models.md")[:-1]), names := {})
+    assert "Paris" in capsys.readouterr().out and names["texts"][0] == " Paris"
+    assert "Rome" in names["messages"][4]["content"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")):

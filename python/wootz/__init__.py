@@ -1,4 +1,18 @@
-"""Native kernels for LLM inference."""
+"""Native kernels for LLM inference.
+
+The functions below are the kernels, and need only torch. These run whole models, and need `pip install wootz[models]`:
+
+load(name_or_folder, *, quantize=None, device=None, dtype=None, ...) -> Model
+    Loads a model from a folder or from the Hugging Face hub. See `help(wootz.load)` and `help(wootz.Model)`.
+
+        model = wootz.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        print(model.chat([{"role": "user", "content": "What is the capital of France?"}]).text)
+
+patch(model, ...) -> model
+    Makes a transformers model run on Wootz's kernels. See `help(wootz.patch)`.
+
+        model = wootz.patch(transformers.AutoModelForCausalLM.from_pretrained(name))
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -37,8 +51,10 @@ from wootz.runtime import fence, info, settings
 
 if TYPE_CHECKING:
     from wootz.integrations.transformers import patch as patch
+    from wootz.runner.loading import load as load
     from wootz.runner.model import Model as Model
-    from wootz.runner.model import load as load
+    from wootz.runner.prompt_cache import PromptCache as PromptCache
+    from wootz.runner.request import Reply as Reply
 
 __version__: str = info("cpu")["version"]
 
@@ -91,7 +107,14 @@ __all__ = [
 ]
 
 
-_LAZY = {"Model": "wootz.runner.model", "load": "wootz.runner.model", "patch": "wootz.integrations.transformers"}
+# Not in `__all__` or `dir`, or `help(wootz)` and `from wootz import *` would fail without transformers.
+_LAZY = {
+    "Model": "wootz.runner.model",
+    "PromptCache": "wootz.runner.prompt_cache",
+    "Reply": "wootz.runner.request",
+    "load": "wootz.runner.loading",
+    "patch": "wootz.integrations.transformers",
+}
 
 
 def __getattr__(name: str) -> Any:

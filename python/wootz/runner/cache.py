@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -40,6 +40,7 @@ class PagedCache:
 
     def __init__(self, model: Transformer, plan: Plan, predicting: bool = False, adapters: Sequence[int] = ()) -> None:
         self.specs, self._device = model.config.cache_specs(model.split, predicting), model.device
+        self.plan = plan
         *self._first_pages, total = accumulate(pages := [pages_of(own) for own in plan.capacities], initial=0)
         table = torch.tensor(self._first_pages, device="cpu")[:, None] + torch.arange(max(pages), device="cpu")
         self._page_table = table.to(model.device, torch.int32)
@@ -131,14 +132,31 @@ class PagedCache:
         table, slots = self._recycled[window]
         return dataclasses.replace(batch, page_table=table[batch.rows], slots=slots.index_select(0, batch.slots))
 
+    def forgets(self, layer: int) -> bool:
+        """Whether later tokens overwrite what the layer has of earlier ones."""
+        return isinstance(spec := self.specs[layer], StateSpec) or spec.window in self._recycled
+
+    def places(self, layer: int, length: int) -> Tensor:
+        """The pages, or the slot, from which the layer goes on after `length` tokens of the first request."""
+        if isinstance(spec := self.specs[layer], StateSpec):
+            return self.state_slots[0, :1]
+        table = self._recycled[spec.window][0] if spec.window in self._recycled else self._page_table
+        return table[0, max(length - (spec.window or length), 0) // PAGE_SIZE : pages_of(length)]
+
 
 class PagedStep:
     """The runner's `Step`. Layers with the same window have one batch and one plan."""
 
     is_unbroken = True
 
-    def __init__(self, cache: PagedCache, batch: Batch, tables: Mapping[Rope, Tensor]) -> None:
-        self._cache, self._tables = cache, tables
+    def __init__(
+        self,
+        cache: PagedCache,
+        batch: Batch,
+        tables: Mapping[Rope, Tensor],
+        on_layer: Callable[[int], object] | None = None,
+    ) -> None:
+        self._cache, self._tables, self._on_layer = cache, tables, on_layer or (lambda tokens: None)
         self._batch, self._plan = functools.cache(functools.partial(cache.within, batch)), functools.cache(batch.plan)
 
     def cos_sin(self, rope: Rope) -> Tensor:
@@ -152,10 +170,12 @@ class PagedStep:
 
     def attend(self, layer: int, kernel: Attend, q: Tensor, out: Tensor) -> None:
         kernel(q, self.cache(layer), self.tokens(layer), self._plan(self._cache.specs[layer].window), out)
+        self._on_layer(len(q))
 
     def recur(self, layer: int, kernel: Recur, *tensors: Tensor) -> None:
         batch = self.tokens(layer)
         kernel(self.cache(layer), dataclasses.replace(batch, page_table=self._cache.state_slots[batch.rows]), *tensors)
+        self._on_layer(len(batch.positions))
 
     def own_attention(self, layer: int) -> None:
         return None

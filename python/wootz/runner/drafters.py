@@ -39,10 +39,12 @@ class NgramDrafter:
         # Margins let every position have tokens before it, and one after.
         self._history = torch.full((requests, LONGEST_NGRAM + capacity + 1), -1, device=device)
 
+    def note(self, request: int, start: int, tokens: Sequence[int]) -> None:
+        self._history[request].narrow(0, LONGEST_NGRAM + start, len(tokens)).copy_(torch.tensor(tokens, device="cpu"))
+
     def absorb(self, prompts: Sequence[Sequence[int]], spans: Sequence[Span], batch: Batch, hidden: Tensor) -> None:
         for request, start, end in spans:
-            tokens = torch.tensor(prompts[request][start:end], device="cpu")
-            self._history[request, LONGEST_NGRAM + start : LONGEST_NGRAM + end] = tokens
+            self.note(request, start, prompts[request][start:end])
 
     def propose(self, verdict: Verdict, positions: Tensor, out: Tensor) -> None:
         tokens, end = self._history[:, LONGEST_NGRAM:], positions[:, None].long()

@@ -1,6 +1,6 @@
 """From prompts' tokens to new tokens: chunked prefill, then one decode step replayed from a CUDA graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +10,19 @@ from wootz.graphs import capture
 from wootz.layers.transformer import Transformer
 from wootz.ops.sample import penalize, sample
 from wootz.runner.cache import Batch, PagedCache, PagedStep, Span
+from wootz.runner.logprobs import Logprobs
 from wootz.runner.pages import Plan
 from wootz.runner.sampling import Sampling
 
 PREFILL_TOKENS = 2048
 
 
-def chunks(lengths: Sequence[int], budget: int) -> Iterator[list[Span]]:
-    """Cuts prompts of these lengths into batches of at most `budget` tokens."""
+def chunks(lengths: Sequence[int], budget: int, first: int = 0) -> Iterator[list[Span]]:
+    """Cuts prompts of these lengths, from position `first` on, into batches of at most `budget` tokens."""
     spans: list[Span] = []
     room = budget
     for request, length in enumerate(lengths):
-        start = 0
+        start = first
         while start < length:
             spans.append(Span(request, start, end := min(length, start + room)))
             start, room = end, room - (end - start)
@@ -36,6 +37,10 @@ class Generation:
     """The state of some requests that advance together, by a token each step.
 
     `drafts` and `predicting` enlarge the cache. `adapters` has each request's id, or -1.
+
+    Attributes:
+        chunks: What `prefill` reads, by default all of the prompts.
+        on_layer: Is told the size of a chunk as each layer takes it.
     """
 
     def __init__(
@@ -58,19 +63,23 @@ class Generation:
         # Penalties need every token, by its request and position.
         self._history = self.tokens.new_empty((len(lengths), self.capacity if sampling.penalties else 0))
         self.prompt_lengths = self.batch.kv_lens.clone()
+        count = sampling.logprobs
+        self.logprobs = None if count is None else Logprobs(len(lengths), self.capacity, count, model.device)
+        self.chunks: Iterable[list[Span]] = list(chunks(lengths, plan.chunk))
+        self.on_layer: Callable[[int], object] | None = None
 
-    def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self.model.hidden_states(tokens, PagedStep(self.cache, batch, self.cos_sin))
+    def hidden_states(self, tokens: Tensor, batch: Batch, on_layer: Callable[[int], object] | None = None) -> Tensor:
+        return self.model.hidden_states(tokens, PagedStep(self.cache, batch, self.cos_sin, on_layer))
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[Span, Tensor]]:
         """Fills the cache, and gives the hidden states of each span on the way."""
-        for spans in chunks(self.lengths, PREFILL_TOKENS):
+        for spans in self.chunks:
             hidden = self._prefill_chunk(prompts, spans, self.cache.prefill(spans))
             yield from zip(spans, hidden.split([span.end - span.start for span in spans]), strict=True)
 
     def _prefill_chunk(self, prompts: Sequence[Sequence[int]], spans: Sequence[Span], batch: Batch) -> Tensor:
         tokens = [token for span in spans for token in prompts[span.request][span.start : span.end]]
-        return self.hidden_states(torch.tensor(tokens, device=self.model.device), batch)
+        return self.hidden_states(torch.tensor(tokens, device=self.model.device), batch, self.on_layer)
 
     def _forward(self, batch: Batch) -> Tensor:
         """The hidden states of `tokens`, which are at the batch's positions."""
@@ -82,12 +91,19 @@ class Generation:
     def _draw(self, hidden: Tensor, batch: Batch, seeds: int | Tensor, out: Tensor | None = None) -> Tensor:
         """A token's random number depends only on its request's seed and its position. NaN logits give -1."""
         s, logits = self.sampling, self.model.logits(hidden, batch.adapters)
+        scores = logits.log_softmax(1) if self.logprobs else logits  # Before the penalties change them.
         if s.penalties:
             penalize(logits, self._history, batch.positions + 1, prompt_lengths=self.prompt_lengths, **s.penalties)
-        return sample(
+        drawn = sample(
             logits, temperature=s.temperature, top_k=s.top_k, top_p=s.top_p, min_p=s.min_p, seeds=seeds,
             offsets=batch.positions, strict=True, out=out,
         )  # fmt: skip
+        if self.logprobs:
+            self.logprobs.write(scores, drawn, batch.positions)
+        return drawn
+
+    def recall(self, tokens: Sequence[int]) -> None:
+        """Is told the first request's first tokens, if they are in the cache without `prefill`."""
 
     def _begin(self, hidden: Tensor) -> Tensor:
         """Draws the first tokens. Gives the tensor in which each step leaves what it has for the host."""

@@ -1,9 +1,7 @@
-"""A checkpoint goes in, and text comes out."""
+"""Prompts and conversations go in, and text comes out."""
 
 import dataclasses
 import itertools
-import logging
-import math
 import operator
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,38 +11,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from wootz.checkpoint.adapter_config import CONFIG as ADAPTER_CONFIG
-from wootz.checkpoint.adapters import Adapter, Adapters
-from wootz.checkpoint.config import read_quantization
-from wootz.checkpoint.files import Repository, Source
-from wootz.checkpoint.split import Split
-from wootz.checkpoint.tensors import SafetensorsFolder
 from wootz.checkpoint.weights import WeightReader
-from wootz.formats import BY_NAME
-from wootz.formats.lossless import LOSSLESS
-from wootz.formats.schemes import ACTIVATIONS, check_cache_scheme, read_scheme
 from wootz.layers.predictor import Predictor
-from wootz.layers.transformer import ModelConfig, Transformer
-from wootz.models import read_config
+from wootz.layers.transformer import Transformer
 from wootz.ops.collective import all_reduce
-from wootz.ops.packing import lossless_gains_from
 from wootz.ranks.launch import START_S
 from wootz.ranks.peers import Peers
-from wootz.record import suggest_check
 from wootz.runner.generation import Generation
+from wootz.runner.messages import Message
+from wootz.runner.prompt_cache import PromptCache, common_length
+from wootz.runner.request import Reply, Request
 from wootz.runner.sampling import GenerationDefaults, Sampling
 from wootz.runner.speculation import Speculation
-from wootz.runner.text import TOKENIZER_FILES, TextStream, Tokenizer, has_tokenizer
-from wootz.runtime import DeviceLike, resolve_device
-
-KV_CACHES = ("auto", "fp8")
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-DTYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+from wootz.runner.text import Stop, TextStream, Tokenizer, has_tokenizer
 
 MAX_REQUESTS = 256  # More prompts than this take turns.
 MAX_DRAFTS = 15
-NEW_TOKENS = 64  # Unless the caller or the checkpoint says.
+MAX_LOGPROBS = 100
+NEW_TOKENS, REPLY_TOKENS = 64, 2048  # Unless the caller or the checkpoint says. The latter is for `chat`.
 
 AdapterChoice = str | Sequence[str | None] | None
 
@@ -61,21 +47,13 @@ class Drafts:
         return self.accepted / max(self.proposed, 1)
 
 
-@dataclasses.dataclass
-class _Request:
-    index: int
-    tokens: list[int]
-    prompt_length: int
-    left: int  # The most that it is still to get.
-    adapter: int
-
-
 class Model:
     """What `load` returns.
 
     Attributes:
         adapters: The names of those that were loaded.
         drafts: Of the latest generation.
+        progress: Whether a prompt that takes over a second shows a bar on stderr.
     """
 
     def __init__(
@@ -86,10 +64,11 @@ class Model:
         max_context: int,
         defaults: GenerationDefaults,
         adapters: Sequence[str] = (),
+        progress: bool = False,
     ) -> None:
         self.network, self._reader, self.folder, self.max_context = network, reader, folder, max_context
         self.config, self.device, self.dtype = network.config, network.device, network.dtype
-        self.defaults, self.adapters, self.drafts = defaults, tuple(adapters), Drafts()
+        self.defaults, self.adapters, self.drafts, self.progress = defaults, tuple(adapters), Drafts(), progress
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -105,7 +84,7 @@ class Model:
     def predictor(self) -> Predictor | None:
         """The checkpoint's layer for multi-token prediction, if it has one. It is read when first needed."""
         predictor = Predictor.read(self.network, self._reader()) if self.config.predictor else None
-        _meet(self.network.peers)
+        meet(self.network.peers)
         return predictor
 
     def _checked(self, prompt: Sequence[int], room: int) -> list[int]:
@@ -148,9 +127,9 @@ class Model:
         totals = all_reduce(digits, peers).nan_to_num().int() % 256
         return int.from_bytes(bytes(totals.tolist()), "little")
 
-    def stream_tokens(
+    def _serve(
         self,
-        prompts: Sequence[Sequence[int]],
+        requests: Sequence[Request],
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         *,
@@ -164,16 +143,8 @@ class Model:
         draft_tokens: int = 0,
         adapter: AdapterChoice = None,
     ) -> Iterator[tuple[int, int]]:
-        """Gives (a prompt's index, its next token), until an end token, `max_new_tokens` or the context's end.
-
-        The settings are those of `wootz.sample` and `wootz.penalize`. Any that is None comes from the checkpoint's
-        generation_config.json. Temperature 0 is greedy. Prompt i uses `seed + i`, and the default seed is random.
-        With `draft_tokens`, each step also checks so many guesses: from the model's prediction layer, or else from
-        n-grams of the text so far. That changes the speed, and not the tokens.
-        `adapter` names one of `load`'s for all the prompts, or one or None for each.
-        """
-        prompts = [self._checked(prompt, room=1) for prompt in prompts]
-        adapters, end_tokens = self._adapter_ids(adapter, len(prompts)), self.end_tokens
+        """As `stream_tokens`. The caller may `stop` a request on the way."""
+        adapters, end_tokens = self._adapter_ids(adapter, len(requests)), self.end_tokens
         if max_new_tokens is None:
             max_new_tokens = self.defaults.max_new_tokens or NEW_TOKENS
         if max_new_tokens < 0:
@@ -186,56 +157,104 @@ class Model:
             seed=self._random_seed() if seed is None else seed % 2**62,
         )  # fmt: skip
         self.drafts = Drafts()
-        requests = [
-            _Request(index, list(prompt), len(prompt), min(max_new_tokens, self.max_context - len(prompt)), adapter)
-            for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True))
-        ]
+        for index, own in enumerate(requests):
+            own.index, own.adapter = index, adapters[index]
+            own.left = min(max_new_tokens, self.max_context - own.prompt_length)
         # With LongRoPE, a text that outgrows its frequencies is read anew, as in transformers.
         while any(own.left for own in requests):
             for (left, _), run in itertools.groupby(requests, lambda own: (own.left > 0, self._short_room(own) > 0)):
                 while left and (group := list(itertools.islice(run, MAX_REQUESTS))):
                     yield from self._continue(group, sampling, draft_tokens, end_tokens)
 
-    def _short_room(self, request: _Request) -> float:
+    def _short_room(self, request: Request) -> float:
         """The tokens that it can still get before its rope changes."""
         return self.config.rope_switch + 1 - len(request.tokens)
 
-    def _continue(
-        self, group: list[_Request], sampling: Sampling, drafts: int, end_tokens: frozenset[int]
-    ) -> Iterator[tuple[int, int]]:
-        """The requests are consecutive."""
-        prompts, ids = [list(own.tokens) for own in group], [own.adapter for own in group]
-        left = [int(min(own.left, room)) if (room := self._short_room(own)) > 0 else own.left for own in group]
-        sampling = dataclasses.replace(sampling, seed=sampling.seed + group[0].index)
-        job = self.network, [len(own) for own in prompts], max(left), sampling
+    def _start(self, group: list[Request], new_tokens: int, sampling: Sampling, drafts: int) -> Generation:
+        """The requests are consecutive. One that has a cache or wants logprobs is alone."""
+        first, ids = group[0], [own.adapter for own in group]
+        sampling = dataclasses.replace(sampling, seed=sampling.seed + first.index, logprobs=first.alternatives)
+        job = self.network, [len(own.tokens) for own in group], new_tokens, sampling
         state = Speculation(*job, drafts, self.predictor, ids) if drafts else Generation(*job, adapters=ids)
         state.prompt_lengths.copy_(torch.tensor([own.prompt_length for own in group], device="cpu"))
-        for step, runs in enumerate(state.run(prompts)):
+        if first.cache:
+            kind = self.network, first.adapter, drafts, self._short_room(first) > 0
+            first.cached = first.cache.resume(state, first.tokens, first.lasting, kind)
+        return state
+
+    def _continue(
+        self, group: list[Request], sampling: Sampling, drafts: int, end_tokens: frozenset[int]
+    ) -> Iterator[tuple[int, int]]:
+        left = [int(min(own.left, room)) if (room := self._short_room(own)) > 0 else own.left for own in group]
+        state = self._start(group, max(left), sampling, drafts)
+        steps, unread = state.run([list(own.tokens) for own in group]), sum(state.lengths) - group[0].cached
+        with tqdm(
+            desc=f"Reading {unread:,} tokens", total=unread * len(self.config.layers), delay=1, leave=False,
+            bar_format="{l_bar}{bar}| {elapsed}<{remaining}", miniters=1, disable=not self.progress,
+        ) as bar:  # fmt: skip
+            state.on_layer = bar.update
+            first = next(steps)
+        for step, runs in enumerate(itertools.chain([first], steps)):
             for place, (request, tokens) in enumerate(zip(group, runs, strict=True)):
                 if step and left[place]:
                     self.drafts.proposed += drafts
                     self.drafts.accepted += len(tokens) - 1
-                for token in tokens[: left[place]]:
+                for token in tokens:
+                    if not left[place]:
+                        break
                     if token < 0:
                         raise RuntimeError(self._not_finite(request.index))
                     if token in end_tokens:
-                        left[place] = request.left = 0
-                        break
-                    left[place], request.left = left[place] - 1, request.left - 1
-                    request.tokens.append(token)
-                    yield request.index, token
+                        request.stop()
+                    else:
+                        request.add(token)
+                        yield request.index, token
+                    left[place] = min(left[place] - 1, request.left)
             if not any(left):
                 break
+        if state.logprobs:
+            group[0].scores += state.logprobs.read(0, state.lengths[0], len(group[0].tokens))
+
+    def _request(self, prompt: Sequence[int], **fields: Any) -> Request:
+        return Request(self._checked(prompt, room=1), **fields)
+
+    def stream_tokens(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        **settings: Any,
+    ) -> Iterator[tuple[int, int]]:
+        """Gives (a prompt's index, its next token), until an end token, `max_new_tokens` or the context's end.
+
+        A setting for sampling that is left out or None comes from the checkpoint's generation_config.json.
+
+        Args:
+            temperature, top_k, top_p, min_p: As for `wootz.sample`. Temperature 0 is greedy.
+            repetition_penalty, presence_penalty, frequency_penalty: As for `wootz.penalize`.
+            seed: Prompt i uses `seed + i`. By default it is random.
+            draft_tokens: Each step also checks so many guesses: from the model's prediction layer, or else from
+                n-grams of the text so far. That changes the speed, and not the tokens.
+            adapter: The name of one of `load`'s for all the prompts, or a name or None for each.
+        """
+        return self._serve([self._request(prompt) for prompt in prompts], max_new_tokens, temperature, **settings)
+
+    def _texts(
+        self, requests: Sequence[Request], streams: Sequence[TextStream], *args: Any, **settings: Any
+    ) -> Iterator[tuple[int, str]]:
+        for index, token in self._serve(requests, *args, **settings):
+            yield index, streams[index].push(token)
+            if streams[index].stopped:
+                requests[index].stop()
+        yield from ((index, rest) for index, stream in enumerate(streams) if (rest := stream.finish()))
 
     def stream(
-        self, prompts: str | Sequence[str], *args: Any, chat: bool = False, **settings: Any
+        self, prompts: str | Sequence[str], *args: Any, chat: bool = False, stop: Stop = None, **settings: Any
     ) -> Iterator[tuple[int, str]]:
         """As `generate`, but gives (a prompt's index, more of its text) as it comes."""
         encoded = [self.tokenizer.encode(p, chat=chat) for p in ([prompts] if isinstance(prompts, str) else prompts)]
-        streams = [TextStream(self.tokenizer, tokens) for tokens in encoded]
-        for request, token in self.stream_tokens(encoded, *args, **settings):
-            yield request, streams[request].push(token)
-        yield from ((request, rest) for request, stream in enumerate(streams) if (rest := stream.finish()))
+        streams = [TextStream(self.tokenizer, tokens, stop) for tokens in encoded]
+        return self._texts([self._request(tokens) for tokens in encoded], streams, *args, **settings)
 
     def generate(
         self,
@@ -244,124 +263,94 @@ class Model:
         temperature: float | None = None,
         *,
         chat: bool = False,
+        stop: Stop = None,
         **settings: Any,
     ) -> list[str]:
         """The continuation of each prompt, with the `settings` of `stream_tokens`.
 
-        With `chat`, a prompt is a user's message in the model's chat template.
+        Args:
+            chat: Each prompt is a user's message in the model's chat template.
+            stop: A string or several. The first to come ends the text, and is cut from it.
         """
         texts = [""] * (1 if isinstance(prompts, str) else len(prompts))
-        for request, text in self.stream(prompts, max_new_tokens, temperature, chat=chat, **settings):
+        for request, text in self.stream(prompts, max_new_tokens, temperature, chat=chat, stop=stop, **settings):
             texts[request] += text
         return texts
 
+    def _reply(
+        self, request: Request, stream: TextStream, on_text: Callable[[str], object] | None, *args: Any, **settings: Any
+    ) -> Reply:
+        most = min(MAX_LOGPROBS, self.config.vocabulary)
+        if request.alternatives is not None and request.alternatives not in range(most + 1):
+            raise ValueError(f"logprobs is {request.alternatives!r}, expected None, or 0 to {most} alternatives")
+        if not isinstance(request.cache, PromptCache | None):
+            raise ValueError(f"cache is {request.cache!r}, expected None or a wootz.PromptCache()")
+        text = ""
+        for _, piece in self._texts([request], [stream], *args, **settings):
+            text += piece
+            if on_text:
+                on_text(piece)
+        return request.reply(text, self.tokenizer)
 
-def _meet(peers: Peers | None) -> None:
+    def complete(
+        self,
+        prompt: str,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        *,
+        stop: Stop = None,
+        logprobs: int | None = None,
+        cache: PromptCache | None = None,
+        on_text: Callable[[str], object] | None = None,
+        **settings: Any,
+    ) -> Reply:
+        """The continuation of one prompt, with no chat template. The other arguments are as for `chat`."""
+        tokens = self.tokenizer.encode(prompt)
+        request = self._request(tokens, alternatives=logprobs, cache=cache, lasting=len(tokens))
+        stream = TextStream(self.tokenizer, tokens, stop)
+        return self._reply(request, stream, on_text, max_new_tokens, temperature, **settings)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        stop: Stop = None,
+        logprobs: int | None = None,
+        cache: PromptCache | None = None,
+        on_text: Callable[[str], object] | None = None,
+        **settings: Any,
+    ) -> Reply:
+        """The assistant's next message, with the `settings` of `stream_tokens`.
+
+        Args:
+            messages: The conversation so far, as in [{"role": "user", "content": "Hello"}].
+            max_new_tokens: By default the checkpoint's, or else 2,048.
+            tools: JSON schemas, or functions with type hints and docstrings. The reply's text has any call as the model
+                wrote it, special tokens included.
+            chat_template_kwargs: For transformers' `apply_chat_template`, as in {"enable_thinking": False}.
+            stop: A string or several. The first to come ends the text, and is cut from it.
+            logprobs: Report each new token's log probability, and those of so many of the likeliest tokens.
+            cache: Pass the same one with each turn, so that only what is new has to be read.
+            on_text: Is called after each token with the text that it adds, and then with any that was held back.
+        """
+        options = {"tools": tools or None, **(chat_template_kwargs or {})}
+        tokens = self.tokenizer.encode_chat(messages, **options)
+        request = self._request(tokens, alternatives=logprobs, cache=cache)
+        if cache:  # What opens the reply need not be there when it comes back as a message.
+            said = self.tokenizer.encode_chat(messages, **options | {"add_generation_prompt": False})
+            request.lasting = common_length(tokens, said)
+        before = tokens if options.get("continue_final_message") else []
+        stream = TextStream(self.tokenizer, before, stop, special=bool(tools))
+        if max_new_tokens is None:
+            max_new_tokens = self.defaults.max_new_tokens or REPLY_TOKENS
+        return self._reply(request, stream, on_text, max_new_tokens, temperature, **settings)
+
+
+def meet(peers: Peers | None) -> None:
     """After reading weights, which takes some ranks longer than an all-reduce would wait."""
     if peers and peers.group:
         peers.group.meet(START_S)
-
-
-def _end_token(config: Any) -> Any:
-    own = getattr(config, "eos_token_id", None)
-    return config.get_text_config().eos_token_id if own is None else own
-
-
-def _named_dtype(dtype: torch.dtype | str, device: torch.device) -> torch.dtype:
-    chosen = DTYPES.get(dtype.lower()) if isinstance(dtype, str) else dtype
-    if chosen is None or chosen not in DTYPES.values() or (device.type == "cuda" and chosen == torch.float32):
-        raise ValueError(f"dtype is {dtype}, expected bfloat16, float16 or, on the CPU, float32")
-    return chosen
-
-
-def _stored_dtype(config: ModelConfig, tensors: SafetensorsFolder, device: torch.device) -> torch.dtype:
-    stored = config.dtype or tensors.peek("model.norm.weight").dtype
-    return stored if stored == torch.float16 or (stored == torch.float32 and device.type == "cpu") else torch.bfloat16
-
-
-def load(
-    name_or_folder: Source,
-    *,
-    revision: str | None = None,
-    device: DeviceLike = None,
-    dtype: torch.dtype | str | None = None,
-    quantize: str | None = None,
-    lossless: bool | None = None,
-    activations: str = "auto",
-    kv_cache: str = "auto",
-    max_context: int | None = None,
-    batch_invariant: bool = False,
-    adapters: Mapping[str, Source] | None = None,
-    progress: bool = False,
-    peers: Peers | None = None,
-    expert_parallel: bool = False,
-) -> Model:
-    """Loads a model from a folder or from the Hugging Face hub.
-
-    Args:
-        revision: A branch, tag or commit on the hub.
-        device: By default the GPU, if there is one.
-        dtype: Of activations, the cache and unquantised weights. By default the checkpoint's.
-        quantize: A format of `wootz.pack`, for the layers' 16-bit weights as they are read.
-        lossless: Keep the weights that stay in bfloat16 in about 12 bits, which changes none. By default that is done
-            where it is faster: on Hopper, for all but small weights.
-        activations: "auto" quantises them where the checkpoint does and a kernel that is on gains from it, "quantized"
-            wherever the checkpoint does, and "16bit" nowhere.
-        kv_cache: "fp8" halves the cache, with the checkpoint's scales or else 1. With "auto" it is in `dtype`.
-        max_context: A limit below the model's own on the tokens of a prompt and its continuation.
-        batch_invariant: A request's logits have the same bits whatever else is in the batch, with or without drafts.
-        adapters: PEFT's LoRA adapters, under the names by which `generate` is to know them.
-        progress: Show a progress bar on stderr.
-        peers: These ranks share the model, and each reads only its part. All must then make the same calls.
-        expert_parallel: Each of them has some whole experts, rather than a part of every one.
-    """
-    if quantize is not None and quantize not in BY_NAME:
-        raise ValueError(f"quantize is {quantize!r}, expected one of {', '.join(BY_NAME)}")
-    if quantize in LOSSLESS.names:
-        if lossless is False:
-            raise ValueError(f"quantize is {quantize!r} and lossless is False, expected only one of them")
-        quantize, lossless = None, True
-    if activations not in ACTIVATIONS:
-        raise ValueError(f"activations is {activations!r}, expected one of {', '.join(ACTIVATIONS)}")
-    if kv_cache not in KV_CACHES:
-        raise ValueError(f"kv_cache is {kv_cache!r}, expected one of {', '.join(KV_CACHES)}")
-    device = resolve_device(peers.device if peers and device is None else device)
-    if peers and device != peers.device:
-        raise ValueError(f"device is {device}, expected the peers' {peers.device}")
-    peers = peers if peers and peers.ranks > 1 else None
-    split = Split(peers.rank, peers.ranks, expert_parallel) if peers else Split()
-    named_dtype = None if dtype is None else _named_dtype(dtype, device)
-    if not isinstance(adapters := adapters or {}, Mapping):
-        raise ValueError(f"adapters is {adapters!r}, expected a dict from names to folders")
-
-    # All that can be refused without the weights comes before their download.
-    repository = Repository(name_or_folder, revision)
-    config, scheme = read_config(repository), read_quantization(repository, read_scheme)
-    defaults = GenerationDefaults(repository, _end_token(config.original))
-    if max_context is not None and not 0 < max_context <= config.max_context:
-        raise ValueError(f"max_context is {max_context}, expected 1 to the model's {config.max_context:,}")
-    if kv_cache == "fp8":
-        read_quantization(repository, check_cache_scheme)
-    opened = Adapters([Adapter(source) for source in adapters.values()])
-    for name in TOKENIZER_FILES:
-        repository.file(name)
-    if split.rank == 0:
-        suggest_check(device, multicast=bool(peers and peers.multicast))
-        if not adapters and repository.file(ADAPTER_CONFIG).exists():  # transformers would apply it.
-            logging.getLogger("wootz").warning(
-                "wootz: %s also has an adapter, which needs `adapters=`", repository.name
-            )
-
-    def reader() -> WeightReader:
-        tensors = SafetensorsFolder(repository, config.weights, config.interleaved)
-        own_dtype = named_dtype or _stored_dtype(config, tensors, device)
-        if lossless and own_dtype != torch.bfloat16:
-            raise ValueError(f"lossless is set for a model in {own_dtype}, expected it only with bfloat16")
-        return WeightReader(
-            tensors, device, own_dtype, quantize, scheme, activations, kv_cache == "fp8", batch_invariant, split=split,
-            lossless_from=lossless_gains_from(device, own_dtype) if lossless is None else 0 if lossless else math.inf,
-        )  # fmt: skip
-
-    network = Transformer(config, dataclasses.replace(reader(), adapters=opened), progress, peers)
-    _meet(peers)
-    return Model(network, reader, repository.folder, max_context or config.max_context, defaults, list(adapters))

@@ -36,6 +36,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int = 0
+    logprobs: int | None = None  # If they are to be kept: of how many tokens besides the one that is drawn.
 
     def __post_init__(self) -> None:
         def expect(name: str, kind: type, least: float, most: float, expected: str) -> None:

@@ -45,6 +45,10 @@ class Speculation(Generation):
         self._seeds = (sampling.seed + torch.arange(requests, device=device)).repeat_interleave(1 + drafts)
         self._report = torch.zeros((requests, 2 + drafts), dtype=torch.int64, device=device)
 
+    def recall(self, tokens: Sequence[int]) -> None:
+        if isinstance(self.drafter, NgramDrafter):  # All that the other knows is in the cache.
+            self.drafter.note(0, 0, tokens)
+
     def _prefill_chunk(self, prompts: Sequence[Sequence[int]], spans: Sequence[Span], batch: Batch) -> Tensor:
         hidden = super()._prefill_chunk(prompts, spans, batch)
         self.drafter.absorb(prompts, spans, batch, hidden)
