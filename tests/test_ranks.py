@@ -159,6 +159,13 @@ def test_only_the_first_rank_prints(tmp_path, capsys):
     assert done.stderr.count("9 new on cpu and 1 more") == 1
 
 
+def test_ranks_share_a_prompt_from_stdin(tmp_path, capsys):
+    command = ["generate", str(write_tiny(tmp_path)), "--max-new-tokens", "9", "--device", "cpu", "--dtype", "float32"]
+    done = torchrun(2, "-m", "wootz", *command, errors="replace", input="Hello\n")
+    assert cli.main([*command, "Hello"]) == 0
+    assert done.stdout == capsys.readouterr().out, done.stderr
+
+
 def test_check_and_bench_take_real_ranks(gpu, records, tmp_path):
     done = torchrun(2, "-m", "wootz", "check")
     assert done.returncode == 0 and done.stdout.count("| passed ") in (1, 2), done.stdout + done.stderr

@@ -114,9 +114,7 @@ def chat(args: argparse.Namespace) -> None:
     model, messages, cache = _load_to_run(args), _opening(args), wootz.PromptCache()
     settings = _settings(args) | {"chat_template_kwargs": args.chat_template_kwargs}
     trial: dict[str, Any] = settings | {"max_new_tokens": min(args.max_new_tokens or 0, 0)}
-    model.chat(
-        [*messages, {"role": "user", "content": "Hi"}], **trial
-    )  # It refuses a bad flag before anything is typed.
+    model.chat([*messages, {"role": "user", "content": "Hi"}], **trial)  # Refuses bad flags before anyone types.
     for line in terminal.read_messages("/clear starts over, and /exit or Ctrl-D leaves. Ctrl-C interrupts a reply."):
         if line.strip() == "/exit":
             return

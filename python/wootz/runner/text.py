@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,10 +109,8 @@ class TextStream:
     """The text of the tokens that follow a prompt, up to a stop string. With `special` it shows special tokens."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Stop = None, special: bool = False) -> None:
-        self._stops = (
-            [] if stop is None else [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else [*stop]
-        )
-        if not all(isinstance(own, str) and own for own in self._stops):
+        self._stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+        if not (isinstance(self._stops, Sequence) and all(isinstance(own, str) and own for own in self._stops)):
             raise ValueError(f"stop is {stop!r}, expected a string that is not empty, or a list of such")
         self._stop_tokens = {tokenizer.special_tokens.get(own) for own in self._stops}  # These may have no text.
         self._characters, self._held, self.stopped = _Characters(tokenizer, prompt, special), "", False
