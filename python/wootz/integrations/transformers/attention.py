@@ -126,12 +126,11 @@ _opaque_attend = torch.library.custom_op("wootz_transformers::attend", _attend, 
 _opaque_attend.register_fake(lambda q, k, v, *_: q.new_empty((*q.shape[:3], v.shape[3])))
 
 
-def _suits(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> bool:
-    """Whether the fast kernels compute what SDPA would, but for the mask."""
-    if given.get("dropout") or any(given.get(name) is not None for name in _FOR_SDPA) or not takes(q.dtype, q.device):
-        return False
+def _suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the kernels on tensor cores take them."""
     alike = q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0]
-    return alike and q.shape[2] <= k.shape[2] and all(dim % 8 == 0 and dim <= 512 for dim in (q.shape[3], v.shape[3]))
+    fast = all(dim % 8 == 0 and dim <= 512 for dim in (q.shape[3], v.shape[3]))
+    return alike and fast and q.shape[2] <= k.shape[2] and takes(q.dtype, q.device)
 
 
 def _attached_ranges(mask: Any, q: Tensor, k: Tensor) -> Any:
@@ -140,18 +139,23 @@ def _attached_ranges(mask: Any, q: Tensor, k: Tensor) -> Any:
     return ranges if whole else None
 
 
-def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> Any:
-    """As `AttentionInterface` wants it."""
+def attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0,
+    scaling: float | None = None, is_causal: bool | None = None, **given: Any,
+) -> Any:  # fmt: skip
+    """With the arguments of `sdpa_attention_forward`."""
     if given.get("output_attentions"):
         raise ValueError("output_attentions is set, expected it only after model.set_attn_implementation('eager')")
-    ranges = mask
+    ranges = mask = attention_mask
     if not is_ranges(mask):
-        ranges, causal = _attached_ranges(mask, q, k), given.get("is_causal")
-        plainly_causal = mask is None and (getattr(module, "is_causal", True) if causal is None else causal)
-        if not ((ranges is not None or plainly_causal) and _suits(q, k, v, given)):
-            return sdpa_attention_forward(module, q, k, v, mask, **given)
+        ranges = _attached_ranges(mask, query, key)
+        causal = mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        plain = not dropout and all(given.get(name) is None for name in _FOR_SDPA)
+        if not ((ranges is not None or causal) and plain and _suits(query, key, value)):
+            given |= {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+            return sdpa_attention_forward(module, query, key, value, mask, **given)
     attend = _opaque_attend if torch.compiler.is_compiling() else _attend
-    return attend(q.transpose(1, 2), k, v, ranges, given.get("scaling")), None
+    return attend(query.transpose(1, 2), key, value, ranges, scaling), None
 
 
 for _name, _make_mask in (RANGES, _ranges_or_mask), (MASKED, _mask_with_ranges):

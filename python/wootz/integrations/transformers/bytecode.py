@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 _SETUP = "__init__", "_init_weights"
 
 
@@ -15,6 +17,13 @@ def _helpers(function: FunctionType) -> dict[str, Any]:
     """The global names that it uses, with their values."""
     scope = function.__globals__
     return {name: scope[name] for name in function.__code__.co_names if name in scope}
+
+
+def _bare(function: Any) -> Any:
+    """Without decorators. Where the library `kernels` is installed, one of them makes a module of a function."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def fingerprint(function: Any) -> object:
@@ -31,7 +40,7 @@ def fingerprint(function: Any) -> object:
         else:
             parts += [(step.opname, step.argval) for step in dis.get_instructions(own)]
             parts += [own.__code__.co_varnames, repr(own.__defaults__)]
-            helpers = (inspect.unwrap(x) for name, x in _helpers(own).items() if name != "eager_attention_forward")
+            helpers = (_bare(x) for name, x in _helpers(own).items() if name != "eager_attention_forward")
             reached += [helper for helper in helpers if not any(helper is known for known in reached)]
     return tuple(parts)
 

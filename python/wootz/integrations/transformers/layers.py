@@ -117,12 +117,12 @@ class Experts(Mixin):
 
 class Rotary(Mixin):
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The cosines carry what `wootz.rope` takes, which they lose if anything is made of them."""
+        """The cosines and sines carry what `wootz.rope` takes. Anything that is made of them lacks that."""
         cos, sin = super().forward(x, position_ids)
         if _is_untouched(self) and takes(x.dtype, x.device):
             half = cos.shape[-1] // 2
-            table = torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, 1)
-            cos.wootz_rope = torch.arange(x.shape[0] * x.shape[1], device=x.device) % table.shape[0], table
+            cos.wootz_table = table = torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, 1)
+            sin.wootz_rows = torch.arange(x.shape[0] * cos.shape[1], device=x.device) % table.shape[0]
         return cos, sin
 
 
@@ -138,17 +138,18 @@ class Attention(Fusing):
         if not all(_can_bypass(own, Norm, x) for own in norms):
             return None
         settings = [{"eps": getattr(own, own.epsilon_name), "offset": own.weight_offset} for own in norms]
-        if not norms or settings[0] != settings[1]:
-            return None if norms else {}
-        return {"q_weight": norms[0].weight, "k_weight": norms[1].weight, **settings[0]}
+        if any(own != settings[0] for own in settings):
+            return None
+        return {"q_weight": norms[0].weight, "k_weight": norms[1].weight, **settings[0]} if norms else {}
 
     def forward(
-        self, hidden_states: Tensor, position_embeddings: Any = None, attention_mask: Any = None, *others: Any,
+        self, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any = None, *others: Any,
         **given: Any,
     ) -> Any:  # fmt: skip
-        x, config = hidden_states, self.config
-        rope = position_embeddings and getattr(position_embeddings[0], "wootz_rope", None)
-        usual = config._attn_implementation in IMPLEMENTATIONS and not others and not given.get("output_attentions")
+        x, (cos, sin) = hidden_states, position_embeddings
+        table, rows = getattr(cos, "wootz_table", None), getattr(sin, "wootz_rows", None)
+        rope = table is not None and rows is not None and rows.shape[0] == x.shape[0] * x.shape[1]
+        usual = self.config._attn_implementation in IMPLEMENTATIONS and not (others or given.get("output_attentions"))
         # Before transformers' masks had offsets, its caches needed `cache_position`.
         plain = is_ranges(attention_mask) or not (self.training or "cache_position" in given)
         if not (rope and usual and plain and takes(x.dtype, x.device)) or (norms := self._norm_options(x)) is None:
@@ -157,7 +158,7 @@ class Attention(Fusing):
         heads = self.project(x).view(*x.shape[:2], -1, self.head_dim)
         kv_heads = heads.shape[2] // (self.num_key_value_groups + 2)
         q, k, v = heads.split([self.num_key_value_groups * kv_heads, kv_heads, kv_heads], 2)
-        wootz.rope(rope[0], q.flatten(0, 1), k.flatten(0, 1), rope[1], **norms)
+        wootz.rope(sin.wootz_rows, q.flatten(0, 1), k.flatten(0, 1), cos.wootz_table, **norms)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if (cache := given.pop("cache", given.pop("past_key_values", None))) is not None:
             k, v = cache.update(k, v, self.layer_idx)
