@@ -240,6 +240,13 @@ def test_a_reply_is_not_read_again(tmp_path, drafts):
     assert_scores_match(second, reference(tmp_path), model.tokenizer.encode(prompt))
 
 
+def test_going_back_to_keys_that_a_resumed_window_never_had(tmp_path):
+    model, cache = wootz.load(write_tiny(tmp_path, "mistral", sliding_window=20), device="cpu"), wootz.PromptCache()
+    for prompt in ("a" * 40, "a" * 41, "aaaab"):
+        reply = model.complete(prompt, 2, cache=cache, logprobs=1)
+        assert_scores_match(reply, reference(tmp_path), model.tokenizer.encode(prompt))
+
+
 def test_a_cache_serves_only_the_model_and_drafts_that_filled_it(model, written):
     cache, other = wootz.PromptCache(), wootz.load(written("state"), device="cpu")
     turns = (model, 0), (other, 0), (other, 2), (other, 2)

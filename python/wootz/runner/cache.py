@@ -132,9 +132,10 @@ class PagedCache:
         table, slots = self._recycled[window]
         return dataclasses.replace(batch, page_table=table[batch.rows], slots=slots.index_select(0, batch.slots))
 
-    def forgets(self, layer: int) -> bool:
-        """Whether later tokens overwrite what the layer has of earlier ones."""
-        return isinstance(spec := self.specs[layer], StateSpec) or spec.window in self._recycled
+    def forgets(self, layer: int, start: int) -> bool:
+        """Whether the layer will lack something of earlier tokens, if it was given only its `places` at `start`."""
+        spec = self.specs[layer]
+        return isinstance(spec, StateSpec) or spec.window in self._recycled or start > (spec.window or math.inf)
 
     def places(self, layer: int, length: int) -> Tensor:
         """The pages, or the slot, from which the layer goes on after `length` tokens of the first request."""

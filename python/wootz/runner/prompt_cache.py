@@ -1,7 +1,7 @@
 """A request's cache, kept for the next one that starts with the same tokens.
 
-Keys of a layer that attends to all tokens serve any common prefix. A layer with a state, or with a window whose pages
-are used again, cannot go back. So those are copied at one point of each prompt, up to which the next is expected to
+Keys of a layer that attends to all tokens serve any common prefix. A layer with a state, or with a window that has
+dropped keys, cannot go back. So those are copied at one point of each prompt, up to which the next is expected to
 agree. If it does not, it is read from the start.
 """
 
@@ -85,7 +85,7 @@ class PromptCache:
     def _chunks(self, new: _Kept, start: int, end: int) -> Iterator[list[Span]]:
         """Each has been read when the next is asked for. Until the last has, an interruption loses nothing."""
         cache = new.cache
-        if forgetting := [layer for layer in _own_layers(cache) if cache.forgets(layer)]:
+        if forgetting := [layer for layer in _own_layers(cache) if cache.forgets(layer, start)]:
             yield from chunks([new.mark], cache.plan.chunk, start)
             new.copies.update({layer: _copy(cache, layer, new.mark) for layer in forgetting})
             start = new.mark
