@@ -164,6 +164,15 @@ def test_patching_leaves_the_random_state_and_calls_no_hook():
     assert ops_of(model) == set(OPS)
 
 
+def test_weights_at_odd_addresses():
+    """As in the mapped file of GPT-2."""
+    expected = logits(model := decoder("llama"))
+    for own in model.parameters():
+        memory = bytearray(b"\0" + own.numpy().tobytes())
+        own.data = torch.frombuffer(memory, dtype=own.dtype, offset=1).view_as(own)
+    assert_as_close(logits(wootz.patch(model)), expected, expected)
+
+
 def lookalike(module, forward, origin="transformers_modules.someone.modeling"):
     """As remote code would define it."""
     forward.__module__ = origin
@@ -182,11 +191,8 @@ LOOKALIKES = {
     "a clamp that small inputs miss": (
         "mlp", lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-100, 100)),
     ),
-    "gate and values swapped": ("mlp", lambda self, x: self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))),
-    "dropout in training": (
-        "mlp",
-        lambda self, x: self.down_proj(torch.dropout(self.act_fn(self.gate_proj(x)), 0.1, self.training) * self.up_proj(x)),
-    ),
+    "halves swapped": ("mlp", lambda self, x: self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))),
+    "dropout": ("mlp", lambda self, x: torch.dropout(modeling_llama.LlamaMLP.forward(self, x), 0.1, self.training)),
 }  # fmt: skip
 
 

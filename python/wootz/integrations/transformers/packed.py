@@ -22,7 +22,7 @@ class StandIn(nn.Module):
         for name, tensor in self.floats().items():  # A GPU may have no room for all of them.
             destination[prefix + name] = tensor.to("cpu", copy=True).contiguous()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
         if any(name.startswith(prefix) for name in state_dict):
             others[-1].append(f"{prefix[:-1]} is packed, expected weights to be loaded before they are packed")
 

@@ -13,7 +13,7 @@ from wootz.integrations.transformers import layers
 from wootz.integrations.transformers.attention import IMPLEMENTATIONS
 from wootz.integrations.transformers.fusion import join
 from wootz.integrations.transformers.packing import pack_weights
-from wootz.integrations.transformers.recognition import choose_attention, mixed, mixin_for
+from wootz.integrations.transformers.recognition import choose_attention, mix_into, mixin_for
 from wootz.integrations.transformers.reporting import report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,6 +44,13 @@ def _check_scales_were_read(model: nn.Module, config: Any) -> None:
         )
 
 
+def _align(module: nn.Module) -> None:
+    """transformers leaves weights where they lie in a mapped file, and old files have them at any address."""
+    for own in module.parameters(recurse=False):
+        if type(own) is nn.Parameter and own.data_ptr() % own.itemsize:
+            own.data = own.data.clone()
+
+
 def _mix(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
     if (implementation := choose_attention(model, config).implementation) in IMPLEMENTATIONS:
@@ -52,7 +59,8 @@ def _mix(model: Any) -> None:
     rotates = any(issubclass(own, layers.Attention) for own in mixins.values())
     for module, mixin in mixins.items():
         if rotates or mixin is not layers.Rotary:  # Only our attention has a use for what that adds.
-            module.__class__ = mixed(mixin, type(module))
+            mix_into(module, mixin)
+            _align(module)
     for module in model.modules():
         if isinstance(module, layers.Fusing):
             linears = [getattr(module, name) for name in module.fused]

@@ -55,7 +55,7 @@ class Place:
             model.set_submodule(name, Columns(packed, start, end))
 
 
-def ancestors(model: nn.Module, name: str) -> list[nn.Module]:
+def ancestors(model: nn.Module, name: str) -> list[Any]:
     parts = name.split(".")
     return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
 
@@ -65,7 +65,7 @@ def places(model: nn.Module) -> Iterator[Place]:
 
     def is_free(name: str, module: nn.Module) -> bool:
         own = name.rpartition(".")[2]
-        return not layers.has_hooks(module) and not any(own in looked_into(type(a)) for a in ancestors(model, name))
+        return not layers.has_hooks(module) and not any(own in looked_into(a.__class__) for a in ancestors(model, name))
 
     grouped: set[str] = set()
     for name, module in list(model.named_modules())[1:]:

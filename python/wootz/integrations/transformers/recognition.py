@@ -33,9 +33,13 @@ def _variant(mixin: type, **traits: Any) -> type:
 
 
 @functools.cache
-def mixed(mixin: type, original: type) -> Any:
+def _mixed(mixin: type, original: type) -> Any:
     """It keeps the name, by which transformers knows some modules."""
     return type(original.__name__, (mixin, original), {"__module__": original.__module__})
+
+
+def mix_into(module: Any, mixin: type) -> None:
+    module.__class__ = _mixed(mixin, module.__class__)
 
 
 def _original_class(module: nn.Module) -> Any:
@@ -66,7 +70,8 @@ def is_linear(module: Any, *kinds: type) -> bool:
 
 def _twin(module: nn.Module, mixin: type | None = None, **members: Any) -> Any:
     twin = copy.copy(module)
-    twin.__class__ = mixed(mixin, type(module)) if mixin else type(module)
+    if mixin:
+        mix_into(twin, mixin)
     twin.__dict__ |= {"_parameters": {}, "_modules": {}} | members
     return twin
 
@@ -216,6 +221,6 @@ def choose_attention(model: Any, config: Any) -> Choice:
         return Choice(RANGES)
     if chosen != "sdpa":  # Others may do more, as with sinks.
         return Choice(chosen, f"the model uses {chosen} attention")
-    if any(asks_for_sdpa(type(own)) for own in model.modules() if getattr(own, "config", config) is config):
+    if any(asks_for_sdpa(own.__class__) for own in model.modules() if getattr(own, "config", config) is config):
         return Choice(chosen, "its code depends on the name of the attention implementation")
     return Choice(MASKED)
