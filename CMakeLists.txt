@@ -29,6 +29,7 @@ endif()
 include(cmake/build_id.cmake)
 include(cmake/cuda.cmake)
 include(cmake/cutlass.cmake)
+include(cmake/simd.cmake)
 wootz_find_cutlass()
 find_package(Threads REQUIRED)
 
@@ -47,6 +48,7 @@ wootz_add_kernels(wootz_objects sm90 "_(9|1[0-9])[0-9]")
 wootz_add_kernels(wootz_objects sm90a "sm_90a")
 wootz_add_kernels(wootz_objects sm100 "sm_(100|101|103|110)[af]" CUTLASS)
 wootz_add_kernels(wootz_objects sm120 "sm_(120|121)[af]" CUTLASS)
+wootz_add_simd(wootz_objects)
 
 list(JOIN WOOTZ_CUDA_TARGETS " " targets)
 set_property(SOURCE src/core/build.cpp PROPERTY COMPILE_DEFINITIONS

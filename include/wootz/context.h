@@ -25,6 +25,9 @@ inline constexpr Features wide_access = 1 << 7;        ///< Loads and stores of 
 inline constexpr Features cublas = 1 << 8;             ///< cuBLASLt was found on the machine.
 inline constexpr Features tcgen05 = 1 << 9;            ///< The tensor cores of the sm_100 family and of Thor.
 inline constexpr Features block_scaled_mma = 1 << 10;  ///< Those of the sm_120 family.
+inline constexpr Features avx2 = 1 << 11;              ///< Of an x86 CPU, with FMA and F16C.
+inline constexpr Features avx512 = 1 << 12;            ///< Its parts F, BW, DQ and VL.
+inline constexpr Features avx512_bf16 = 1 << 13;
 }  // namespace feature
 
 WOOTZ_API std::vector<std::string> feature_names(Features features);

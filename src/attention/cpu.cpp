@@ -1,3 +1,5 @@
+#include "attention/cpu.h"
+
 #include <vector>
 
 #include "attention/kernels.h"
@@ -29,61 +31,39 @@ void check_indices(const Attention& a) {
   }
 }
 
-template <class T, class Cached>
-void attend(const Attention& a, const Batch& batch, int request, int token, int head) {
-  const int kv_head = static_cast<int>(head / a.group()), keys = batch.keys(request);
-  const Range visible = batch.visible(keys - (batch.tokens(request).end - token), keys);
-  const PageTable pages = a.pages();
-  auto cached = [&](const View<const Cached, 4>& cache, int key) { return pages.row(cache, request, key, kv_head); };
-
-  const Queries<T> queries(a);
-  std::vector<float> q(a.dim()), acc(a.value_dim()), scores;
-  for (int i = 0; i < queries.dim; ++i) q[i] = float(*queries.at(token, head, i));
-  const float sink = Sinks<T>(a)[head];
-  const double scale = a.scale * CacheScale(a.k_scale)[kv_head];
-  float largest = sink;
-  for (int key = visible.begin; key < visible.end; ++key) {
-    const double score = dot<8>(q.data(), cached(a.k_cache, key), a.dim()) * scale;
-    scores.push_back(static_cast<float>(ScoreTransform<double>(a)(score)));
-    largest = std::max(largest, scores.back());
+/// Enough for many threads, where the rows allow. Fewer rows in an item would gather their keys more often.
+std::vector<QueryRows> divide(const Attention& a, int request, int64_t queries) {
+  constexpr int64_t kItems = 16, kLeastRows = 12;
+  const int64_t rows = queries * a.group();
+  const int64_t size = clamp(round_up(rows * a.kv_heads() / kItems, kLeastRows), kLeastRows, kMostQueryRows);
+  const int64_t tiles = ceil_div(rows, size);
+  std::vector<QueryRows> items;
+  for (int kv_head = 0; kv_head < a.kv_heads(); ++kv_head) {
+    for (int64_t i = 0; i < tiles; ++i) {
+      // From both ends in turn, because later queries have more keys.
+      const int64_t first = (i % 2 ? tiles - 1 - i / 2 : i / 2) * size;
+      items.push_back({request, kv_head, first, std::min(size, rows - first)});
+    }
   }
-
-  const float shift = largest == -INFINITY ? 0 : largest;
-  double total = std::exp(sink - shift);
-  for (int key = visible.begin; key < visible.end; ++key) {
-    const float weight = std::exp(scores[key - visible.begin] - shift);
-    total += weight;
-    const Cached* v = cached(a.v_cache, key);
-    for (size_t i = 0; i < acc.size(); ++i) acc[i] += weight * float(v[i]);
-  }
-  T* out = View<T, 3>(a.out).row(token, head);
-  const double factor = total == 0 ? 0 : CacheScale(a.v_scale)[kv_head] / total;
-  for (size_t i = 0; i < acc.size(); ++i) out[i] = T(static_cast<float>(acc[i] * factor));
-  if (a.lse) View<float>(a.lse).row(head)[token] = static_cast<float>(shift + std::log(total));
-}
-
-template <class T, class Cached>
-void attend_all(Context& context, const Attention& a) {
-  const Batch batch(a);
-  for (int request = 0; request < batch.count() + Requests::kSpare; ++request) {
-    const Range queries = batch.tokens(request);
-    const int64_t count = std::max(queries.size(), 0), work = count * a.heads() * batch.keys(request) * a.dim();
-    // By head first, because later queries have more keys.
-    parallel_for(context, a.heads() * count, work, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        attend<T, Cached>(a, batch, request, queries.begin + static_cast<int>(i % count), static_cast<int>(i / count));
-      }
-    });
-  }
+  return items;
 }
 
 }  // namespace
 
 void cpu_attention(Context& context, const Attention& a) {
   check_indices(a);
-  with_float_type(a.q.dtype, [&]<class T>() {
-    with_cached_type<T>(a.k_cache, [&]<class Cached>() { attend_all<T, Cached>(context, a); });
-  });
+  const Batch batch(a);
+  for (int request = 0; request < batch.count() + Requests::kSpare; ++request) {
+    const int64_t queries = std::max(batch.tokens(request).size(), 0);
+    if (queries == 0) continue;
+    const std::vector<QueryRows> items = divide(a, request, queries);
+    const int64_t work = queries * a.heads() * batch.keys(request) * a.dim();
+    with_isa(context.info(), [&]<Isa kIsa>() {
+      parallel_for(context, std::ssize(items), work, [&](int64_t begin, int64_t end) {
+        simd_attention<kIsa>(a, std::span(items).subspan(begin, end - begin));
+      });
+    });
+  }
 }
 
 void cpu_attention_plan(Context&, const AttentionPlanArgs& args) {

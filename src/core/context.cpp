@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/common.h"
+#include "core/features.h"
 #include "core/runtime.h"
 #include "core/table.h"
 
@@ -39,7 +40,7 @@ struct Context::State {
 };
 
 Context::Context(Device device, void* stream, const Settings& settings) {
-  State state{device, stream, settings, device.is_cuda() ? query_gpu(device.index) : DeviceInfo{}};
+  State state{device, stream, settings, device.is_cuda() ? query_gpu(device.index) : query_cpu()};
   state.info = limited(state.info, state.settings);
   if (state.settings.kernel) state.settings.kernel = kernel_named(state.settings.kernel).name;
   if (state.settings.record) state.record = *state.settings.record;

@@ -22,7 +22,10 @@ constexpr std::pair<std::string_view, Features> kNames[] = {{"cpu", feature::cpu
                                                             {"wide_access", feature::wide_access},
                                                             {"cublas", feature::cublas},
                                                             {"tcgen05", feature::tcgen05},
-                                                            {"block_scaled_mma", feature::block_scaled_mma}};
+                                                            {"block_scaled_mma", feature::block_scaled_mma},
+                                                            {"avx2", feature::avx2},
+                                                            {"avx512", feature::avx512},
+                                                            {"avx512_bf16", feature::avx512_bf16}};
 
 bool is_jetson(int64_t arch) { return arch == 87 || arch == 101; }
 
@@ -72,6 +75,19 @@ Features features_of(int64_t arch, std::string_view targets) {
     if (target.runs_on(arch) && (!best || target.rank() > best->rank())) best = target;
   }
   return best ? best->features() : 0;
+}
+
+DeviceInfo query_cpu() {
+  DeviceInfo cpu;
+#ifdef __x86_64__
+  // Every CPU with AVX2 and FMA has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) cpu.features |= feature::avx2;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    cpu.features |= feature::avx512;
+  }
+  if (__builtin_cpu_supports("avx512bf16")) cpu.features |= feature::avx512_bf16;
+#endif
+  return cpu;
 }
 
 DeviceInfo describe_card(int64_t arch) {

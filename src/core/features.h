@@ -11,4 +11,6 @@ namespace wootz {
 /// `cuda_targets()`). None if there is no such code.
 Features features_of(int64_t arch, std::string_view targets);
 
+DeviceInfo query_cpu();
+
 }  // namespace wootz

@@ -28,7 +28,7 @@ template <class Body>
 void parallel_for(const Context& context, int64_t count, int64_t work, const Body& body) {
   auto* task = detail::run_range<Body>;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) task = detail::run_range_avx2<Body>;
+  if (context.info().features & feature::avx2) task = detail::run_range_avx2<Body>;
 #endif
   const ParallelFor pool = context.settings().parallel_for;
   if (work < (pool ? 1 << 15 : 1 << 20)) return task(&body, 0, count);

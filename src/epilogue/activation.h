@@ -71,15 +71,27 @@ inline constexpr float kSigmoidSlope = -std::numbers::log2e_v<float>;
 
 WOOTZ_INLINE float times_sigmoid(float x, float y) { return over_one_plus_exp2(x, y * kSigmoidSlope); }
 
+/// silu and gelu_tanh are both x / (1 + 2^exponent(x)), because (1 + tanh(y)) / 2 is sigmoid(2y).
+struct SigmoidGate {
+  static constexpr float kTanhSlope = kSigmoidSlope * 1.595769122f;
+  float slope, cubic;
+
+  WOOTZ_INLINE explicit SigmoidGate(Activation activation)
+      : slope(activation == Activation::silu ? kSigmoidSlope : kTanhSlope),
+        cubic(activation == Activation::silu ? 0 : kTanhSlope * 0.044715f) {}
+
+  template <class Real>
+  WOOTZ_INLINE Real exponent(Real x) const {
+    return x * (slope + cubic * x * x);
+  }
+};
+
 /// Likewise for an epilogue, which rounds only once and has no bits to match.
 template <class Body>
 WOOTZ_INLINE void with_fused_gate(Activation activation, Body body) {
   if (activation == Activation::gelu) return body([](float gate, float value) { return gelu(gate) * value; });
-  // (1 + tanh(y)) / 2 is sigmoid(2y).
-  const bool plain = activation == Activation::silu;
-  constexpr float kTanhSlope = kSigmoidSlope * 1.595769122f;
-  const float slope = plain ? kSigmoidSlope : kTanhSlope, cubic = plain ? 0 : kTanhSlope * 0.044715f;
-  body([=](float gate, float value) { return over_one_plus_exp2(gate, gate * (slope + cubic * gate * gate)) * value; });
+  const SigmoidGate sigmoid(activation);
+  body([=](float gate, float value) { return over_one_plus_exp2(gate, sigmoid.exponent(gate)) * value; });
 }
 
 /// Any gated activation in an epilogue, of a pair's first and second side.

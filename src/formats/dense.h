@@ -24,6 +24,8 @@ struct Dense {
     check.tensor("weight", weight, dtype, {spec.n, spec.k});
   }
 
+  template <Isa, class T>
+  class Decoder;
   template <class T>
   using Loader = DirectLoader<Dense, T>;
   template <class T>
@@ -48,6 +50,30 @@ class DirectLoader : public LoaderTraits<Format, T> {
 
  private:
   SharedAddress tile_;
+};
+#endif
+
+#ifdef WOOTZ_ISA
+template <Isa, class T>
+class Dense::Decoder {
+ public:
+  static constexpr bool kFitsBFloat16 = std::is_same_v<T, BFloat16> || sizeof(T) == 1;
+
+  Decoder(const LinearArgs& args, int64_t pair) : k_(args.spec.k) {
+    for (int side = 0; side < 2; ++side)
+      rows_[side] = View<const T>(args.weight).row(nearest_row(args.spec, pair, side));
+  }
+
+  Span operator()(int64_t column) const {
+    auto span = [&](int64_t left) {
+      return span_of([&](int side, int first) { return simd::upcast(rows_[side] + column + first, left - first); });
+    };
+    return column + kSpanColumns <= k_ ? span(kSpanColumns) : span(k_ - column);
+  }
+
+ private:
+  const T* rows_[2];
+  int64_t k_;
 };
 #endif
 

@@ -11,7 +11,8 @@ namespace wootz::e2m1 {
 ///
 /// Three fields keep that pattern and need only rotating. The fourth has the bits left over (4, 3, 1 and 0), which one
 /// multiplication moves into place without a carry.
-WOOTZ_INLINE uint32_t decode_field(uint32_t word, int field) {
+template <class Word>
+WOOTZ_INLINE Word decode_field(Word word, int field) {
   constexpr uint32_t kPattern = 0x81C081C0;
   return (field < 3 ? rotate_right(word, 3 * field) : (word & 0x001B001B) * 0x1084) & kPattern;
 }
@@ -68,6 +69,16 @@ WOOTZ_DEVICE uint4 fragment(uint32_t word, uint32_t scales) {
   return {scaled_field<T, 0>(word, 0, scales), scaled_field<T, 1>(word, 0, scales), scaled_field<T, 0>(word, 1, scales),
           scaled_field<T, 1>(word, 1, scales)};
 }
+#endif
+
+#ifdef WOOTZ_ISA
+/// A field as two float16, which CPUs upcast at full speed even if they are subnormal: its values divided by kFactor.
+inline simd::Words float16_field(simd::Words words, int j, int side) {
+  const simd::Words pairs = decode_field(words, 2 * j + side);
+  return (pairs | pairs << 3) & 0x8E008E00;
+}
+
+inline constexpr float kFactor = 0x1p14f;
 #endif
 
 }  // namespace wootz::e2m1

@@ -4,6 +4,7 @@
 //   check(...)              Of its tensors. A private layout checks `PackArgs`, and has `packed_size` and `open`.
 //   Survey, Pack            The jobs that write a private layout, in that order. The first is optional.
 //   Reader                  `read` gives whole kSpans of a row as floats, without its row scale.
+//   Decoder<kIsa>           Optional: the same by the CPU's vectors, for both rows of a pair.
 //   Loader<T>               A tile in shared memory as fragments of `mma.sync`, for activations of type T.
 //   OrderedLoader<T>        Optional: the same with the columns in order, which gives the bits of `wgmma`.
 //   HalfLoader<T>           For the main loop that dequantises. tiled.h makes most of the others from it.
@@ -13,8 +14,13 @@
 #pragma once
 
 #include "core/check.h"
+#include "core/isa.h"
 #include "core/view.h"
 #include "wootz/linear.h"
+
+#ifdef WOOTZ_ISA
+#include "core/simd.h"
+#endif
 
 namespace wootz {
 
@@ -65,6 +71,11 @@ WOOTZ_INLINE bool is_prefetchable(const WeightSpec& spec) { return spec.format !
 WOOTZ_INLINE int64_t row_of(const WeightSpec& spec, int64_t pair, int side) {
   if (!spec.gated) return 2 * pair + side;
   return pair < spec.n / 2 ? pair + side * (spec.n / 2) : spec.n;
+}
+
+/// The same, but padding stands for the last row.
+inline int64_t nearest_row(const WeightSpec& spec, int64_t pair, int side) {
+  return std::min(row_of(spec, pair, side), spec.n - 1);
 }
 
 WOOTZ_INLINE int64_t warp_tiles_of(const WeightSpec& spec) { return ceil_div(spec.n, kWarpTileRows); }
@@ -124,5 +135,45 @@ struct LoaderTraits {
   static constexpr bool kInOrder = false;
   static constexpr float kFactor = 1;  ///< Of the accumulators, to undo one that the fragments have.
 };
+
+#ifdef WOOTZ_ISA
+/// A `Decoder` is made from `LinearArgs` and a pair, and `decoder(column)` gives four vectors of each side from there
+/// on. Padding is finite. Its kFitsBFloat16 says whether that type holds every value exactly.
+using Span = std::array<std::array<simd::Vector, 4>, 2>;
+inline constexpr int kSpanColumns = 4 * simd::kLanes;
+static_assert(kBlockK % kSpanColumns == 0);
+
+/// Of the vectors `of(side, first column)`.
+template <class Of>
+Span span_of(Of of) {
+  Span span;
+  simd::unrolled<8>([&](auto i) { span[i / 4][i % 4] = of(i / 4, i % 4 * simd::kLanes); });
+  return span;
+}
+
+/// For a format without one of its own.
+template <Isa, class Format>
+class ReadingDecoder {
+ public:
+  static constexpr bool kFitsBFloat16 = false;
+
+  ReadingDecoder(const LinearArgs& args, int64_t pair)
+      : reader_(args.weight, args.weight_scales, args.spec), spec_(args.spec), pair_(pair) {}
+
+  Span operator()(int64_t column) const {
+    static_assert(Format::Reader::kSpan == 1);
+    float values[2][kSpanColumns] = {};
+    for (int side = 0; side < 2 && row_of(spec_, pair_, side) < spec_.n; ++side) {
+      reader_.read(values[side], pair_, side, column, std::min<int64_t>(kSpanColumns, spec_.k - column));
+    }
+    return bit_cast<Span>(values);
+  }
+
+ private:
+  typename Format::Reader reader_;
+  const WeightSpec& spec_;
+  int64_t pair_;
+};
+#endif
 
 }  // namespace wootz

@@ -74,6 +74,22 @@ void with_loader(const WeightSpec& spec, DType dtype, Body&& body) {
   });
 }
 
+#ifdef WOOTZ_ISA
+/// Calls `body.operator()<Decoder>()`.
+template <class Body>
+void with_decoder(const LinearArgs& args, Body&& body) {
+  with_format(args.spec, [&]<class Format>() {
+    if constexpr (Format::kInfo.bits == 16) {
+      with_float_type(args.x.dtype, [&]<class T>() { body.template operator()<Dense::Decoder<simd::kIsa, T>>(); });
+    } else if constexpr (requires { typename Format::template Decoder<simd::kIsa>; }) {
+      body.template operator()<typename Format::template Decoder<simd::kIsa>>();
+    } else {
+      body.template operator()<ReadingDecoder<simd::kIsa, Format>>();
+    }
+  });
+}
+#endif
+
 /// Whether `pack` gives it a private layout, in one buffer.
 template <class Format>
 concept Packed = requires {

@@ -35,6 +35,8 @@ struct Fp8 {
     }
   };
 
+  template <Isa kIsa>
+  using Decoder = Dense::Decoder<kIsa, E4M3>;
   template <class T>
   class UpcastLoader;
 
@@ -74,6 +76,9 @@ struct Fp8Block {
     }
   };
 
+  template <Isa>
+  class Decoder;
+
   /// The kernels on `mma.sync` learn at run time which scales there are.
   template <class T>
   using Loader = Fp8::Loader<T>;
@@ -96,6 +101,31 @@ class Fp8::UpcastLoader : public LoaderTraits<Fp8, T> {
 
  private:
   SharedAddress tile_;
+};
+#endif
+
+#ifdef WOOTZ_ISA
+template <Isa kIsa>
+class Fp8Block::Decoder {
+ public:
+  static constexpr bool kFitsBFloat16 = false;
+
+  Decoder(const LinearArgs& args, int64_t pair) : codes_(args, pair) {
+    for (int side = 0; side < 2; ++side) {
+      scales_[side] =
+          View<const float>(args.weight_scales).row(nearest_row(args.spec, pair, side) / args.spec.block_rows);
+    }
+  }
+
+  Span operator()(int64_t column) const {
+    const Span codes = codes_(column);
+    return span_of(
+        [&](int side, int first) { return codes[side][first / simd::kLanes] * scales_[side][column / kFp8BlockK]; });
+  }
+
+ private:
+  Fp8::Decoder<kIsa> codes_;
+  const float* scales_[2];
 };
 #endif
 

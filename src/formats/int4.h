@@ -90,6 +90,8 @@ struct Int4 : Tiled<Int4<kGroup, kZeros>> {
     }
   }
 
+  template <Isa>
+  class Decoder;
   template <class T>
   class HalfLoader;
 
@@ -169,6 +171,33 @@ class Int4<kGroup, kZeros>::HalfLoader {
   Plane::Words codes_;
   Scales scales_;
   uint32_t zeros_;
+};
+#endif
+
+#ifdef WOOTZ_ISA
+template <int kGroup, bool kZeros>
+template <Isa kIsa>
+class Int4<kGroup, kZeros>::Decoder : public TileDecoder<kIsa, Tile> {
+ public:
+  static constexpr bool kFitsBFloat16 = false;
+  using TileDecoder<kIsa, Tile>::TileDecoder;
+
+  /// A masked code is a subnormal float16, and so 2^24 times smaller. Nothing is rounded.
+  Span operator()(int64_t column) const {
+    using simd::Halves, simd::Vector;
+    const Tile& tile = this->tile_at(column);
+    const simd::Words codes = this->words_of(tile.codes, column);
+    return this->template decode<Float16>(
+        column, [&](int j, int side) { return codes >> 8 * j & 0x000F000F << 4 * side; },
+        [&](Vector values, int side, int step) {
+          const int group = step / kGroupSteps;
+          int zeros = 0x88;
+          if constexpr (kZeros) zeros = tile.zeros[this->pair_][group];
+          const auto bits = static_cast<uint16_t>(tile.scales[this->pair_][group] >> 16 * side);
+          const Vector scale = simd::upcast_bits<Float16>(Halves{} + bits);
+          return simd::fma(values, scale * 0x1p24f, scale * -float(zeros & 15 << 4 * side));
+        });
+  }
 };
 #endif
 

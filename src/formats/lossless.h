@@ -87,6 +87,8 @@ struct Lossless : Tiled<Lossless> {
     }
   }
 
+  template <Isa>
+  class Decoder;
   template <class T>
   class HalfLoader;
 
@@ -110,7 +112,8 @@ struct Lossless : Tiled<Lossless> {
   WOOTZ_INLINE static uint32_t high_of(uint32_t bits) { return bits >> 8 & 0x7F; }
 
   /// Four high bytes. No sum carries.
-  WOOTZ_INLINE static uint32_t decode(uint32_t word, int j, uint32_t bases) {
+  template <class Word>
+  WOOTZ_INLINE static Word decode(Word word, int j, uint32_t bases) {
     return (rotate_right(word, -4 * j & 31) & 0x87878787) + bases;
   }
 
@@ -217,6 +220,36 @@ class Lossless::HalfLoader {
   Plane::Words planes_[3];
   SharedAddress escapes_;  ///< Less `escapes_at_`.
   uint32_t bases_, highs_[2 * kSteps];
+};
+#endif
+
+#ifdef WOOTZ_ISA
+template <Isa kIsa>
+class Lossless::Decoder : public TileDecoder<kIsa, Tile> {
+ public:
+  static constexpr bool kFitsBFloat16 = true;
+  using TileDecoder<kIsa, Tile>::TileDecoder;
+
+  Span operator()(int64_t column) const {
+    using simd::Words;
+    const int pair = this->pair_;
+    const Tile& tile = this->tile_at(column);
+    const uint32_t bases = ((tile.bases[pair][0] & ~kHasEscapes) | tile.bases[pair][1] << 16) * 0x0101U;
+    const Words packed = this->words_of(tile.highs, column);
+    Words highs[] = {Lossless::decode(packed, 0, bases), Lossless::decode(packed, 1, bases)};
+    for (int i = 0; i < kEscapes && tile.escapes[pair / 8][i]; ++i) {
+      const Escape escape{tile.escapes[pair / 8][i]};
+      if (escape.lane() / 4 != pair % 8) continue;
+      const uint32_t lane = 4 * (escape.word() / 2 - this->step_at(column)) + escape.lane() % 4;
+      const Words flips = simd::iota() == lane ? Words{} + escape.flips() : Words{};
+      escape.word() % 2 ? highs[1] ^= flips : highs[0] ^= flips;
+    }
+    auto field = [&](int j, int side) {
+      auto spread = [&](Words bytes) { return (bytes >> 16 * side & 0xFF) | (bytes >> 16 * side & 0xFF00) << 8; };
+      return spread(highs[j]) << 8 | spread(this->words_of(tile.lows[j], column));
+    };
+    return this->template decode<BFloat16>(column, field, [](simd::Vector values, int, int) { return values; });
+  }
 };
 #endif
 

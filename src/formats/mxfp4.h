@@ -64,6 +64,8 @@ struct Mxfp4 : Tiled<Mxfp4> {
     });
   }
 
+  template <Isa>
+  class Decoder;
   template <class T>
   class HalfLoader;
 
@@ -72,7 +74,8 @@ struct Mxfp4 : Tiled<Mxfp4> {
   static constexpr int kTop = 254;
 
   /// Of both sides, as bfloat16.
-  WOOTZ_INLINE static uint32_t decode_scales(uint32_t word, int group) {
+  template <class Word>
+  WOOTZ_INLINE static Word decode_scales(Word word, int group) {
     return rotate_right(word, 8 * group) & 0x7F807F80;
   }
 };
@@ -104,6 +107,28 @@ class Mxfp4::HalfLoader {
   const int codes_at_, scales_at_;
   Plane::Words codes_;
   uint32_t scales_;
+};
+#endif
+
+#ifdef WOOTZ_ISA
+template <Isa kIsa>
+class Mxfp4::Decoder : public TileDecoder<kIsa, Tile> {
+ public:
+  static constexpr bool kFitsBFloat16 = true;
+  using TileDecoder<kIsa, Tile>::TileDecoder;
+
+  Span operator()(int64_t column) const {
+    using simd::Words, simd::Vector;
+    const Tile& tile = this->tile_at(column);
+    const Words codes = this->words_of(tile.codes, column), scales = Words{} + tile.scales[this->pair_];
+    return this->template decode<Float16>(
+        column, [&](int j, int side) { return e2m1::float16_field(codes, j, side); },
+        [&](Vector values, int side, int step) {
+          const Words both = decode_scales(scales, step / kGroupSteps);
+          return values *
+                 (bit_cast<Vector>(side ? both & 0xFFFF0000 : both << 16) * (0x1p-64f * e2m1::kFactor * 0x1p-63f));
+        });
+  }
 };
 #endif
 

@@ -58,6 +58,8 @@ struct Nvfp4 : Tiled<Nvfp4> {
     });
   }
 
+  template <Isa>
+  class Decoder;
   template <class T>
   class Loader;
   template <class T>
@@ -75,8 +77,8 @@ struct Nvfp4 : Tiled<Nvfp4> {
   }
 
   /// The scales of both sides in a half, as two T that also undo the codes' factor, up to kScale.
-  template <class T>
-  WOOTZ_INLINE static uint32_t decode_scales(uint32_t word, int half) {
+  template <class T, class Word>
+  WOOTZ_INLINE static Word decode_scales(Word word, int half) {
     if constexpr (std::is_same_v<T, Float16>) {
       return rotate_right(word, (8 * half - 3) & 31) & 0x7F807F80;
     } else {
@@ -134,6 +136,30 @@ class Nvfp4::HalfLoader {
  private:
   const int codes_at_, scales_at_;
   Plane::Words codes_, scales_;
+};
+#endif
+
+#ifdef WOOTZ_ISA
+template <Isa kIsa>
+class Nvfp4::Decoder : public TileDecoder<kIsa, Tile> {
+ public:
+  static constexpr bool kFitsBFloat16 = true;
+  using TileDecoder<kIsa, Tile>::TileDecoder;
+
+  Span operator()(int64_t column) const {
+    using simd::Words, simd::Vector;
+    const Tile& tile = this->tile_at(column);
+    const Words codes = this->words_of(tile.codes, column);
+    const Words both = decode_scales<BFloat16>(
+        simd::load_near(tile.scales, this->pair_ % 8 * kSteps, simd::iota() % kSteps), this->pair_ / 8);
+    const Vector scales[] = {bit_cast<Vector>(both << 16) * (0x1p-119f * e2m1::kFactor),
+                             bit_cast<Vector>(both & 0xFFFF0000) * (0x1p-119f * e2m1::kFactor)};
+    return this->template decode<Float16>(
+        column, [&](int j, int side) { return e2m1::float16_field(codes, j, side); },
+        [&](Vector values, int side, int step) {
+          return values * simd::shuffle(scales[side], scales[side], (simd::iota() & ~3) + step);
+        });
+  }
 };
 #endif
 

@@ -6,6 +6,7 @@
 //   row_scale(job, row, side)        If it has those. They are written before the tiles.
 //   pack(job, tile, corner, part)    One of a tile's kParts, which can be written independently.
 //   read<kSide>(values, tile, pair)  A row of a tile, as floats.
+//   Decoder<kIsa>                    Both rows of a pair as the CPU's vectors. It derives from `TileDecoder`.
 //   HalfLoader<T>                    Half a tile in shared memory as fragments, with the columns in order.
 #pragma once
 
@@ -31,9 +32,13 @@ WOOTZ_INLINE uint32_t rotate_right(uint32_t word, int bits) {
 #endif
 }
 
+#ifdef WOOTZ_ISA
+inline simd::Words rotate_right(simd::Words words, int bits) { return words >> bits | words << (-bits & 31); }
+#endif
+
 /// (word & kMask) ^ kFlip, of which ptxas would make two instructions.
-template <uint32_t kMask, uint32_t kFlip>
-WOOTZ_INLINE uint32_t mask_and_flip(uint32_t word) {
+template <uint32_t kMask, uint32_t kFlip, class Word>
+WOOTZ_INLINE Word mask_and_flip(Word word) {
 #ifdef __CUDA_ARCH__
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "n"(kMask), "n"(kFlip));
   return word;
@@ -180,6 +185,47 @@ class InOrderLoader : public LoaderTraits<Format, T> {
   }
 
   Half first_, second_;
+};
+#endif
+
+#ifdef WOOTZ_ISA
+/// A span is as many steps as a vector holds of a `Plane`.
+template <Isa, class Tile>
+class TileDecoder {
+ public:
+  TileDecoder(const LinearArgs& args, int64_t pair)
+      : pair_(static_cast<uint64_t>(pair) % kWarpTilePairs),
+        tiles_(data_of<const Tile>(args.weight) + pair / kWarpTilePairs * ceil_div(args.spec.k, kBlockK)) {}
+
+ protected:
+  const Tile& tile_at(uint64_t column) const { return tiles_[column / kBlockK]; }
+
+  /// The step of the vector that is so many columns into a span.
+  static int step_at(uint64_t column, int further = 0) {
+    return column / kSpanColumns % (kBlockK / kSpanColumns) * kSpanSteps + further / kStepColumns;
+  }
+
+  /// The span's words, with their steps in order.
+  simd::Words words_of(const Plane& plane, uint64_t column) const {
+    return simd::load_near(&plane, Plane::offset(pair_, step_at(column)) / 16 * 4U, simd::iota());
+  }
+
+  /// `field(j, side)` has two T in each word. `scaled(values, side, step)` finishes a vector of them.
+  template <class T, class Field, class Scaled>
+  static Span decode(uint64_t column, Field field, Scaled scaled) {
+    const std::array codes{simd::zip<4>(field(0, 0), field(1, 0)), simd::zip<4>(field(0, 1), field(1, 1))};
+    return span_of([&](int side, int first) {
+      const int i = first / simd::kLanes;
+      return scaled(simd::upcast_bits<T>(simd::half_of(codes[side][i / 2], i % 2)), side, step_at(column, first));
+    });
+  }
+
+  unsigned pair_;
+
+ private:
+  static constexpr int kSpanSteps = kSpanColumns / kStepColumns;
+
+  const Tile* tiles_;
 };
 #endif
 
