@@ -16,7 +16,7 @@ import transformers
 from transformers_speed import Clock
 
 import wootz
-from wootz.runner.model import DTYPES
+from wootz.runner.loading import DTYPES
 
 TOKENS = 17
 

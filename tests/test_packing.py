@@ -170,6 +170,8 @@ def test_packing_again_says_what_to_do():
     for given_weight in (w, [w, w], [randn(8, 16), w]):
         with pytest.raises(TypeError, match=r"packed already.*pass the originals in one list"):
             wootz.pack(given_weight)
+        with pytest.raises(TypeError, match="pack_experts: a weight is packed already"):
+            wootz.pack_experts([given_weight], [randn(16, 4)])
 
 
 def test_a_spec_may_name_the_plain_format(device):

@@ -12,7 +12,7 @@ from wootz._tensors import expect_shape
 from wootz.formats import Layer, in_format, made_alike, read_part
 from wootz.formats.format import FLOATS, NAMES, Part, WeightSpec
 from wootz.formats.quantize import Quantizer
-from wootz.ops.packing import Packer, as_plain, unstack
+from wootz.ops.packing import Packer, as_plain, refuse_packed, unstack
 from wootz.ops.weights import PackedWeight
 from wootz.runtime import DeviceLike, resolve_device
 
@@ -162,6 +162,7 @@ def pack_experts(
         biases: [experts, 2 * width] for `gate_up` and [experts, hidden] for `down`, in the dtype of the activations. A
             shared expert has none.
     """
+    refuse_packed("pack_experts", (gate_up, down, shared))
     gate_layers = unstack("gate_up", gate_up) if isinstance(gate_up, Tensor | Mapping) else gate_up
     downs = [read_part(layer) for layer in (unstack("down", down) if isinstance(down, Tensor | Mapping) else down)]
     routed = len(downs)

@@ -47,6 +47,17 @@ def _input_scale(parts: Sequence[Part], device: torch.device) -> Tensor | None:
     return torch.tensor([[max(scales)]], dtype=torch.float32, device=device)
 
 
+def refuse_packed(op: str, given: object) -> None:
+    """At any depth of lists."""
+    if isinstance(given, PackedWeight):
+        raise TypeError(
+            f"{op}: a weight is packed already, expected a tensor or a layer's tensors by name. To fuse weights, pass "
+            "the originals in one list, as in pack([q, k, v], format). `w.dequantize()` gives a packed one's values"
+        )
+    for own in given if isinstance(given, list | tuple) else ():
+        refuse_packed(op, own)
+
+
 def unstack(name: str, stack: Layer) -> list[Layer]:
     """The layers along the first dimension of a tensor, or of all of a layer's tensors."""
     if isinstance(stack, Tensor):
@@ -209,12 +220,8 @@ def pack(
         out: A weight of the same spec to overwrite, so that captured graphs see the new values.
         copy: Without it, one 16-bit or FP8 tensor on the device is used where it lies, and `out=` writes there.
     """
-    layers = [weight] if isinstance(weight, Tensor | Mapping | PackedWeight) else weight
-    if any(isinstance(layer, PackedWeight) for layer in layers):
-        raise TypeError(
-            "pack: a weight is packed already, expected a tensor or a layer's tensors by name. To fuse weights, pass "
-            "the originals in one list, as in pack([q, k, v], format). `w.dequantize()` gives a packed one's values"
-        )
+    refuse_packed("pack", weight)
+    layers = [weight] if isinstance(weight, Tensor | Mapping) else weight
     per_head = _is_stack(weight)
     parts = [read_part(layer) for layer in (unstack("weight", layers[0]) if per_head else layers)]
     if not parts:
