@@ -215,11 +215,16 @@ Vector upcast(const T* from, int64_t count) {
   return upcast(padded);
 }
 
+/// In the lower half of each word.
+inline Words to_bfloat16(Vector v) {
+  const Words wide = bit_cast<Words>(v), narrow = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+  return v == v ? narrow : 0x7FFF;  // NOLINT(misc-redundant-expression)
+}
+
 template <class T>
 void downcast(T* to, Vector v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    const Words wide = bit_cast<Words>(v), narrow = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
-    store(to, __builtin_convertvector(v == v ? narrow : 0x7FFF, Halves));  // NOLINT(misc-redundant-expression)
+    store(to, __builtin_convertvector(to_bfloat16(v), Halves));
 #ifdef WOOTZ_X86
   } else if constexpr (std::is_same_v<T, Float16>) {
     store(to, WOOTZ_X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT));
@@ -234,6 +239,14 @@ void downcast(T* to, Vector v, int64_t count) {
   if (count >= kLanes) [[likely]]
     return downcast(to, v);
   for (int64_t i = 0; i < count; ++i) to[i] = T(v[i]);
+}
+
+/// Rounded to T, as floats again.
+template <class T>
+Vector rounded(Vector v) {
+  if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<Vector>(to_bfloat16(v) << 16);
+  T narrow[kLanes];
+  return downcast(narrow, v), upcast(narrow);
 }
 
 /// Scratch that begins on a cache line.

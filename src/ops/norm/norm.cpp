@@ -7,35 +7,9 @@ namespace wootz {
 namespace {
 
 void cpu_rms_norm(Context& context, const RmsNormArgs& args) {
-  const int64_t width = args.x.shape[1];
-  with_float_type(args.x.dtype, [&]<class T>() {
-    const T *weight = data_of<const T>(args.weight), *x_weight = data_of<const T>(args.x_weight);
-    const float residual_scale = args.residual_scale ? float(*data_of<const T>(args.residual_scale)) : 1;
-    const auto offset = static_cast<float>(args.offset);
-    auto scale_of = [&](const auto* values) {
-      double squares = 0;
-      for (int64_t i = 0; i < width; ++i) squares += double{float(values[i])} * float(values[i]);
-      return static_cast<float>(1 / std::sqrt(squares / static_cast<double>(width) + args.eps));
-    };
-    cpu_write_rows(context, Recipe(args.out, args.quantizer, args.x.shape[0], width), args.x.dtype,
-                   [&](int64_t token, float* values) {
-                     const T* x = View<const T>(args.x).row(token);
-                     T* residual = args.residual ? View<T>(args.residual).row(token) : nullptr;
-                     const float x_scale = x_weight ? scale_of(x) : 1;
-                     for (int64_t i = 0; i < width; ++i) {
-                       float sum =
-                           x_weight ? rounded<T>(float(x[i]) * x_scale * (float(x_weight[i]) + offset)) : float(x[i]);
-                       if (residual) sum += float(residual[i]);
-                       if (args.residual_scale) sum = rounded<T>(sum) * residual_scale;
-                       if (residual) residual[i] = T(sum);
-                       values[i] = args.round_before_weight ? sum : rounded<T>(sum);
-                     }
-                     const float scale = scale_of(values);
-                     for (int64_t i = 0; i < width; ++i) {
-                       const float unit = args.round_before_weight ? rounded<T>(values[i] * scale) : values[i] * scale;
-                       values[i] = rounded<T>(unit * (weight ? float(weight[i]) + offset : 1));
-                     }
-                   });
+  with_isa(context.info(), [&]<Isa kIsa>() {
+    cpu_write_rows(context, Recipe(args.out, args.quantizer, args.x.shape[0], args.x.shape[1]), args.x.dtype,
+                   [&](int64_t token, float* values) { simd_rms_norm<kIsa>(args, token, values); });
   });
 }
 

@@ -1,11 +1,14 @@
+#include <functional>
+
 #include "core/check.h"
+#include "core/parallel.h"
 #include "core/table.h"
 #include "ops/rope/kernels.h"
 
 namespace wootz {
 namespace {
 
-void cpu_rope(Context&, const RopeArgs& args) {
+void cpu_rope(Context& context, const RopeArgs& args) {
   const Check check("rope", Device::cpu());
   for (int64_t token = 0; args.positions && token < tokens_of(args); ++token) {
     const int64_t position = Indices(args.positions)[token];
@@ -13,10 +16,13 @@ void cpu_rope(Context&, const RopeArgs& args) {
                ", expected a row of cos_sin, from 0 to ", args.cos_sin.shape[0] - 1);
   }
   with_rope_params(args, [&](const auto& params) {
-    for (int64_t token = 0; token < tokens_of(args); ++token) {
-      for (int head = 0; head < params.heads(); ++head)
-        params.process(token, head, 0, 1, [](float sum) { return sum; });
-    }
+    // Threads share out the heads, so that of two tokens with one slot the later wins.
+    parallel_for(context, params.heads(), 8 * (args.q.elements() + args.k.elements()), [&](int64_t begin, int64_t end) {
+      for (int64_t token = 0; token < tokens_of(args); ++token) {
+        for (auto head = static_cast<int>(begin); head < end; ++head)
+          params.process(token, head, 0, 1, std::identity{});
+      }
+    });
   });
 }
 
