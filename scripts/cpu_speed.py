@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--prompts", nargs="+", type=int, default=[32, 2048], metavar="TOKENS")
     parser.add_argument("--transformers", nargs="+", choices=DTYPES, default=["bfloat16", "float16", "float32"])
-    parser.add_argument("--wootz", nargs="+", default=["bfloat16", "float16", "float32", "fp8", "nvfp4", "mxfp4", "int4"])
+    parser.add_argument(
+        "--wootz", nargs="+", default=["bfloat16", "float16", "float32", "fp8", "nvfp4", "mxfp4", "int4"]
+    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     engines = {f"transformers {dtype}": in_transformers(args.model, dtype) for dtype in args.transformers}
@@ -63,7 +65,9 @@ def main() -> None:
         medians = torch.tensor(rounds).median(0).values
         print(f"A prompt of {length:,} tokens: ms, and the speed against the first row")
         for name, own, ratios in zip(engines, medians, medians[0] / medians, strict=True):
-            print(f"{name:22} prompt {own[0]:8.0f} {ratios[0]:5.2f}x   token {own[1]:6.1f} {ratios[1]:5.2f}x", flush=True)
+            print(
+                f"{name:22} prompt {own[0]:8.0f} {ratios[0]:5.2f}x   token {own[1]:6.1f} {ratios[1]:5.2f}x", flush=True
+            )
 
 
 if __name__ == "__main__":

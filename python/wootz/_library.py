@@ -30,12 +30,15 @@ torch.ops.load_library(str(PATH))
 native = torch.ops.wootz
 
 
-def _written_places(op: Any) -> list[int]:
-    return [place for place, own in enumerate(op.default._schema.arguments) if own.is_write]
+def _entry(name: str) -> tuple[Any, list[int]]:
+    """An op's only overload, and the places of the tensors that it writes."""
+    overload = getattr(native, name).default
+    arguments = enumerate(overload._schema.arguments)
+    return overload, [place for place, own in arguments if own.is_write and own.type.kind() != "ListType"]
 
 
-_WRITTEN = {
-    name: _written_places(getattr(native, name))
+_OPS = {
+    name: _entry(name)
     for namespace, _, name in (full.partition("::") for full in torch._C._dispatch_get_all_op_names())
     if namespace == "wootz"
 }
@@ -53,10 +56,11 @@ def _stray(op: Any, args: tuple[Any, ...]) -> str:
 
 def call(op: Callable[..., Any], *args: Any) -> Any:
     """Calls an op of `native`, and raises its argument errors as ValueError."""
-    if places := _WRITTEN[op.__name__]:
-        note_writes(op.__name__, [args[place] for place in places if isinstance(args[place], torch.Tensor)], args)
+    overload, places = _OPS[op.__name__]
+    if places:
+        note_writes(op.__name__, [args[place] for place in places if args[place] is not None], args)
     try:
-        return op(*args)
+        return overload(*args)
     except RuntimeError as error:
         if not (message := str(error).partition("bad argument: ")[2] or _stray(op, args)):
             raise

@@ -1,6 +1,5 @@
 """Between the tensors that callers have and those that kernels take: rows whose last dimension is dense."""
 
-import math
 from collections.abc import Sequence
 from typing import overload
 
@@ -14,7 +13,7 @@ def dense(x: Tensor) -> Tensor: ...
 def dense(x: Tensor | None) -> Tensor | None: ...
 def dense(x: Tensor | None) -> Tensor | None:
     """`x`, or a copy if its last dimension has gaps."""
-    return x if x is None or x.dim() == 0 or x.stride(-1) == 1 else x.contiguous()
+    return x if x is None or x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
 
 
 @overload
@@ -46,11 +45,11 @@ def stored(cache: Tensor | None) -> Tensor | None:
 
 def rows(x: Tensor) -> Tensor:
     """`x` as [tokens, width]."""
-    return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return dense(x if (dims := x.dim()) == 2 else x.flatten(0, -2) if dims > 2 else x[None])
 
 
 def _writable(x: Tensor) -> bool:
-    return x.stride(-1) == 1 if x.dim() == 2 else x.is_contiguous()
+    return x.is_contiguous() or (x.dim() == 2 and x.stride(-1) == 1)
 
 
 def writable_rows(x: Tensor) -> Tensor:
@@ -59,7 +58,7 @@ def writable_rows(x: Tensor) -> Tensor:
 
 
 def write_back(x: Tensor, written: Tensor) -> Tensor:
-    return x if _writable(x) else x.copy_(written.view(x.shape))
+    return x if written is x or _writable(x) else x.copy_(written.view(x.shape))
 
 
 def expect_shape(op: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:

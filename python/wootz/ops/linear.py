@@ -7,8 +7,9 @@ from torch import Tensor
 
 from wootz._library import call, native
 from wootz._tensors import dense, expect_rows, expect_shape, result, rows, writable_rows, write_back
+from wootz.formats import format_of
 from wootz.formats.dense import spec_of_floats
-from wootz.formats.quantize import FP8, Operand, Quantized, Quantizer, fused_scale, quantized_operand
+from wootz.formats.quantize import FP8, Quantized, Quantizer, fused_scale, quantized_operand
 from wootz.formats.quantize import quantize as quantize_op
 from wootz.ops.activation import FUSABLE
 from wootz.ops.collective import Reduction
@@ -18,16 +19,19 @@ from wootz.ops.weights import PackedWeight
 _ACTIVATIONS = {None: 0} | FUSABLE | {f"{name}_and_mul": code for name, code in FUSABLE.items()}
 
 
-def _operand(x: Tensor | Quantized, w: PackedWeight | Tensor) -> Operand:
+def _operand(
+    x: Tensor | Quantized, quantizer: Quantizer | None, k: int, normalizes: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None, bool]:
+    """The fields of an `Operand`. If the native op normalises `x`, it quantises it too."""
     if isinstance(x, Tensor):
-        if isinstance(w, Tensor) or w.quantizer is None:
-            return Operand(rows(x))
-        x = quantize_op(expect_shape("linear", "x", x, (*x.shape[:-1], w.spec.k)), w.quantizer)
-    return quantized_operand("linear", x, None if isinstance(w, Tensor) else w.quantizer)
+        if quantizer is None or normalizes:
+            return rows(x), fused_scale("linear", quantizer, None), None, False
+        x = quantize_op(expect_shape("linear", "x", x, (*x.shape[:-1], k)), quantizer)
+    return quantized_operand("linear", x, quantizer)
 
 
 def _plan_norm(
-    x: Tensor | Quantized, w: PackedWeight | Tensor, norm: Norm | None, normalized: Tensor | None
+    x: Tensor | Quantized, quantizer: Quantizer | None, norm: Norm | None, normalized: Tensor | None
 ) -> tuple[Tensor | Quantized, Tensor | None]:
     """The input, and any rows that the native op is to normalise it into. Where it cannot, that is done here."""
     if norm is None:
@@ -38,16 +42,20 @@ def _plan_norm(
         raise ValueError("linear: x is quantised, expected floats to normalise")
     if normalized is not None:
         expect_shape("linear", "normalized", normalized, x.shape)
-    if isinstance(w, Tensor) or w.quantizer is None:
+    if quantizer is None:
         return x, writable_rows(x.new_empty(x.shape) if normalized is None else normalized)
-    if normalized is None and fused_scale("linear", w.quantizer, None) is not None:
+    if normalized is None and fused_scale("linear", quantizer, None) is not None:
         return x, writable_rows(x.new_empty(x.shape, dtype=FP8))
-    return rms_norm(x, *norm, quantize=w.quantizer if normalized is None else None, out=normalized), None
+    return rms_norm(x, *norm, quantize=quantizer if normalized is None else None, out=normalized), None
 
 
 def _by_head(x: Tensor) -> Tensor:
     """As [tokens, heads, width]."""
     return dense(x if x.dim() == 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]))
+
+
+def _gemm(arguments: tuple[Any, ...], *reduction: Any) -> None:
+    call(native.linear_all_reduce if reduction else native.linear, *arguments, *reduction)
 
 
 def linear(
@@ -89,15 +97,20 @@ def linear(
     expect_rows("linear", data)
     if activation not in _ACTIVATIONS:
         raise ValueError(f"linear: activation is {activation!r}, expected one of {list(_ACTIVATIONS)}")
-    if isinstance(w, Tensor):
-        if w.dim() not in (2, 3):
-            raise ValueError(f"linear: w has shape {list(w.shape)}, expected [N, K] or [heads, N, K]")
-        weight, scales, spec = dense(w), None, spec_of_floats(w, activation is not None, prefetchable=False)
+    if isinstance(w, PackedWeight):
+        weight, scales, spec, quantizer = w.tensors[0], w.scales, w.spec, w.quantizer
+        per_head = weight.dim() > format_of(spec).packed_dims
+    elif (dims := w.dim()) in (2, 3):
+        weight, scales, quantizer, per_head = dense(w), None, None, dims == 3
+        spec = spec_of_floats(w, activation is not None, prefetchable=False)
     else:
-        weight, scales, spec = w.tensors[0], w.scales, w.spec
+        raise ValueError(f"linear: w has shape {list(w.shape)}, expected [N, K] or [heads, N, K]")
+    if per_head and (norm or quantize):
+        raise ValueError("linear: norm or quantize is given, expected neither for a weight per head")
+
     shape, dtype = (*data.shape[:-1], spec.n // 2 if activation else spec.n), x.dtype
     if reduce:
-        if out is not None or normalized is not None or quantize or len(w.shape) == 3:
+        if out is not None or normalized is not None or quantize or per_head:
             raise ValueError(
                 "linear: reduce is given, expected no out, normalized, quantize or weight per head with it"
             )
@@ -108,37 +121,31 @@ def linear(
     )
     if residual is not None:
         expect_shape("linear", "residual", residual, shape)
-    if len(w.shape) == 3 and (norm or quantize):
-        raise ValueError("linear: norm or quantize is given, expected neither for a weight per head")
-    x, normed = _plan_norm(x, w, norm, normalized)
-    fused = Norm(*norm) if norm and normed is not None else Norm(None, 0.0)
 
-    def run(written: Tensor, operand: Operand, addend: Tensor | None, *reduction: Any) -> Tensor:
-        call(
-            native.linear_all_reduce if reduction else native.linear,
-            written, operand.rows, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation],
-            scales, operand.scales, out_scale, normed, dense(fused.weight), *fused[1:], operand.group_scales,
-            operand.swizzled, in_layer, *reduction,
-        )  # fmt: skip
-        return written
+    x, normed = _plan_norm(x, quantizer, norm, normalized)
+    norm_weight, eps, offset = Norm(*norm) if norm and normed is not None else (None, 0.0, 0.0)
+    if per_head:
+        if not isinstance(x, Tensor) or x.shape[-2:-1] != w.shape[:1]:
+            raise ValueError(f"linear: x has shape {list(data.shape)}, expected floats [..., {w.shape[0]}, {spec.k}]")
+        in_place = out.stride(-1) == 1 if out.dim() == 3 else out.is_contiguous()
+        written, operand = _by_head(out if in_place else out.contiguous()), (_by_head(x), None, None, False)
+    else:
+        written, operand = writable_rows(out), _operand(x, quantizer, spec.k, normed is not None)
+    x_rows, x_scales, group_scales, swizzled = operand
+    addend = None if residual is None else _by_head(residual) if per_head else rows(residual)
+    arguments = (
+        written, x_rows, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation], scales, x_scales,
+        out_scale, normed, dense(norm_weight), eps, offset, group_scales, swizzled, in_layer,
+    )  # fmt: skip
+    if reduce:
+        return reduce.of("linear", out, partial(_gemm, arguments))
+    call(native.linear, *arguments)
 
-    if len(w.shape) == 2:
-        if normed is not None and isinstance(w, PackedWeight):
-            operand = Operand(rows(data), fused_scale("linear", w.quantizer, None))
-        else:
-            operand = _operand(x, w)
-        gemm = partial(run, writable_rows(out), operand, None if residual is None else rows(residual))
-        if reduce:
-            return reduce.of("linear", out, gemm)
-        write_back(out, gemm())
-        if normalized is not None and normed is not None:
-            write_back(normalized, normed)
-        if out_scale is not None:
-            return Quantized(out, out_scale, dtype=dtype)
-        return out if quantize is None else quantize_op(out, quantize)
-    if not isinstance(x, Tensor) or x.shape[-2:-1] != w.shape[:1]:
-        raise ValueError(f"linear: x has shape {list(data.shape)}, expected floats [..., {w.shape[0]}, {spec.k}]")
-    in_place = out.stride(-1) == 1 if out.dim() == 3 else out.is_contiguous()
-    written = _by_head(out if in_place else out.contiguous())
-    run(written, Operand(_by_head(x)), None if residual is None else _by_head(residual))
-    return out if in_place else out.copy_(written.view(shape))
+    if per_head:
+        return out if in_place else out.copy_(written.view(shape))
+    write_back(out, written)
+    if normalized is not None and normed is not None:
+        write_back(normalized, normed)
+    if out_scale is not None:
+        return Quantized(out, out_scale, dtype=dtype)
+    return out if quantize is None else quantize_op(out, quantize)
