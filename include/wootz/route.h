@@ -17,7 +17,7 @@ struct RouteArgs {
   int64_t groups = 1;
   int64_t top_groups = 1;
   int64_t renormalize = 1;  ///< Whether a token's weights are divided by their sum.
-  double scale = 1;         ///< Multiplies them last.
+  double scale = 1;         ///< Multiplies them after that.
   Tensor padding;           ///< Optional [tokens] uint8. Where it is not 0, ids are -1 and weights are 0.
   Tensor expert_scales;     ///< Optional [experts] float32. Each multiplies its expert's weights last.
   /// Optional [tokens, 1], in any of those dtypes. Their sigmoids follow the weights, for `moe`'s shared experts.

@@ -53,7 +53,7 @@ def route(
         groups: Experts are chosen only from the best `top_groups` of so many equal runs. A run counts as much as its
             best score, or with a bias, as its best two together.
         renormalize: Divide a token's weights by their sum.
-        scale: Multiplies them last.
+        scale: Multiplies them after that.
         padding: bool [...]. Such rows, which only fill a captured graph's batch, get id -1 and weight 0.
         expert_scales: [experts] float32. Each multiplies its expert's weights.
         shared_logits: [..., 1]. Their sigmoids become one column more of the weights, for `moe`'s shared experts.
