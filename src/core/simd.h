@@ -106,7 +106,28 @@ std::array<V, 2> zip(V a, V b) {
   return {shuffle(a, b, from), shuffle(a, b, from + kLanes / 2)};
 }
 
-inline Halves half_of(Words words, int half) { return load<Halves>(reinterpret_cast<const Halves*>(&words) + half); }
+inline Halves half_of(Words words, int half) {
+#ifdef __AVX512F__  // GCC would pass them through memory.
+  const auto wide = bit_cast<__m512i>(words);
+  return bit_cast<Halves>(half ? _mm512_extracti64x4_epi64(wide, 1) : _mm512_castsi512_si256(wide));
+#elif defined(__AVX2__)
+  const auto wide = bit_cast<__m256i>(words);
+  return bit_cast<Halves>(half ? _mm256_extracti128_si256(wide, 1) : _mm256_castsi256_si128(wide));
+#else
+  return bit_cast<std::array<Halves, 2> >(words)[half];
+#endif
+}
+
+/// A shuffle of the halves of words, whose indices wrap around.
+inline Words look_up(Words table, Words indices) {
+  using Entries = uint16_t __attribute__((vector_size(sizeof(Words))));
+  const auto entries = bit_cast<Entries>(table), from = bit_cast<Entries>(indices);
+#ifdef __clang__
+  return bit_cast<Words>(lanes<Entries>([&](int lane) { return entries[from[lane] % (2 * kLanes)]; }));
+#else
+  return bit_cast<Words>(__builtin_shuffle(entries, from));
+#endif
+}
 
 /// The even lanes and the odd ones.
 inline std::array<Vector, 2> unzip(Vector a, Vector b) {

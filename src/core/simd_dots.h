@@ -21,21 +21,16 @@ using OperandFor = float;
 template <class Operand>
 inline constexpr int kColumns = sizeof(Vector) / sizeof(Operand);
 
-/// Register `index` of operands, of the floats that `values(i)` gives by the vector.
-template <class Operand, class Values>
-Vector operands(int index, Values values) {
-#ifdef __AVX512BF16__
-  if constexpr (sizeof(Operand) == 2)
-    return bit_cast<Vector>(_mm512_cvtne2ps_pbh(values(2 * index + 1), values(2 * index)));
-#endif
-  return values(index);
-}
-
-/// Of a row that has `count` columns left, and then zeros.
+/// A register of operands, from a row that has `count` columns left, and then zeros.
 template <class Operand, class T>
 Vector operands(const T* from, int64_t count) {
   if (std::is_same_v<T, Operand> && count >= kColumns<Operand>) return load<Vector>(from);
-  return operands<Operand>(0, [=](int i) { return upcast(from + i * kLanes, count - i * kLanes); });
+#ifdef __AVX512BF16__
+  if constexpr (sizeof(Operand) == 2) {
+    return bit_cast<Vector>(_mm512_cvtne2ps_pbh(upcast(from + kLanes, count - kLanes), upcast(from, count)));
+  }
+#endif
+  return upcast(from, count);
 }
 
 /// Copies a row, and pads it with zeros to `padded` columns, which are whole registers.

@@ -57,7 +57,7 @@ class DirectLoader : public LoaderTraits<Format, T> {
 template <Isa, class T>
 class Dense::Decoder {
  public:
-  static constexpr bool kFitsBFloat16 = std::is_same_v<T, BFloat16> || sizeof(T) == 1;
+  static constexpr int kSpanBytes = kSpanColumns * sizeof(T);
 
   Decoder(const LinearArgs& args, int64_t pair) : k_(args.spec.k) {
     for (int side = 0; side < 2; ++side)
@@ -67,6 +67,16 @@ class Dense::Decoder {
   Span operator()(int64_t column) const {
     auto span = [&](int64_t left) {
       return span_of([&](int side, int first) { return simd::upcast(rows_[side] + column + first, left - first); });
+    };
+    return column + kSpanColumns <= k_ ? span(kSpanColumns) : span(k_ - column);
+  }
+
+  NarrowSpan narrow(int64_t column) const requires(std::is_same_v<T, BFloat16> || sizeof(T) == 1) {
+    auto span = [&](int64_t left) {
+      auto words = [&](int side, int first) {
+        return bit_cast<simd::Words>(simd::operands<BFloat16>(rows_[side] + column + first, left - first));
+      };
+      return NarrowSpan{{{words(0, 0), words(0, kSpanColumns / 2)}, {words(1, 0), words(1, kSpanColumns / 2)}}};
     };
     return column + kSpanColumns <= k_ ? span(kSpanColumns) : span(k_ - column);
   }

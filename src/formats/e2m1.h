@@ -72,13 +72,57 @@ WOOTZ_DEVICE uint4 fragment(uint32_t word, uint32_t scales) {
 #endif
 
 #ifdef WOOTZ_ISA
-/// A field as two float16, which CPUs upcast at full speed even if they are subnormal: its values divided by kFactor.
-inline simd::Words float16_field(simd::Words words, int j, int side) {
-  const simd::Words pairs = decode_field(words, 2 * j + side);
-  return (pairs | pairs << 3) & 0x8E008E00;
-}
+/// `Format::scales_of(tile, pair, steps)` gives both sides' scales as bfloat16, for the step that each lane names.
+/// Their values are those times its kScaleFactor.
+template <Isa kIsa, class Format>
+class Decoder : public TileDecoder<kIsa, typename Format::Tile> {
+  using Words = simd::Words;
+  using Vector = simd::Vector;
 
-inline constexpr float kFactor = 0x1p14f;
+ public:
+  using TileDecoder<kIsa, typename Format::Tile>::TileDecoder;
+
+  /// Through float16, which CPUs upcast at full speed even if it is subnormal.
+  Span operator()(int64_t column) const {
+    const auto scales = scales_at(column, simd::iota() % kSteps);
+    const NarrowSpan codes = fields(column, [](Words field, int) { return (field | field << 3) & 0x8E008E00; });
+    return this->template upcast<Float16>(column, codes, [&](Vector values, int side, int step) {
+      return values * simd::shuffle(scales[side], scales[side], (simd::iota() & ~3) + step);
+    });
+  }
+
+  /// A step's four words look their magnitudes up in eight products with its scale.
+  NarrowSpan narrow(int64_t column) const {
+    const auto scales = scales_at(column, simd::iota() / 4 + this->step_at(column));
+    const Words firsts = simd::iota() / 4 * 0x00080008;
+    return fields(column, [&](Words field, int side) {
+      const Words even = bit_cast<Words>(scales[side] * magnitudes(0)),
+                  odd = bit_cast<Words>(scales[side] * magnitudes(1));
+      return simd::look_up(even >> 16 | (odd & 0xFFFF0000), field >> 6 | firsts) | (field & 0x80008000);
+    });
+  }
+
+ private:
+  /// As a float16, a code is so many times too small. Scales make up for that.
+  static constexpr float kCodeFactor = 0x1p14f;
+
+  static Vector magnitudes(int parity) {
+    return simd::lanes<Vector>(
+        [=](int lane) { return float(bit_cast<E2M1>(uint8_t(lane % 4 * 2 + parity))) / kCodeFactor; });
+  }
+
+  std::array<Vector, 2> scales_at(int64_t column, Words steps) const {
+    const Words both = Format::scales_of(this->tile_at(column), this->pair_, steps);
+    constexpr float kFactor = Format::kScaleFactor * kCodeFactor;
+    return {bit_cast<Vector>(both << 16) * kFactor, bit_cast<Vector>(both & 0xFFFF0000) * kFactor};
+  }
+
+  template <class Finish>
+  NarrowSpan fields(int64_t column, Finish finish) const {
+    const Words words = this->words_of(this->tile_at(column).codes, column);
+    return this->in_order([&](int j, int side) { return finish(decode_field(words, 2 * j + side), side); });
+  }
+};
 #endif
 
 }  // namespace wootz::e2m1

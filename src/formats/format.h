@@ -19,7 +19,7 @@
 #include "wootz/linear.h"
 
 #ifdef WOOTZ_ISA
-#include "core/simd.h"
+#include "core/simd_dots.h"
 #endif
 
 namespace wootz {
@@ -138,8 +138,10 @@ struct LoaderTraits {
 
 #ifdef WOOTZ_ISA
 /// A `Decoder` is made from `LinearArgs` and a pair, and `decoder(column)` gives four vectors of each side from there
-/// on. Padding is finite. Its kFitsBFloat16 says whether that type holds every value exactly.
+/// on. Padding is finite. If bfloat16 holds every value exactly, `decoder.narrow(column)` gives them in that type.
+/// kSpanBytes is what it reads for each side.
 using Span = std::array<std::array<simd::Vector, 4>, 2>;
+using NarrowSpan = std::array<std::array<simd::Words, 2>, 2>;
 inline constexpr int kSpanColumns = 4 * simd::kLanes;
 static_assert(kBlockK % kSpanColumns == 0);
 
@@ -155,7 +157,7 @@ Span span_of(Of of) {
 template <Isa, class Format>
 class ReadingDecoder {
  public:
-  static constexpr bool kFitsBFloat16 = false;
+  static constexpr int kSpanBytes = kSpanColumns * Format::kInfo.bits / 8;
 
   ReadingDecoder(const LinearArgs& args, int64_t pair)
       : reader_(args.weight, args.weight_scales, args.spec), spec_(args.spec), pair_(pair) {}

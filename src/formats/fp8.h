@@ -108,7 +108,7 @@ class Fp8::UpcastLoader : public LoaderTraits<Fp8, T> {
 template <Isa kIsa>
 class Fp8Block::Decoder {
  public:
-  static constexpr bool kFitsBFloat16 = false;
+  static constexpr int kSpanBytes = kSpanColumns;
 
   Decoder(const LinearArgs& args, int64_t pair) : codes_(args, pair) {
     for (int side = 0; side < 2; ++side) {

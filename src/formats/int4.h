@@ -179,7 +179,6 @@ template <int kGroup, bool kZeros>
 template <Isa kIsa>
 class Int4<kGroup, kZeros>::Decoder : public TileDecoder<kIsa, Tile> {
  public:
-  static constexpr bool kFitsBFloat16 = false;
   using TileDecoder<kIsa, Tile>::TileDecoder;
 
   /// A masked code is a subnormal float16, and so 2^24 times smaller. Nothing is rounded.
@@ -187,8 +186,8 @@ class Int4<kGroup, kZeros>::Decoder : public TileDecoder<kIsa, Tile> {
     using simd::Halves, simd::Vector;
     const Tile& tile = this->tile_at(column);
     const simd::Words codes = this->words_of(tile.codes, column);
-    return this->template decode<Float16>(
-        column, [&](int j, int side) { return codes >> 8 * j & 0x000F000F << 4 * side; },
+    return this->template upcast<Float16>(
+        column, this->in_order([&](int j, int side) { return codes >> 8 * j & 0x000F000F << 4 * side; }),
         [&](Vector values, int side, int step) {
           const int group = step / kGroupSteps;
           int zeros = 0x88;

@@ -227,10 +227,14 @@ class Lossless::HalfLoader {
 template <Isa kIsa>
 class Lossless::Decoder : public TileDecoder<kIsa, Tile> {
  public:
-  static constexpr bool kFitsBFloat16 = true;
   using TileDecoder<kIsa, Tile>::TileDecoder;
 
   Span operator()(int64_t column) const {
+    return this->template upcast<BFloat16>(column, narrow(column),
+                                           [](simd::Vector values, int, int) { return values; });
+  }
+
+  NarrowSpan narrow(int64_t column) const {
     using simd::Words;
     const int pair = this->pair_;
     const Tile& tile = this->tile_at(column);
@@ -244,11 +248,10 @@ class Lossless::Decoder : public TileDecoder<kIsa, Tile> {
       const Words flips = simd::iota() == lane ? Words{} + escape.flips() : Words{};
       escape.word() % 2 ? highs[1] ^= flips : highs[0] ^= flips;
     }
-    auto field = [&](int j, int side) {
+    return this->in_order([&](int j, int side) {
       auto spread = [&](Words bytes) { return (bytes >> 16 * side & 0xFF) | (bytes >> 16 * side & 0xFF00) << 8; };
       return spread(highs[j]) << 8 | spread(this->words_of(tile.lows[j], column));
-    };
-    return this->template decode<BFloat16>(column, field, [](simd::Vector values, int, int) { return values; });
+    });
   }
 };
 #endif

@@ -64,8 +64,17 @@ struct Mxfp4 : Tiled<Mxfp4> {
     });
   }
 
-  template <Isa>
-  class Decoder;
+#ifdef WOOTZ_ISA
+  template <Isa kIsa>
+  using Decoder = e2m1::Decoder<kIsa, Mxfp4>;
+  static constexpr float kScaleFactor = 0x1p-127f;
+
+  static simd::Words scales_of(const Tile& tile, unsigned pair, simd::Words steps) {
+    const simd::Words word = simd::Words{} + tile.scales[pair];
+    return steps < kGroupSteps ? decode_scales(word, 0) : decode_scales(word, 1);
+  }
+#endif
+
   template <class T>
   class HalfLoader;
 
@@ -107,28 +116,6 @@ class Mxfp4::HalfLoader {
   const int codes_at_, scales_at_;
   Plane::Words codes_;
   uint32_t scales_;
-};
-#endif
-
-#ifdef WOOTZ_ISA
-template <Isa kIsa>
-class Mxfp4::Decoder : public TileDecoder<kIsa, Tile> {
- public:
-  static constexpr bool kFitsBFloat16 = true;
-  using TileDecoder<kIsa, Tile>::TileDecoder;
-
-  Span operator()(int64_t column) const {
-    using simd::Words, simd::Vector;
-    const Tile& tile = this->tile_at(column);
-    const Words codes = this->words_of(tile.codes, column), scales = Words{} + tile.scales[this->pair_];
-    return this->template decode<Float16>(
-        column, [&](int j, int side) { return e2m1::float16_field(codes, j, side); },
-        [&](Vector values, int side, int step) {
-          const Words both = decode_scales(scales, step / kGroupSteps);
-          return values *
-                 (bit_cast<Vector>(side ? both & 0xFFFF0000 : both << 16) * (0x1p-64f * e2m1::kFactor * 0x1p-63f));
-        });
-  }
 };
 #endif
 

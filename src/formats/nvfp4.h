@@ -58,8 +58,16 @@ struct Nvfp4 : Tiled<Nvfp4> {
     });
   }
 
-  template <Isa>
-  class Decoder;
+#ifdef WOOTZ_ISA
+  template <Isa kIsa>
+  using Decoder = e2m1::Decoder<kIsa, Nvfp4>;
+  static constexpr float kScaleFactor = 0x1p-119f;
+
+  static simd::Words scales_of(const Tile& tile, unsigned pair, simd::Words steps) {
+    return decode_scales<BFloat16>(simd::load_near(tile.scales, pair % 8 * kSteps, steps), pair / 8);
+  }
+#endif
+
   template <class T>
   class Loader;
   template <class T>
@@ -136,30 +144,6 @@ class Nvfp4::HalfLoader {
  private:
   const int codes_at_, scales_at_;
   Plane::Words codes_, scales_;
-};
-#endif
-
-#ifdef WOOTZ_ISA
-template <Isa kIsa>
-class Nvfp4::Decoder : public TileDecoder<kIsa, Tile> {
- public:
-  static constexpr bool kFitsBFloat16 = true;
-  using TileDecoder<kIsa, Tile>::TileDecoder;
-
-  Span operator()(int64_t column) const {
-    using simd::Words, simd::Vector;
-    const Tile& tile = this->tile_at(column);
-    const Words codes = this->words_of(tile.codes, column);
-    const Words both = decode_scales<BFloat16>(
-        simd::load_near(tile.scales, this->pair_ % 8 * kSteps, simd::iota() % kSteps), this->pair_ / 8);
-    const Vector scales[] = {bit_cast<Vector>(both << 16) * (0x1p-119f * e2m1::kFactor),
-                             bit_cast<Vector>(both & 0xFFFF0000) * (0x1p-119f * e2m1::kFactor)};
-    return this->template decode<Float16>(
-        column, [&](int j, int side) { return e2m1::float16_field(codes, j, side); },
-        [&](Vector values, int side, int step) {
-          return values * simd::shuffle(scales[side], scales[side], (simd::iota() & ~3) + step);
-        });
-  }
 };
 #endif
 

@@ -193,6 +193,8 @@ class InOrderLoader : public LoaderTraits<Format, T> {
 template <Isa, class Tile>
 class TileDecoder {
  public:
+  static constexpr int kSpanBytes = ceil_div<int>(sizeof(Tile) * kSpanColumns, kWarpTileRows* kBlockK);
+
   TileDecoder(const LinearArgs& args, int64_t pair)
       : pair_(static_cast<uint64_t>(pair) % kWarpTilePairs),
         tiles_(data_of<const Tile>(args.weight) + pair / kWarpTilePairs * ceil_div(args.spec.k, kBlockK)) {}
@@ -210,10 +212,15 @@ class TileDecoder {
     return simd::load_near(&plane, Plane::offset(pair_, step_at(column)) / 16 * 4U, simd::iota());
   }
 
-  /// `field(j, side)` has two T in each word. `scaled(values, side, step)` finishes a vector of them.
-  template <class T, class Field, class Scaled>
-  static Span decode(uint64_t column, Field field, Scaled scaled) {
-    const std::array codes{simd::zip<4>(field(0, 0), field(1, 0)), simd::zip<4>(field(0, 1), field(1, 1))};
+  /// `field(j, side)` has two values in each word.
+  template <class Field>
+  static NarrowSpan in_order(Field field) {
+    return {simd::zip<4>(field(0, 0), field(1, 0)), simd::zip<4>(field(0, 1), field(1, 1))};
+  }
+
+  /// `scaled(values, side, step)` finishes a vector of them.
+  template <class T, class Scaled>
+  static Span upcast(uint64_t column, const NarrowSpan& codes, Scaled scaled) {
     return span_of([&](int side, int first) {
       const int i = first / simd::kLanes;
       return scaled(simd::upcast_bits<T>(simd::half_of(codes[side][i / 2], i % 2)), side, step_at(column, first));

@@ -14,30 +14,27 @@ using namespace simd;
 constexpr int kLineBytes = 64;
 
 /// Asks for a pair's share of later weights, a span's worth at a time. The CPU alone would not foresee them.
+template <int kSpanBytes>
 class Prefetcher {
  public:
   Prefetcher(const LinearArgs& args, const FormatInfo& info, int64_t pair) {
-    const int64_t tiles = ceil_div(args.spec.k, kBlockK);
-    const int64_t bytes = info.tiled ? tiles * info.tile_bytes / kWarpTileRows : row_bytes(args.weight);
-    step_ = ceil_div(bytes, std::max<int64_t>(ceil_div(args.spec.k, kSpanColumns), 1));
+    const int64_t tiled_row_bytes = ceil_div(args.spec.k, kBlockK) * info.tile_bytes / kWarpTileRows;
     for (int side = 0; side < 2; ++side) {
       // A tile mixes its rows, so there it is the next warp tile that lies ahead.
       next_[side] = reinterpret_cast<uintptr_t>(args.weight.data) +
-                    (info.tiled ? (2 * (pair + kWarpTilePairs) + side) * bytes
+                    (info.tiled ? (2 * (pair + kWarpTilePairs) + side) * tiled_row_bytes
                                 : row_of(args.spec, pair + 2, side) * row_pitch(args.weight));
     }
   }
 
   void operator()() {
-    for (uintptr_t& next : next_) {
-      for (int64_t byte = 0; byte < step_; byte += kLineBytes) __builtin_prefetch(bit_cast<const void*>(next + byte));
-      next += step_;
-    }
+    unrolled<2 * ceil_div(kSpanBytes, kLineBytes)>(
+        [&](auto i) { __builtin_prefetch(bit_cast<const void*>(next_[i % 2] + i / 2 * kLineBytes)); });
+    next_[0] += kSpanBytes, next_[1] += kSpanBytes;
   }
 
  private:
   uintptr_t next_[2];
-  int64_t step_;
 };
 
 template <class Operand>
@@ -100,20 +97,26 @@ class Gemm {
   }
 
   /// Calls `use(side, column, operands)` for each register of a span.
-  template <class Use>
-  static void unpack(const Span& span, int64_t column, Use use) {
-    unrolled<2 * kSpanColumns / kColumns<Operand>>([&](auto i) {
-      use(i % 2, column + i / 2 * kColumns<Operand>, operands<Operand>(i / 2, [&](int v) { return span[i % 2][v]; }));
-    });
+  template <class Decoder, class Use>
+  static void unpack(const Decoder& decoder, int64_t column, Use use) {
+    auto each = [&](const auto& span) {
+      unrolled<2 * kSpanColumns / kColumns<Operand>>(
+          [&](auto i) { use(i % 2, column + i / 2 * kColumns<Operand>, bit_cast<Vector>(span[i % 2][i / 2])); });
+    };
+    if constexpr (std::is_same_v<Operand, BFloat16>) {
+      each(decoder.narrow(column));
+    } else {
+      each(decoder(column));
+    }
   }
 
   template <class Decoder>
   [[gnu::flatten]] void decode(Operand* rows, int64_t pair) const {
     const Decoder decoder(args_, pair);
-    Prefetcher prefetch(args_, info_, pair);
+    Prefetcher<Decoder::kSpanBytes> prefetch(args_, info_, pair);
     for (int64_t column = 0, length = length_, pitch = pitch_; column < length; column += kSpanColumns) {
       prefetch();
-      unpack(decoder(column), column, [=](int side, int64_t at, Vector w) { store(rows + side * pitch + at, w); });
+      unpack(decoder, column, [=](int side, int64_t at, Vector w) { store(rows + side * pitch + at, w); });
     }
   }
 
@@ -121,12 +124,12 @@ class Gemm {
   template <class Decoder>
   [[gnu::flatten]] void multiply_directly(float* out, int64_t pair) const {
     const Decoder decoders[] = {{args_, pair}, {args_, pair + 1}};
-    Prefetcher prefetchers[] = {{args_, info_, pair}, {args_, info_, pair + 1}};
+    Prefetcher<Decoder::kSpanBytes> prefetchers[] = {{args_, info_, pair}, {args_, info_, pair + 1}};
     Vector acc[4] = {};
     for (int64_t column = 0; column < length_; column += kSpanColumns) {
       unrolled<2>([&](auto i) {
         prefetchers[i]();
-        unpack(decoders[i](column), column, [&](int side, int64_t at, Vector w) {
+        unpack(decoders[i], column, [&](int side, int64_t at, Vector w) {
           acc[2 * i + side] = multiply_add<Operand>(load<Vector>(x_ + at), w, acc[2 * i + side]);
         });
       });
@@ -148,7 +151,7 @@ template <>
 void simd_gemm<kIsa>(const LinearArgs& args, int64_t begin, int64_t end) {
   const bool narrow_x = (args.x.dtype == DType::bfloat16 || args.x.dtype == DType::float8_e4m3) && !BlockScales(args).x;
   with_decoder(args, [&]<class Decoder>() {
-    if constexpr (Decoder::kFitsBFloat16) {
+    if constexpr (requires(Decoder decoder) { decoder.narrow(0); }) {
       if (narrow_x) return Gemm<OperandFor<BFloat16>>(args, std::type_identity<Decoder>{}).run(begin, end);
     }
     Gemm<float>(args, std::type_identity<Decoder>{}).run(begin, end);
