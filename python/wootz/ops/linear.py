@@ -128,10 +128,11 @@ def linear(
         if not isinstance(x, Tensor) or x.shape[-2:-1] != w.shape[:1]:
             raise ValueError(f"linear: x has shape {list(data.shape)}, expected floats [..., {w.shape[0]}, {spec.k}]")
         in_place = out.stride(-1) == 1 if out.dim() == 3 else out.is_contiguous()
-        written, operand = _by_head(out if in_place else out.contiguous()), (_by_head(x), None, None, False)
+        written, x_rows = _by_head(out if in_place else out.contiguous()), _by_head(x)
+        x_scales, group_scales, swizzled = None, None, False
     else:
-        written, operand = writable_rows(out), _operand(x, quantizer, spec.k, normed is not None)
-    x_rows, x_scales, group_scales, swizzled = operand
+        written = writable_rows(out)
+        x_rows, x_scales, group_scales, swizzled = _operand(x, quantizer, spec.k, normed is not None)
     addend = None if residual is None else _by_head(residual) if per_head else rows(residual)
     arguments = (
         written, x_rows, weight, list(spec), dense(bias), addend, _ACTIVATIONS[activation], scales, x_scales,
