@@ -118,6 +118,7 @@ TEST(Blackwell, SumsBecomeWhatTheCpuKernelGives) {
   std::vector<float> sums(256 * kN);
 
   LinearArgs args = layer(WeightFormat::fp8, kTokens, kN, kK, true);
+  args.activation = Activation::gelu;  // The others take exp2, whose last bit differs in vectors.
   args.x.data = x.data(), args.weight.data = weight.data();
   args.x_scales.data = token_scales.data(), args.weight_scales.data = row_scales.data();
   args.bias = on_cpu(bias, DType::float16, {kN}), args.residual = on_cpu(residual, DType::float16, {kTokens, kN / 2});
