@@ -3,9 +3,12 @@
 # Call this after the library has all its other sources. The linker keeps the first copy of an inline function, which
 # must be one that every caller's CPU can run, so these objects come last and the widest last of all.
 function(wootz_add_simd library)
-  set(exact -ffp-contract=off)
+  set(common -ffp-contract=off)
+  if(WOOTZ_SANITIZE)
+    list(APPEND common -fno-inline)  # Checks in every unrolled copy would take many minutes to compile.
+  endif()
   file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/simd_*.cpp)
-  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-DWOOTZ_ISA=baseline;${exact}")
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-DWOOTZ_ISA=baseline;${common}")
   if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     return()
   endif()
@@ -17,7 +20,7 @@ function(wootz_add_simd library)
       file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR}/src ${kernel})
       set(copy ${PROJECT_BINARY_DIR}/${isa}/${name})
       file(CONFIGURE OUTPUT ${copy} CONTENT "#include \"${kernel}\"\n")
-      set_source_files_properties(${copy} PROPERTIES COMPILE_OPTIONS "-DWOOTZ_ISA=${isa};${${isa}};${exact}")
+      set_source_files_properties(${copy} PROPERTIES COMPILE_OPTIONS "-DWOOTZ_ISA=${isa};${${isa}};${common}")
       target_sources(${library} PRIVATE ${copy})
     endforeach()
   endforeach()

@@ -1,6 +1,6 @@
 """Compiles Blackwell's kernels and the code that names them, with warnings as errors. It needs nvcc and micromamba.
 
-Each kernel takes about two minutes and 6 GiB, so by default it takes one for each family and op, in rotation by commit.
+Each kernel takes about two minutes and 6 GiB, so by default it takes one for each family, in rotation by commit.
 """
 
 import argparse
@@ -28,8 +28,8 @@ def main() -> None:
     objects = sorted(line.partition(":")[0] for line in listing.splitlines() if ".o:" in line)
     commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, check=False).stdout
     chosen = [own for own in objects if "blackwell" in own or own.endswith(("/linear.cpp.o", "/moe.cpp.o"))]
-    for family, op in (("sm100", "linear"), ("sm100", "moe"), ("sm120", "linear"), ("sm120", "moe")):
-        rows = [own for own in objects if f"/rows/{family}_" in own and own.endswith(f"_{op}.cu.o")]
+    for family in "sm100", "sm120":
+        rows = [own for own in objects if f"/rows/{family}_" in own]
         chosen += rows if args.all else [random.Random(commit).choice(rows)]
     subprocess.run([TOOLS / "ninja", "-C", FOLDER, "-j", str(toolchain.jobs()), *chosen], check=True)
 
