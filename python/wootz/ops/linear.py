@@ -140,7 +140,7 @@ def linear(
     )  # fmt: skip
     if reduce:
         return reduce.of("linear", out, partial(_gemm, arguments))
-    call(native.linear, *arguments)
+    _gemm(arguments)
 
     if per_head:
         return out if in_place else out.copy_(written.view(shape))
